@@ -1,0 +1,3 @@
+from fitgap.cli import main
+
+main()

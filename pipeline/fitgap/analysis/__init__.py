@@ -1,0 +1,1 @@
+"""Intervals, selection and diagnosis: arrays in, numbers out."""

@@ -1,0 +1,321 @@
+"""What is wrong and what to try next, by stated rules. docs/diagnosis.md lists them."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from fitgap import labels
+from fitgap.analysis.evidence import Evidence, Finding, Point
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.uncertainty import compare, interval, wilson
+from fitgap.errors import listing
+from fitgap.labels import percent, points
+
+NOTABLE_GAP = 0.03
+HIGH_TRAIN_ERROR = 0.10
+NOTABLE_LOSS_CHANGE = 0.05
+LOSS_UPTURN = 0.10
+WIDE_INTERVAL = 0.05
+UNEVEN_RATIO = 3
+SHIFT_STANDARD_ERRORS = 3
+
+Findings = Iterator[Finding]
+
+
+def _overfits(evidence: Evidence, point: Point) -> bool:
+    noise = point.validation.standard_error_of(point.validation.wrong)
+    return evidence.gap(point) >= max(NOTABLE_GAP, 2 * noise)
+
+
+def _underfits(evidence: Evidence) -> bool:
+    excess = evidence.chosen.train_error_clean - (evidence.bayes_error or 0)
+    return excess >= HIGH_TRAIN_ERROR and excess > evidence.gap(evidence.chosen)
+
+
+def _gap_in_words(evidence: Evidence, point: Point) -> str:
+    words = (
+        f"{evidence.metric} is {percent(point.train_error)} on the training images and "
+        f"{percent(point.validation.error)} on validation"
+    )
+    allowance = "; allowing for the wrong labels, that is" if point.recipe.label_noise else ","
+    return f"{words}{allowance} a gap of {points(evidence.gap(point))}."
+
+
+def _decay(point: Point) -> str:
+    return labels.setting(point.recipe, ["weight_decay"])
+
+
+def baseline(evidence: Evidence) -> Findings:
+    chosen = evidence.chosen.validation
+    test = compare(chosen, evidence.baseline)
+    if not test.first_is_better:
+        yield Finding(
+            "no_better_than_baseline",
+            "No better than the baseline",
+            f"Validation {evidence.metric} is {percent(chosen.error)}; always answering the most "
+            f"common class gives {percent(evidence.baseline.error)} "
+            f"({labels.p_value(test.p_value)}).",
+            *_more_capacity(evidence),
+        )
+
+
+def _more_capacity(evidence: Evidence) -> tuple[str, str]:
+    recipe = evidence.chosen.recipe
+    if recipe.model == "linear":
+        network = "convnet" if evidence.images and recipe.features == "pixels" else "mlp"
+        return "Try a model that can bend", f"model: {network}, optimizer: sgd"
+    if recipe.model not in ("mlp", "convnet"):
+        return "Enlarge the network, or train longer", f"epochs: {2 * recipe.epochs}"
+    wider = f"width: {labels.value(2 * recipe.width)}, epochs: {2 * recipe.epochs}"
+    return "Try a wider model, trained longer", wider
+
+
+def _more_restraint(evidence: Evidence) -> tuple[str, str]:
+    recipe = evidence.chosen.recipe
+    if "weight_decay" not in evidence.swept:
+        return "Sweep the decay", "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
+    pixels = evidence.images and recipe.features == "pixels"
+    if recipe.model == "linear" and pixels and not recipe.augment:
+        return "Try features that ignore small shifts", "features: hog"
+    if recipe.optimizer == "exact" and recipe.penalty == "l2":
+        return "Try a prior that drops useless inputs", "penalty: l1"
+    if recipe.optimizer != "exact" and pixels and "shift" not in recipe.augment:
+        return "Try shifted copies of the images", "augment: [shift]"
+    if recipe.model in ("mlp", "convnet"):
+        return "Try a simpler model", f"width: {labels.value(recipe.width / 2)}"
+    stronger = labels.value(3 * recipe.weight_decay or 1e-3)
+    return "Add data, or narrow the gap with more decay", f"weight_decay: {stronger}"
+
+
+def fit(evidence: Evidence) -> Findings:
+    chosen, weakest = evidence.chosen, evidence.weakest
+    if _underfits(evidence):
+        floor = (
+            "Unless the classes overlap that much, the model is too simple or too restrained."
+            if evidence.bayes_error is None
+            else f"The least possible is {percent(evidence.bayes_error)}."
+        )
+        true = ", by their true labels" if chosen.recipe.label_noise else ""
+        yield Finding(
+            "underfits",
+            "Underfits",
+            f"Its {evidence.metric} is {percent(chosen.train_error_clean)} even on the images that "
+            f"it was trained on{true}. {floor}",
+            *_more_capacity(evidence),
+        )
+    if _overfits(evidence, chosen):
+        words = f"With {_decay(chosen)}, {_gap_in_words(evidence, chosen)}"
+        # Restraint would only deepen the underfitting, which is the larger fault.
+        cure = ("", "") if _underfits(evidence) else _more_restraint(evidence)
+        yield Finding("overfits", "Overfits", words, *cure)
+    elif weakest and _overfits(evidence, weakest):
+        yield Finding(
+            "overfits_without_decay",
+            "Overfits without enough decay",
+            f"With {_decay(weakest)}, {_gap_in_words(evidence, weakest)} With {_decay(chosen)} "
+            "no clear gap is left.",
+        )
+
+
+def decay(evidence: Evidence) -> Findings:
+    chosen, weakest = evidence.chosen, evidence.weakest
+    if weakest is None:
+        return
+    if chosen.recipe.weight_decay == weakest.recipe.weight_decay:
+        yield Finding(
+            "decay_helps_nothing",
+            "Decay does not help",
+            f"The weakest, {_decay(weakest)}, does best on validation: its {evidence.metric} is "
+            f"{percent(chosen.validation.error)}.",
+        )
+        return
+    test = compare(chosen.validation, weakest.validation)
+    change = (
+        f"From {_decay(weakest)} to {labels.value(chosen.recipe.weight_decay)}, validation "
+        f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
+        f"{percent(chosen.validation.error)} ({labels.p_value(test.p_value)}) and loss from "
+        f"{labels.number(weakest.validation_loss)} to {labels.number(chosen.validation_loss)}."
+    )
+    if test.first_is_better:
+        yield Finding("decay_helps_error", "Decay lowers the error", change)
+    elif chosen.validation_loss < (1 - NOTABLE_LOSS_CHANGE) * weakest.validation_loss:
+        meaning = " Its mistakes are less confident, but not measurably fewer."
+        yield Finding("decay_helps_loss", "Decay lowers only the loss", change + meaning)
+    else:
+        yield Finding("decay_helps_nothing", "Decay does not help", change)
+
+
+def edges(evidence: Evidence) -> Findings:
+    for key, factor in (("weight_decay", 10), ("learning_rate", 3), ("width", 2)):
+        values, chosen = evidence.swept.get(key, []), getattr(evidence.chosen.recipe, key)
+        if len(values) < 2 or chosen == 0 or min(values) < chosen < max(values):
+            continue
+        end, step = ("largest", factor) if chosen == max(values) else ("smallest", 1 / factor)
+        wider = sorted([*values, float(f"{chosen * step:.2g}")])
+        yield Finding(
+            "edge_of_range",
+            "The winner is at the edge of the range",
+            f"The chosen {key}, {labels.value(chosen)}, is the {end} that was tried, so a better "
+            "one may lie beyond it.",
+            "Widen the sweep",
+            f"{key}: {labels.value(wider)}",
+        )
+
+
+def upturn(evidence: Evidence) -> Findings:
+    for point in (evidence.chosen, evidence.weakest):
+        if not point or not point.curve or point.recipe.early_stopping:
+            continue
+        best, last = min(point.curve, key=point.curve.__getitem__), max(point.curve)
+        if point.curve[last] > (1 + LOSS_UPTURN) * point.curve[best]:
+            cure = ("Stop there", "early_stopping: true") if point is evidence.chosen else ("", "")
+            yield Finding(
+                "validation_loss_rose",
+                f"Validation loss turned upward at epoch {best}",
+                f"With {_decay(point)} it rose from {labels.number(point.curve[best])} to "
+                f"{labels.number(point.curve[last])} by epoch {last}.",
+                *cure,
+            )
+            return
+
+
+def convergence(evidence: Evidence) -> Findings:
+    chosen, recipe = evidence.chosen, evidence.chosen.recipe
+    unconverged = ([] if chosen.converged else ["the chosen setting"]) + evidence.unconverged
+    if unconverged:
+        undecayed = not recipe.weight_decay or 0 in evidence.swept.get("weight_decay", [])
+        reason = " With no decay, data that a line separates have no optimum." if undecayed else ""
+        yield Finding(
+            "not_converged",
+            "Not converged",
+            f"The solver stopped short of its tolerance for {'; '.join(unconverged[:4])}"
+            f"{' and others' if len(unconverged) > 4 else ''}.{reason}",
+            *(
+                ("Use a small decay in place of 0", "weight_decay: 1e-5")
+                if undecayed
+                else ("Allow more iterations", f"max_iterations: {5 * recipe.iteration_budget}")
+            ),
+        )
+    if len(chosen.curve) < 2 or _overfits(evidence, chosen):
+        return
+    last = max(chosen.curve)
+    earlier = max((at for at in chosen.curve if at <= 2 * last / 3), default=min(chosen.curve))
+    before, after = chosen.curve[earlier], chosen.curve[last]
+    if after == min(chosen.curve.values()) and after < (1 - NOTABLE_LOSS_CHANGE) * before:
+        yield Finding(
+            "not_converged",
+            "Not converged",
+            f"Validation loss was still falling: from {labels.number(before)} at epoch {earlier} "
+            f"to {labels.number(after)} at epoch {last}, the last.",
+            "Train longer",
+            f"epochs: {2 * recipe.epochs}",
+        )
+
+
+def divergence(evidence: Evidence) -> Findings:
+    if evidence.diverged:
+        yield diverged(evidence.diverged, evidence.chosen.recipe.learning_rate)
+
+
+def diverged(settings: list[str], learning_rate: float) -> Finding:
+    return Finding(
+        "diverged",
+        f"{labels.count(len(settings), 'setting')} diverged",
+        f"Training blew up with {listing([f'({name})' for name in settings], 4)}. "
+        "Such a setting is shown, and never chosen.",
+        "Take smaller steps",
+        f"learning_rate: {labels.value(float(f'{learning_rate / 10:.2g}'))}",
+    )
+
+
+def more_data(evidence: Evidence) -> Findings:
+    chosen, smaller = evidence.chosen, evidence.less_data
+    if smaller:
+        test = compare(chosen.validation, smaller.validation)
+        helps = test.first_is_better
+        text = (
+            f"From {smaller.train_images:,} to {chosen.train_images:,} training images, validation "
+            f"{evidence.metric} went from {percent(smaller.validation.error)} to "
+            f"{percent(chosen.validation.error)} ({labels.p_value(test.p_value)})."
+        )
+    elif helps := _overfits(evidence, chosen):
+        text = (
+            f"It has {chosen.train_images:,} training images. More would narrow the gap of "
+            f"{points(evidence.gap(chosen))}, and win back part of it."
+        )
+    elif _underfits(evidence):
+        text = f"It cannot yet fit the {chosen.train_images:,} training images that it has."
+    else:
+        return
+    if not helps:
+        yield Finding("more_data_would_not_help", "More data would hardly help", text)
+    elif chosen.recipe.train_size:
+        cure = ("Use all there are, or add more", "train_size: null")
+        yield Finding("more_data_would_help", "More data would help", text, *cure)
+    else:
+        sizes = [max(2, chosen.train_images // 4), max(3, chosen.train_images // 2), None]
+        probe = ("See how much", f"sweep: {{train_size: {labels.value(sizes)}}}")
+        cure = ("", "") if smaller else probe
+        yield Finding("more_data_would_help", "More data would help", text, *cure)
+
+
+def uneven_classes(evidence: Evidence) -> Findings:
+    counts = evidence.class_counts
+    rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[common] >= UNEVEN_RATIO * counts[rare] and not evidence.balanced:
+        yield Finding(
+            "uneven_classes",
+            "The classes are uneven",
+            f"There are {counts[common]:,} training images of {common} and {counts[rare]:,} of "
+            f"{rare}, so a model can ignore the rare class and still have a low error.",
+            "Count each class equally",
+            "metric: balanced_error, class_weight: balanced",
+        )
+
+
+def small_test_set(evidence: Evidence) -> Findings:
+    error = evidence.chosen.validation.error
+    low, high = wilson(error, evidence.test_units)
+    if (high - low) / 2 > WIDE_INTERVAL:
+        unit = "image" if evidence.chosen.validation.groups is None else "group"
+        yield Finding(
+            "test_set_too_small",
+            "The test set is too small to tell",
+            f"With {labels.count(evidence.test_units, f'test {unit}')}, an error near "
+            f"{percent(error)} can be uncertain by {points((high - low) / 2)} either way.",
+            "Add images or, if the source has no test set of its own, test on all of them in turn",
+            "split: {test: 0} with folds: 5",
+        )
+
+
+RULES: tuple[Callable[[Evidence], Findings], ...] = (
+    baseline,
+    fit,
+    decay,
+    edges,
+    upturn,
+    convergence,
+    divergence,
+    more_data,
+    uneven_classes,
+    small_test_set,
+)
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    return [finding for rule in RULES for finding in rule(evidence)]
+
+
+def shift(validation: Mistakes, test: Mistakes, metric: str) -> Findings:
+    """The one rule that reads test results, so it advises no setting."""
+    difference = test.error - validation.error
+    # Each standard error is read off the interval, which holds up even with no mistakes.
+    spread = math.hypot(*((high - low) / 4 for low, high in map(interval, (validation, test))))
+    if abs(difference) >= max(NOTABLE_GAP, SHIFT_STANDARD_ERRORS * spread):
+        yield Finding(
+            "test_unlike_training",
+            "The test images look unlike the training images",
+            f"Test {metric} is {percent(test.error)} against {percent(validation.error)} on "
+            "validation, which is more than chance explains. Check how the two sets were "
+            "gathered, and look for related images within the training folder. Tuning cannot "
+            "mend this.",
+        )

@@ -1,0 +1,63 @@
+"""What a diagnosis may read, and what it gives. Evidence holds no test result."""
+
+from dataclasses import dataclass, field
+
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting's results, as means over its seeds and folds."""
+
+    recipe: Recipe
+    train_images: int
+    # Against the labels that it was fitted on, and against the true ones.
+    train_error: float
+    train_error_clean: float
+    validation: Mistakes
+    validation_loss: float
+    # Validation loss by epoch, for one of its trials.
+    curve: dict[int, float] = field(default_factory=dict)
+    converged: bool = True
+
+
+@dataclass(frozen=True)
+class Evidence:
+    chosen: Point
+    # The majority class's mistakes on the same validation images.
+    baseline: Mistakes
+    class_counts: dict[str, int]
+    # Test images, or groups where they come in groups.
+    test_units: int
+    images: bool = True
+    balanced: bool = False
+    bayes_error: float | None = None
+    # The chosen setting with the sweep's weakest decay, where decay is swept.
+    weakest: Point | None = None
+    # The winner on the next smaller train_size, where that is swept.
+    less_data: Point | None = None
+    swept: dict[str, list[float]] = field(default_factory=dict)
+    # The names of other settings.
+    diverged: list[str] = field(default_factory=list)
+    unconverged: list[str] = field(default_factory=list)
+
+    @property
+    def metric(self) -> str:
+        return "balanced error" if self.balanced else "error"
+
+    def gap(self, point: Point) -> float:
+        """Validation less train error, as if the validation labels were as noisy as the others."""
+        noise, error = point.recipe.label_noise, point.validation.error
+        luck = noise / (len(self.class_counts) - 1)
+        return error * (1 - luck) + (1 - error) * noise - point.train_error
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: str
+    headline: str
+    text: str
+    advice: str = ""
+    # What to write in params.yaml.
+    change: str = ""

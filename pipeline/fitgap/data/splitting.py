@@ -1,0 +1,137 @@
+"""Which images train, validate and test: the plain split, folds, and random splits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fitgap.data.dataset import SIDES, TEST, TRAIN, VALIDATION, Dataset
+from fitgap.data.identity import draws
+from fitgap.errors import UserError, listing
+from fitgap.params import Split
+
+NO_ROWS = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """Rows of the data set."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+
+    def by_name(self) -> dict[str, np.ndarray]:
+        return {side: getattr(self, side) for side in SIDES}
+
+    @property
+    def non_test(self) -> np.ndarray:
+        return np.union1d(self.train, self.validation)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for side, rows in self.by_name().items():
+            np.save(folder / f"{side}.npy", rows)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(*(np.load(folder / f"{side}.npy") for side in SIDES))
+
+
+def plain_split(dataset: Dataset, split: Split) -> Sides:
+    """A side that the source names is kept as it is; the others are drawn from its train side."""
+    sides = np.array(dataset.given)
+    for side, share in ((TEST, split.test), (VALIDATION, split.validation)):
+        if side not in dataset.given:
+            drawn = draws(dataset.split_keys, SIDES[side], split.seed) < share
+            sides[drawn & (sides == TRAIN)] = side
+    return Sides(*(np.flatnonzero(sides == side) for side in (TRAIN, VALIDATION, TEST)))
+
+
+def random_splits(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
+    pool = outer.non_test
+    held = (
+        draws(dataset.split_keys[pool], "random split", split.seed, number) < split.validation
+        for number in range(count)
+    )
+    return [Sides(pool[~out], pool[out], outer.test) for out in held]
+
+
+def folds(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
+    """Stratified folds of the non-test images that keep groups and copies whole."""
+    pool = outer.non_test
+    keys, group_of = np.unique(dataset.split_keys[pool], return_inverse=True)
+    if len(keys) < count:
+        raise UserError(f"folds: {count} is more than the {len(keys)} images or groups to share.")
+    members = np.zeros((len(keys), len(dataset.classes)))
+    np.add.at(members, (group_of, dataset.labels[pool]), 1)
+    shares = members / members.sum(0).clip(1)
+
+    # Large groups first, each to the fold that has least of its classes, then least in all.
+    filled, sizes = np.zeros((count, len(dataset.classes))), np.zeros(count)
+    fold_of = np.empty(len(keys), int)
+    for group in np.lexsort((draws(keys, "folds", split.seed), -members.sum(1))):
+        fold = fold_of[group] = np.lexsort((sizes, filled @ shares[group]))[0]
+        filled[fold] += members[group]
+        sizes[fold] += members[group].sum()
+    held = (fold_of[group_of] == fold for fold in range(count))
+    return [Sides(pool[~out], pool[out], outer.test) for out in held]
+
+
+def first_images(dataset: Dataset, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
+    """A random `count` of the rows; a smaller count's images lie within a larger one's."""
+    order = np.argsort(draws(dataset.split_keys[rows], "train size", seed), kind="stable")
+    return np.sort(rows[order[:count]])
+
+
+def noisy_labels(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """The rows' labels, with about that share moved to another class, any of them alike."""
+    keys, labels, classes = dataset.identities[rows], dataset.labels[rows], len(dataset.classes)
+    offsets = 1 + (draws(keys, "wrong class", seed) * (classes - 1)).astype(np.int64)
+    return np.where(draws(keys, "label noise", seed) < share, (labels + offsets) % classes, labels)
+
+
+def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
+    """Each side's count of each class, the classes it lacks, and its copies of other sides."""
+    counts = {
+        side: np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
+        for side, rows in sides.by_name().items()
+    }
+    lacking = {
+        side: [name for name, held in zip(dataset.classes, count, strict=True) if not held]
+        for side, count in counts.items()
+        if side == "train" or count.any()
+    }
+    if lacking["train"]:
+        raise UserError(
+            f"No training image is left for {listing(lacking['train'])}. Add images, lower "
+            "split.validation or split.test, try another split.seed, or set data.classes."
+        )
+
+    def copies(rows: np.ndarray, others: np.ndarray) -> int:
+        return int(np.isin(dataset.identities[rows], dataset.identities[others]).sum())
+
+    return {
+        "counts": {side: count.tolist() for side, count in counts.items()},
+        "lacking": {side: names for side, names in lacking.items() if names},
+        "leaks": {
+            "validation": copies(sides.validation, sides.train),
+            "test": copies(sides.test, sides.non_test),
+        },
+    }
+
+
+def warnings(summary: dict[str, Any]) -> list[str]:
+    lacking = [
+        f"The {side} set has no image of {listing(names)}. With so few images, set folds: 5 in "
+        "each study" + (", and split.test: 0." if side == "test" else ".")
+        for side, names in summary["lacking"].items()
+    ]
+    leaks = [
+        f"The source's {side} set holds {count:,} exact {'copy' if count == 1 else 'copies'} of "
+        f"images that are trained or tuned on, which can flatter the {side} error."
+        for side, count in summary["leaks"].items()
+        if count
+    ]
+    return lacking + leaks

@@ -1,0 +1,1 @@
+"""Networks, objectives and their training. Needs only torch, Lightning, NumPy and pydantic."""

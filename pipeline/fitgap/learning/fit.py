@@ -1,0 +1,101 @@
+"""Trains a stack with Lightning, and hands back what each member learned."""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+from fitgap.learning.descent import DescentStack
+from fitgap.learning.exact import ExactStack
+from fitgap.learning.examples import Examples
+from fitgap.learning.measures import per_image
+from fitgap.learning.member import Member, Record
+from fitgap.learning.stack import Listener, Stack
+from fitgap.recipe import Recipe
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A member that diverged has no measures and no predictions."""
+
+    status: str
+    history: list[Record]
+    measures: Record
+    parameters: int
+    weights: Arrays
+    predictions: dict[str, Arrays]
+
+
+def fit(
+    recipes: Sequence[Recipe],
+    sides: dict[str, Examples],
+    classes: int,
+    *,
+    seed: int = 0,
+    device: str = "cpu",
+    listener: Listener | None = None,
+    advance: Callable[[float], None] | None = None,
+    last_epoch: int | None = None,
+    probes: dict[str, Examples] | None = None,
+) -> list[Outcome]:
+    """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured."""
+    stack: Stack
+    if recipes[0].optimizer == "exact":
+        stack = ExactStack(recipes, sides, classes, seed, listener)
+    else:
+        stack = DescentStack(recipes, sides, classes, seed, listener)
+        stack.last_epoch = last_epoch
+    stack.advance = advance or stack.advance
+    _run_lightning(stack, device)
+    stack.to(device)
+    predicted = stack.sides | {name: probe.to(device) for name, probe in (probes or {}).items()}
+    return [_outcome(stack, member, predicted) for member in stack.members]
+
+
+def _run_lightning(stack: Stack, device: str) -> None:
+    for package in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(package).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        # Lightning advises on data loaders, optimizers and idle GPUs; all three are on purpose.
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        Trainer(
+            accelerator=device,
+            devices=1,
+            # Stacks stop themselves.
+            max_epochs=-1,
+            # CPU kernels repeat themselves anyway, and this mode would slow them.
+            deterministic="warn" if device == "cuda" else None,
+            # One process, even inside a SLURM or MPI job.
+            plugins=[LightningEnvironment()],
+            barebones=True,
+        ).fit(stack)
+
+
+def _outcome(stack: Stack, member: Member, sides: dict[str, Examples]) -> Outcome:
+    recipe, predictions = member.recipe, {}
+    if member.status != "diverged":
+        for side, examples in sides.items():
+            (scores,) = stack.score([member], examples.inputs)
+            predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
+            predictions[side] = _arrays(predicted)
+    weights = member.network.state_dict(prefix="network.")
+    weights |= stack.standardiser.state_dict(prefix="standardiser.")
+    return Outcome(
+        status=member.status,
+        history=member.history,
+        measures={} if member.status == "diverged" else member.kept,
+        parameters=sum(parameter.numel() for parameter in member.network.parameters()),
+        weights=_arrays(weights),
+        predictions=predictions,
+    )
+
+
+def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
+    return {name: tensor.cpu().contiguous().numpy() for name, tensor in tensors.items()}

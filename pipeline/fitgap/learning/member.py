@@ -1,0 +1,76 @@
+"""One trial inside a stack: its network, its history, and when it stops."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fitgap.learning.examples import Examples
+from fitgap.learning.measures import side_measures
+from fitgap.learning.networks import build_network
+from fitgap.learning.objective import FittedLoss, flatten, output_count, penalised_weights, penalty
+from fitgap.recipe import Recipe
+
+# Ending this many times worse than not training at all counts as divergence, even if finite.
+BLOW_UP = 10
+
+Record = dict[str, float]
+
+
+class Member(nn.Module):
+    def __init__(self, recipe: Recipe, train: Examples, classes: int, seed: int) -> None:
+        super().__init__()
+        self.recipe = recipe
+        outputs = output_count(recipe.loss, classes)
+        self.network = build_network(recipe, train.shape, outputs, seed)
+        self.fitted_loss = FittedLoss(recipe, train.labels, classes, train.soft_labels)
+        with torch.no_grad():
+            untrained = self.fitted_loss(torch.zeros(len(train), outputs))
+            self.untrained_objective = float(untrained + penalty(recipe, flatten(self.weights)))
+        self.status = "training"
+        self.history: list[Record] = []
+        # The epoch whose weights the trial ends with: the last, unless it stops early.
+        self.kept: Record = {}
+        self._kept_state: dict[str, Tensor] | None = None
+
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        return penalised_weights(self.network)
+
+    def measure(self, scores: dict[str, Tensor], sides: dict[str, Examples]) -> dict[str, Tensor]:
+        measured = {
+            f"{side}_{name}": value
+            for side, examples in sides.items()
+            for name, value in side_measures(self.recipe.loss, scores[side], examples).items()
+        }
+        if "test" in sides:
+            measured["gap"] = measured["test_error"] - measured["train_error"]
+        weights = flatten(self.weights).double()
+        measured["penalty_term"] = penalty(self.recipe, weights)
+        measured["objective"] = (
+            self.fitted_loss(scores["train"].double()) + measured["penalty_term"]
+        )
+        measured["weight_norm"] = weights.norm()
+        measured["sparsity"] = (weights == 0).double().mean()
+        return measured
+
+    def record(self, measured: Record) -> None:
+        """Adds an epoch to the history, unless it shows divergence. Never reads a test figure."""
+        if not math.isfinite(measured["objective"]):
+            self.status = "diverged"
+            return
+        self.history.append(measured)
+        patience = self.recipe.early_stopping
+        if not patience or "validation_loss" not in measured:
+            self.kept = measured
+        elif not self.kept or measured["validation_loss"] < self.kept["validation_loss"]:
+            self.kept, self._kept_state = measured, copy.deepcopy(self.network.state_dict())
+        elif measured["epoch"] - self.kept["epoch"] >= patience:
+            self.finish("finished")
+
+    def finish(self, status: str) -> None:
+        if self._kept_state is not None:
+            self.network.load_state_dict(self._kept_state)
+        blown_up = self.kept["objective"] > BLOW_UP * self.untrained_objective
+        self.status = "diverged" if blown_up else status

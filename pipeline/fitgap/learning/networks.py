@@ -1,0 +1,96 @@
+"""The networks. Each maps a standardised batch, (n, channels, height, width) or (n, d), to scores."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from fitgap import user_code
+from fitgap.errors import UserError
+from fitgap.learning.objective import penalised_weights
+from fitgap.recipe import Recipe
+
+Shape = tuple[int, ...]
+
+
+def _widened(size: int, recipe: Recipe) -> int:
+    return max(1, round(size * recipe.width))
+
+
+def _dense_layers(recipe: Recipe, inputs: int, hidden: Shape, outputs: int) -> list[nn.Module]:
+    dropout = [nn.Dropout(recipe.dropout)] if recipe.dropout else []
+    layers: list[nn.Module] = [nn.Flatten()]
+    for size in (_widened(size, recipe) for size in hidden):
+        layers.append(nn.Linear(inputs, size, bias=not recipe.batch_norm))
+        layers += [nn.BatchNorm1d(size)] if recipe.batch_norm else []
+        layers += [nn.ReLU(), *dropout]
+        inputs = size
+    return [*layers, *([] if hidden else dropout), nn.Linear(inputs, outputs)]
+
+
+def linear(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
+    network = nn.Sequential(*_dense_layers(recipe, math.prod(shape), (), outputs))
+    # The problem is convex, so there is no symmetry for random weights to break.
+    for parameter in network.parameters():
+        nn.init.zeros_(parameter)
+    return network
+
+
+def mlp(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
+    return nn.Sequential(*_dense_layers(recipe, math.prod(shape), recipe.hidden, outputs))
+
+
+def convnet(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
+    """Each block halves the image at its first convolution, so what follows costs a quarter."""
+    inputs, height, width = shape
+    repeats = recipe.convolutions * (len(recipe.channels) // len(recipe.convolutions))
+    layers: list[nn.Module] = []
+    for block_channels, convolutions in zip(recipe.channels, repeats, strict=True):
+        channels = _widened(block_channels, recipe)
+        for position in range(convolutions):
+            stride = 2 if position == 0 and recipe.pooling == "stride" else 1
+            layers.append(nn.Conv2d(inputs, channels, 3, stride, 1, bias=not recipe.batch_norm))
+            if position == 0 and recipe.pooling != "stride":
+                pool = nn.MaxPool2d if recipe.pooling == "max" else nn.AvgPool2d
+                layers.append(pool(2, ceil_mode=True))
+            layers += [nn.BatchNorm2d(channels)] if recipe.batch_norm else []
+            layers.append(nn.ReLU())
+            inputs = channels
+        height, width = math.ceil(height / 2), math.ceil(width / 2)
+    layers += _dense_layers(recipe, inputs * height * width, recipe.hidden, outputs)
+    # Batches arrive in this layout, in which convolutions run about twice as fast.
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
+    build = user_code.load_function(recipe.model)
+    contract = (
+        f"model: {recipe.model} is called with the input's shape {shape} and the number of "
+        f"outputs, {outputs}, and must return a torch.nn.Module that gives that many scores"
+    )
+    try:
+        network = build(shape, outputs).eval()
+        with torch.no_grad():
+            scores = tuple(network(torch.zeros(2, *shape)).shape)
+    except Exception as error:
+        raise UserError(f"{contract}. It raised {error!r}.") from error
+    if scores != (2, outputs):
+        raise UserError(f"{contract}. For two images it gave the shape {scores}.")
+    if not penalised_weights(network):
+        raise UserError(f"{contract}. It has no weights to train.")
+    return network.train()
+
+
+NETWORKS: dict[str, Callable[[Recipe, Shape, int], nn.Module]] = {
+    "linear": linear,
+    "mlp": mlp,
+    "convnet": convnet,
+}
+
+
+def build_network(recipe: Recipe, shape: Shape, outputs: int, seed: int) -> nn.Module:
+    """The seed alone decides the first weights, so a sweep's trials start from the same point."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return NETWORKS.get(recipe.model, users_network)(recipe, shape, outputs)

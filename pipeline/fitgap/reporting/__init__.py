@@ -1,0 +1,1 @@
+"""From stored results to the report: its numbers, tables, figures and pages."""

@@ -1,0 +1,28 @@
+"""The report's figures. Each function yields those of its kind that a study's results allow."""
+
+from collections.abc import Iterator
+
+from fitgap.reporting.figures import curves, predictions, sweeps, weights
+from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.study import StudyView
+
+SWEEP, TEST = "Across the settings", "On the test images"
+SECTIONS = {
+    SWEEP: (sweeps.against_decay, sweeps.against_other_keys, sweeps.heat_map),
+    "During training": (curves.against_epoch,),
+    "What the model learned": (
+        predictions.boundaries,
+        weights.sizes,
+        weights.margins,
+        weights.filters,
+        weights.class_pictures,
+    ),
+    TEST: (predictions.confusion, predictions.mistakes, predictions.calibration),
+}
+
+
+def study_figures(view: StudyView) -> Iterator[tuple[str, Plate]]:
+    """Each figure with the title of its section."""
+    for section, kinds in SECTIONS.items():
+        if view.chosen and (view.test_predictions or section != TEST):
+            yield from ((section, plate) for kind in kinds for plate in kind(view))

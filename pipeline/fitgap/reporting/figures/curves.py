@@ -1,0 +1,53 @@
+"""Error and loss as training goes on, for the weakest decay beside the chosen one."""
+
+import math
+from collections.abc import Iterator
+
+from matplotlib import ticker
+
+from fitgap import labels
+from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.study import StudyView
+
+MOST_MARKED_POINTS = 12
+
+
+def against_epoch(view: StudyView) -> Iterator[Plate]:
+    assert view.chosen
+    shown = {"chosen": view.chosen}
+    if view.weakest and view.weakest is not view.chosen:
+        shown = {"weakest": view.weakest} | shown
+    recipe = view.chosen.recipe
+    exact = recipe.optimizer == "exact"
+    step = "iteration" if exact else "epoch"
+    for kind in ("error", "loss"):
+        lines = sweeps.measures(view, kind, bool(recipe.label_noise))
+        records = [record for one in shown.values() for record in one.results[0].history]
+        values = [record[measure] for record in records for measure in lines.values()]
+        highest = max(filter(math.isfinite, values))
+        for role, setting in shown.items():
+            trial, decay = setting.results[0], labels.value(setting.recipe.weight_decay)
+            figure, axes = style.chart(f"{kind.capitalize()} by {step}: decay {decay} ({role})")
+            steps = [record["epoch"] for record in trial.history]
+            bare = {"marker": ""} if len(steps) > MOST_MARKED_POINTS else {}
+            for name, measure in lines.items():
+                heights = [record[measure] for record in trial.history]
+                axes.plot(steps, heights, label=name, **(style.LINES[name] | bare))
+            if kind == "error":
+                style.error_axis(axes, view.metric_words, 1.1 * highest or 0.01)
+                style.level_lines(axes, sweeps.levels(view, setting))
+            else:
+                sweeps.loss_axis(axes, recipe.loss, highest)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+            axes.set_xlabel(step)
+            if exact and steps[-1] > MOST_MARKED_POINTS:
+                axes.set(xscale="log", xlabel="iteration (log scale)")
+                style.plain_log_axis(axes.xaxis)
+            caption = f"{view.label(setting.recipe)}"
+            caption += ": the first of its trials." if len(setting.results) > 1 else "."
+            if setting.recipe.early_stopping:
+                axes.axvline(trial.measure("epoch"), color=style.INK, linewidth=0.8)
+                caption += " The upright line is the epoch that early stopping kept."
+            style.legend(figure, axes)
+            yield Plate(f"{kind}-by-epoch-{role}", figure, f"With {caption}")

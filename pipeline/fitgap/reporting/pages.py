@@ -1,0 +1,44 @@
+"""Fills the HTML and Markdown templates from one description of the page."""
+
+import base64
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fitgap.files import write_text
+
+# An underscore inside a word is plain in Markdown, so weight_decay stays readable as source.
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+
+
+class Verbatim(str):
+    """Text of fitgap's own that Markdown must get as it is: a path, or code."""
+
+
+def markdown_text(value: Any) -> str:
+    if isinstance(value, Verbatim):
+        return value
+    return _MARKDOWN_SIGNS.sub(lambda sign: "\\" + sign[0], " ".join(str(value).split()))
+
+
+def write_pages(folder: Path, page: dict[str, Any]) -> None:
+    def embedded(path: str) -> str:
+        return (
+            "data:image/svg+xml;base64," + base64.b64encode((folder / path).read_bytes()).decode()
+        )
+
+    options: dict[str, Any] = {
+        "loader": jinja2.PackageLoader("fitgap.reporting"),
+        "undefined": jinja2.StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+        "keep_trailing_newline": True,
+    }
+    html = jinja2.Environment(autoescape=True, **options)
+    html.filters["embedded"] = embedded
+    write_text(folder / "report.html", html.get_template("report.html.jinja").render(page))
+    markdown = jinja2.Environment(finalize=markdown_text, **options)
+    markdown.filters["verbatim"] = Verbatim
+    write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(page))

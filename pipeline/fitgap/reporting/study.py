@@ -1,0 +1,174 @@
+"""One study's results, read for the report: winners, the delivered model, and its errors."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fitgap import choice, labels
+from fitgap.analysis import classes
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.uncertainty import interval
+from fitgap.choice import Judge, Setting
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import Sides
+from fitgap.errors import UserError
+from fitgap.recipe import PROBLEM_KEYS, Recipe
+from fitgap.results import Arrays, Result, StudyResults
+
+
+def _agree(one: Recipe, other: Recipe, keys: Iterable[str]) -> bool:
+    return all(getattr(one, key) == getattr(other, key) for key in keys)
+
+
+class StudyView:
+    def __init__(self, stored: StudyResults, dataset: Dataset, sides: Sides) -> None:
+        if stored.data_digest != dataset.digest:
+            raise UserError(f"models/{stored.name} was trained on other data. Run dvc repro.")
+        self.stored, self.dataset, self.sides = stored, dataset, sides
+        self.name, self.protocol, self.swept = stored.name, stored.protocol, stored.swept
+        self.judge = Judge(dataset, self.protocol.metric)
+        self.balanced = self.protocol.metric == "balanced_error"
+        self.metric_words = self.protocol.metric.replace("_", " ")
+        self.nested = not len(sides.test)
+        self.barred = choice.diverged_settings(stored.results)
+
+        problems = choice.by_problem(self.in_role(choice.selection_role(self.protocol)), self.judge)
+        self.settings = [setting for settings in problems.values() for setting in settings]
+        self.winners = {problem: self.best_of(settings) for problem, settings in problems.items()}
+        self.chosen = self.winners[choice.delivered_problem(problems)]
+
+    def in_role(self, role: str) -> list[Result]:
+        return [result for result in self.stored.results if result.trial.role == role]
+
+    def best_of(self, settings: list[Setting]) -> Setting | None:
+        return choice.winner(settings, self.protocol.select, self.barred)
+
+    @property
+    def selected(self) -> set[str]:
+        return {winner.id for winner in self.winners.values() if winner}
+
+    def label(self, recipe: Recipe) -> str:
+        return labels.setting(recipe, self.swept or ["weight_decay"])
+
+    def values(self, key: str) -> list[Any]:
+        return list(dict.fromkeys(getattr(setting.recipe, key) for setting in self.settings))
+
+    def first_trial(self, setting: Setting) -> Result:
+        """The first seed on the plain split: never the luckiest."""
+        return next(one for one in self.in_role("holdout") if one.trial.setting == setting.id)
+
+    def decay_line(self, setting: Setting) -> list[Setting]:
+        """The settings that differ from this one only in their decay, weakest first."""
+        others = [key for key in self.swept if key != "weight_decay"]
+        line = (one for one in self.settings if _agree(one.recipe, setting.recipe, others))
+        return sorted(line, key=lambda one: one.recipe.weight_decay)
+
+    def best_with(self, **values: Any) -> Setting | None:
+        """The winner among settings with these values, on the chosen model's problem otherwise."""
+        assert self.chosen
+        wanted = {key: getattr(self.chosen.recipe, key) for key in PROBLEM_KEYS} | values
+        alike = self.chosen.recipe.model_copy(update=wanted)
+        return self.best_of([one for one in self.settings if _agree(one.recipe, alike, wanted)])
+
+    @cached_property
+    def weakest(self) -> Setting | None:
+        """None unless there are two decays to compare."""
+        line = self.decay_line(self.chosen) if self.chosen else []
+        sound = [one for one in line if one.id not in self.barred]
+        return sound[0] if len(sound) > 1 else None
+
+    @cached_property
+    def delivered(self) -> Result | None:
+        refits = [result for result in self.in_role("refit") if not result.diverged]
+        return refits[0] if refits else self.chosen and self.first_trial(self.chosen)
+
+    @cached_property
+    def test_predictions(self) -> Arrays:
+        """The delivered model's or, when nested, each outer fold's. Empty if there are none."""
+        if not self.nested:
+            return self.delivered.predictions("test") if self.delivered else {}
+        folds = [one.predictions("test") for one in self.in_role("outer") if not one.diverged]
+        if len(folds) != self.protocol.folds:
+            return {}
+        joined = {key: np.concatenate([fold[key] for fold in folds]) for key in folds[0]}
+        order = np.argsort(joined["row"])
+        return {key: values[order] for key, values in joined.items()}
+
+    def test_mistakes(self, metric: str | None = None) -> Mistakes:
+        judge = dataclasses.replace(self.judge, metric=metric or self.protocol.metric)
+        return judge.mistakes(self.test_predictions)
+
+    @cached_property
+    def gives_probabilities(self) -> bool:
+        trials = self.in_role("outer") if self.nested else [self.delivered]
+        return all(trial and trial.recipe.gives_probabilities for trial in trials)
+
+    def worst_mistakes(self, count: int) -> np.ndarray:
+        """Positions in `test_predictions`. Probabilities round to 1, so margins break ties."""
+        test = self.test_predictions
+        wrong = np.flatnonzero(test["predicted"] != test["label"])
+        return wrong[np.lexsort((test["margin"][wrong], -test["confidence"][wrong]))][:count]
+
+    @cached_property
+    def confusion(self) -> np.ndarray:
+        test = self.test_predictions
+        return classes.confusion(test["label"], test["predicted"], len(self.dataset.classes))
+
+    @cached_property
+    def class_counts(self) -> np.ndarray:
+        labels = self.dataset.labels[self.sides.train]
+        return np.bincount(labels, minlength=len(self.dataset.classes))
+
+    def majority_mistakes(self, predictions: Arrays) -> Mistakes:
+        answer = np.full_like(predictions["label"], self.class_counts.argmax())
+        return self.judge.mistakes(predictions | {"predicted": answer})
+
+    @cached_property
+    def baselines(self) -> dict[str, float]:
+        """By the study's metric, on the test images."""
+        rows = self.sides.non_test if self.nested else self.sides.test
+        majority = self.majority_mistakes({"row": rows, "label": self.dataset.labels[rows]})
+        lines = {"chance": 1 - 1 / len(self.dataset.classes), "majority class": majority.error}
+        bayes = self.dataset.bayes_error(self.chosen.recipe.dimensions if self.chosen else None)
+        return lines if bayes is None else lines | {"Bayes error": bayes}
+
+    def noise_floor(self, result: Result) -> float:
+        """The train error of a model that is right about every image."""
+        train = result.predictions("train")
+        return self.judge.mistakes(train | {"predicted": self.dataset.labels[train["row"]]}).error
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Of the delivered model. NaN where there is none."""
+        measure: Callable[[str], float] = (
+            self.delivered.measure if self.delivered else lambda _: math.nan
+        )
+        validation = measure("validation_error")
+        if self.chosen and math.isnan(validation):
+            # A refit has trained on the validation images, so its setting's error stands in.
+            validation = self.chosen.mean("validation_error")
+        metrics = {
+            "weight_decay": self.delivered.recipe.weight_decay if self.delivered else math.nan,
+            "train_error": measure("train_error"),
+            "validation_error": validation,
+        }
+        for metric in ("error", "balanced_error"):
+            test = self.test_mistakes(metric) if self.test_predictions else None
+            low, high = interval(test) if test else (math.nan, math.nan)
+            name = f"test_{metric}"
+            metrics |= {
+                name: test.error if test else math.nan,
+                f"{name}_low": low,
+                f"{name}_high": high,
+            }
+        metrics["gap"] = metrics["test_error"] - metrics["train_error"]
+        if len(self.dataset.classes) == 2 and (predicted := self.test_predictions):
+            positive = predicted["label"] == 1
+            specificity, sensitivity = (1 - classes.class_errors(self.confusion)).tolist()
+            area = classes.auc(positive, np.where(positive, 1, -1) * predicted["margin"])
+            metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": area}
+        return {name: round(amount, 12) for name, amount in metrics.items()}

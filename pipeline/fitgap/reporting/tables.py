@@ -1,0 +1,177 @@
+"""The report's tables: as CSV for programs and spreadsheets, and as text for the pages."""
+
+import csv
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitgap import labels
+from fitgap.analysis.classes import class_errors
+from fitgap.analysis.uncertainty import wilson
+from fitgap.choice import Setting
+from fitgap.data.dataset import SIDES
+from fitgap.labels import percent
+from fitgap.reporting.study import StudyView
+
+TRIAL_MEASURES = (
+    *(f"{side}_{measure}" for measure in ("error", "loss") for side in SIDES),
+    *("objective", "weight_norm", "gap", "penalty_term", "sparsity", "train_error_clean"),
+    *(f"{side}_balanced_error" for side in SIDES),
+    "optimality_gap",
+)
+CLASS_COLUMNS = ("study", "class", "test_images", "mistakes", "error", "most_taken_for")
+MISTAKE_COLUMNS = ("study", "image", "label", "predicted", "probability", "margin")
+MOST_LISTED_MISTAKES = 100
+MOST_ROWS = 20
+
+Row = dict[str, Any]
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.12g}"
+    # A spreadsheet would run such text as a formula.
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: list[Row]) -> None:
+    # Excel reads UTF-8 only after a byte-order mark; plain ASCII needs none.
+    plain = all(str(value).isascii() for row in rows for value in row.values())
+    with path.open("w", newline="", encoding="ascii" if plain else "utf-8-sig") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+
+
+def _one_cell(setting: Any) -> Any:
+    return labels.value(setting) if isinstance(setting, tuple) else setting
+
+
+def trial_rows(views: Sequence[StudyView]) -> list[Row]:
+    keys = dict.fromkeys(["weight_decay", *(key for view in views for key in view.swept)])
+    rows = []
+    for view in views:
+        selected = view.selected
+        for result in view.stored.results:
+            trial = result.trial
+            settings = {key: _one_cell(getattr(trial.recipe, key)) for key in keys}
+            rows.append(
+                {
+                    "study": view.name,
+                    "setting": trial.setting,
+                    "trial": trial.id,
+                    "role": trial.role,
+                    "fold": trial.fold,
+                    "seed": trial.seed,
+                    "status": result.status,
+                    "selected": trial.setting in selected,
+                    **settings,
+                    **{name: result.measure(name) for name in TRIAL_MEASURES},
+                    "epoch": result.measure("epoch"),
+                    "parameters": result.parameters,
+                    "outer_fold": trial.outer_fold,
+                }
+            )
+    return rows
+
+
+def class_rows(view: StudyView) -> Iterator[Row]:
+    if not view.test_predictions:
+        return
+    names, errors = view.dataset.classes, class_errors(view.confusion)
+    for number, counts in enumerate(view.confusion):
+        wrong = np.where(np.arange(len(names)) == number, 0, counts)
+        rival = names[wrong.argmax()] if wrong.any() else ""
+        cells = (
+            view.name,
+            names[number],
+            int(counts.sum()),
+            int(wrong.sum()),
+            errors[number],
+            rival,
+        )
+        yield dict(zip(CLASS_COLUMNS, cells, strict=True))
+
+
+def mistake_rows(view: StudyView) -> Iterator[Row]:
+    test, dataset = view.test_predictions, view.dataset
+    for at in view.worst_mistakes(MOST_LISTED_MISTAKES) if test else ():
+        true, said = (dataset.classes[test[key][at]] for key in ("label", "predicted"))
+        probability = float(test["confidence"][at]) if view.gives_probabilities else math.nan
+        amounts = (round(probability, 6), round(float(test["margin"][at]), 4))
+        cells = (view.name, dataset.names[test["row"][at]], true, said, *amounts)
+        yield dict(zip(MISTAKE_COLUMNS, cells, strict=True))
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    # How many columns at the left hold words; the others hold numbers.
+    words: int = 1
+    marked: set[int] = field(default_factory=set)
+    note: str = ""
+
+
+def _mean_and_spread(setting: Setting, measure: str) -> str:
+    values = setting.values(measure)
+    if len(values) == 1 or np.isnan(values).any():
+        return percent(values.mean())
+    return f"{percent(values.mean())} ± {100 * values.std(ddof=1):.1f}"
+
+
+def settings_table(view: StudyView) -> Table:
+    selected, metric = view.selected, view.protocol.metric
+    shown, notes = view.settings, []
+    if len(shown) > MOST_ROWS:
+        ranked = sorted(
+            shown,
+            key=lambda one: (
+                one is not view.chosen,
+                one.id not in selected,
+                np.nan_to_num(one.mean(f"validation_{metric}"), nan=2),
+            ),
+        )
+        shown = [one for one in shown if one in ranked[:MOST_ROWS]]
+        notes.append(f"The best {MOST_ROWS} of {len(ranked)} settings; trials.csv has them all.")
+    keys = list(view.swept or ["weight_decay"])
+    sides = SIDES[:2] if view.nested else SIDES
+    sparse = any(one.recipe.l1 for one in shown)
+    rows = []
+    for one in shown:
+        statuses = {result.status for result in one.results} - {"finished"}
+        statuses |= {"diverged"} if one.id in view.barred else set()
+        statuses |= {"chosen"} if one.id in selected else set()
+        row = [labels.value(getattr(one.recipe, key)) for key in keys]
+        row[-1] += f" ({', '.join(sorted(statuses))})" if statuses else ""
+        row += [_mean_and_spread(one, f"{side}_{metric}") for side in sides]
+        row += [labels.number(math.nan if one.diverged else one.validation.loss)]
+        row += [labels.number(one.mean("weight_norm"))]
+        rows.append(row + ([percent(one.mean("sparsity"))] if sparse else []))
+    if (trials := len(shown[0].results)) > 1:
+        notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
+    header = [*keys, *(f"{side} {view.metric_words}" for side in sides), "validation loss"]
+    header += ["weight norm", "zero weights"] if sparse else ["weight norm"]
+    marked = {position for position, one in enumerate(shown) if one.id in selected}
+    return Table(header, rows, len(keys), marked, " ".join(notes))
+
+
+def classes_table(view: StudyView) -> Table:
+    rows, note = list(class_rows(view)), ""
+    if len(rows) > MOST_ROWS:
+        note = f"The hardest {MOST_ROWS} of {len(rows)} classes; classes.csv has them all."
+        rows = sorted(rows, key=lambda row: -np.nan_to_num(row["error"]))[:MOST_ROWS]
+    independent = view.dataset.groups is None
+    cells = []
+    for row in rows:
+        count = row["test_images"]
+        reach = " to ".join(map(percent, wilson(row["error"], count))) if count else labels.MISSING
+        cells.append([row["class"], row["most_taken_for"], f"{count:,}", percent(row["error"])])
+        cells[-1] += [reach] if independent else []
+    header = ["class", "most often taken for", "images", "error"]
+    return Table(header + ["95% interval"] * independent, cells, 2, note=note)

@@ -1,0 +1,173 @@
+"""A study's verdict: its evidence gathered, diagnosed and put in sentences."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fitgap import labels
+from fitgap.analysis import diagnosis
+from fitgap.analysis.evidence import Evidence, Finding, Point
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.uncertainty import Comparison, compare
+from fitgap.choice import Setting
+from fitgap.labels import percent
+from fitgap.recipe import PROBLEM_KEYS
+from fitgap.reporting.study import StudyView
+
+MOST_STUDIES_IN_ALL_PAIRS = 5
+FIT_KEYS = ("no_better_than_baseline", "underfits", "overfits", "overfits_without_decay")
+CAUTION_KEYS = ("test_set_too_small", "test_unlike_training", "uneven_classes", "diverged")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    healthy: bool
+    # Which setting to use, and what error to claim.
+    use: str
+    claim: str
+    interval: str
+    findings: list[Finding]
+
+    @property
+    def next_step(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.change), None)
+
+    @property
+    def effect(self) -> str:
+        """What decay did."""
+        return " ".join(f"{one.headline}." for one in self.findings if one.key.startswith("decay"))
+
+    @property
+    def cautions(self) -> str:
+        """What weakens the claim."""
+        return " ".join(f"{one.headline}." for one in self.findings if one.key in CAUTION_KEYS)
+
+    def as_text(self) -> str:
+        lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
+        lines.append(f"Claim {self.claim} ({self.interval})." if self.claim else "")
+        for finding in self.findings:
+            cure = f" {finding.advice}: {finding.change}" if finding.change else ""
+            lines.append(f"{finding.headline}. {finding.text}{cure}")
+        return "\n\n".join(filter(None, lines))
+
+
+def _point(view: StudyView, setting: Setting) -> Point:
+    trained = [result.predictions("train") for result in setting.results]
+    clean = [
+        view.judge.mistakes(one | {"label": view.dataset.labels[one["row"]]}) for one in trained
+    ]
+    history = [] if setting.recipe.optimizer == "exact" else setting.results[0].history
+    return Point(
+        recipe=setting.recipe,
+        train_images=len(trained[0]["row"]),
+        train_error=setting.mean(f"train_{view.protocol.metric}"),
+        train_error_clean=float(np.mean([one.error for one in clean])),
+        validation=setting.validation.mistakes,
+        validation_loss=setting.validation.loss,
+        curve={int(record["epoch"]): record["validation_loss"] for record in history},
+        converged=all(result.status == "finished" for result in setting.results),
+    )
+
+
+def gather(view: StudyView, chosen: Setting) -> Evidence:
+    sizes = sorted(view.values("train_size"), key=lambda size: size or math.inf)
+    less_data = view.best_with(train_size=sizes[-2]) if len(sizes) > 1 else None
+    majority = [view.majority_mistakes(one.predictions("validation")) for one in chosen.results]
+    test_rows, groups = view.sides.non_test if view.nested else view.sides.test, view.dataset.groups
+    return Evidence(
+        chosen=_point(view, chosen),
+        baseline=Mistakes.mean(majority),
+        class_counts=dict(zip(view.dataset.classes, view.class_counts.tolist(), strict=True)),
+        test_units=len(test_rows if groups is None else np.unique(groups[test_rows])),
+        images=view.dataset.is_images,
+        balanced=view.balanced,
+        bayes_error=view.dataset.bayes_error(chosen.recipe.dimensions),
+        weakest=view.weakest and _point(view, view.weakest),
+        less_data=less_data and _point(view, less_data),
+        swept={key: view.values(key) for key in view.swept if len(view.values(key)) > 1},
+        diverged=[view.label(one.recipe) for one in view.settings if one.id in view.barred],
+        unconverged=[
+            view.label(one.recipe)
+            for one in view.settings
+            if one is not chosen and any(result.status == "unconverged" for result in one.results)
+        ],
+    )
+
+
+def judge(view: StudyView) -> Verdict:
+    if view.chosen is None:
+        failed = [one.recipe for one in view.settings if one.id in view.barred]
+        slowest = min(recipe.learning_rate for recipe in failed)
+        finding = diagnosis.diverged([view.label(recipe) for recipe in failed], slowest)
+        return Verdict("No model: training diverged", False, "", "", "", [finding])
+
+    findings = diagnosis.diagnose(gather(view, view.chosen))
+    claim = interval = ""
+    if view.test_predictions:
+        validation, test = view.chosen.validation.mistakes, view.test_mistakes()
+        # A refit on far more images than were validated is expected to do better than they did.
+        outgrown = view.in_role("refit") and view.chosen.recipe.train_size
+        if not view.nested and not outgrown:
+            findings += diagnosis.shift(validation, test, view.metric_words)
+        name = f"test_{view.protocol.metric}"
+        low, high = (percent(view.metrics[f"{name}_{end}"]) for end in ("low", "high"))
+        kind = "cross-validated" if view.nested else "test"
+        claim, interval = (
+            f"{percent(test.error)} {kind} {view.metric_words}",
+            f"95% interval {low} to {high}",
+        )
+
+    faults = [finding.headline for finding in findings if finding.key in FIT_KEYS]
+    headline = faults[0] if faults else "No clear overfitting"
+    if faults == ["Underfits", "Overfits"]:
+        headline = "Underfits more than it overfits"
+    elif faults == ["Underfits", "Overfits without enough decay"]:
+        headline = "Overfits with weak decay, underfits with the best"
+    keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
+    use = labels.setting(view.chosen.recipe, keys)
+    return Verdict(headline, not faults, use, claim, interval, findings)
+
+
+def _in_words(test: Comparison, first: str, second: str) -> str:
+    if not test.measurable:
+        return f"no measurable difference ({labels.p_value(test.p_value)})"
+    better = first if test.difference < 0 else second
+    return (
+        f"{better} is better by {labels.points(test.difference)} ({labels.p_value(test.p_value)})"
+    )
+
+
+def against_weakest(view: StudyView) -> str:
+    """The paired test on the test images, which comes after the choice and has no say in it."""
+    chosen, weakest = view.chosen, view.weakest
+    if view.nested or not chosen or not weakest or chosen is weakest:
+        return ""
+    first, second = chosen.mistakes("test"), weakest.mistakes("test")
+    return (
+        f"On the test images the chosen decay has {percent(first.error)} {view.metric_words} and "
+        f"the weakest, {labels.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
+        f"{_in_words(compare(first, second), 'the chosen one', 'the weakest')}."
+    )
+
+
+def between_studies(views: list[StudyView]) -> list[list[str]]:
+    """Rows of a table. Past a handful of studies, each is compared only with the first."""
+    pairs = list(itertools.combinations([view for view in views if view.test_predictions], 2))
+    if len(views) > MOST_STUDIES_IN_ALL_PAIRS:
+        pairs = [pair for pair in pairs if pair[0] is pairs[0][0]]
+    rows = []
+    for one, other in pairs:
+        metric = "balanced_error" if one.balanced and other.balanced else "error"
+        first, second = one.test_mistakes(metric), other.test_mistakes(metric)
+        errors = f"{percent(first.error)}, {percent(second.error)}"
+        rows.append(
+            [
+                f"{one.name}, {other.name}",
+                errors + (" (balanced)" if metric != "error" else ""),
+                _in_words(compare(first, second), one.name, other.name),
+            ]
+        )
+    return rows

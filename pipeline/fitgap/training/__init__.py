@@ -1,0 +1,1 @@
+"""From a study to its trained trials: planning them, feeding them, and running them."""

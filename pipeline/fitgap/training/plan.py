@@ -1,0 +1,141 @@
+"""Which trials a study needs, on which images, and whether the data allow them."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+
+from fitgap import fingerprints
+from fitgap.data import splitting
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.errors import UserError
+from fitgap.files import digest
+from fitgap.params import Split, Study
+from fitgap.recipe import Recipe
+from fitgap.results import Role, Trial
+
+
+@dataclass(frozen=True)
+class Planned:
+    trial: Trial
+    sides: Sides
+    # Names the images and the last epoch: trials with equal values can share batches.
+    lockstep: str
+    last_epoch: int | None = None
+
+
+class Planner:
+    def __init__(self, study: Study, dataset: Dataset, sides: Sides, split: Split) -> None:
+        self.study, self.dataset, self.sides, self.split = study, dataset, sides, split
+        self.protocol = study.protocol
+        self.code = fingerprints.package_code(fingerprints.LEARNING_CODE)
+        self.users_code = fingerprints.users_code(study.settings)
+
+    @property
+    def nested(self) -> bool:
+        """With no test images, each fold takes a turn as the test set."""
+        return not len(self.sides.test)
+
+    @property
+    def refits(self) -> bool:
+        return self.nested if self.protocol.refit is None else self.protocol.refit
+
+    def folds(self, within: Sides) -> list[Sides]:
+        if self.protocol.folds:
+            return splitting.folds(self.dataset, within, self.protocol.folds, self.split)
+        count = self.protocol.random_splits or 0
+        return splitting.random_splits(self.dataset, within, count, self.split)
+
+    def sweep(
+        self, role: Role, sides: Sides, fold: int | None = None, outer_fold: int | None = None
+    ) -> list[Planned]:
+        """Every setting with every seed, on one split."""
+        seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
+        sizes = {recipe.train_size for recipe in self.study.settings}
+        cut = {size: self.cut(sides, size) for size in sizes}
+        return [
+            self.trial(recipe, role, cut[recipe.train_size], seed, fold, outer_fold)
+            for recipe in self.study.settings
+            for seed in seeds
+        ]
+
+    def cut(self, sides: Sides, size: int | None) -> Sides:
+        train = splitting.first_images(self.dataset, sides.train, size, self.split.seed)
+        return dataclasses.replace(sides, train=train)
+
+    def trial(
+        self,
+        recipe: Recipe,
+        role: Role,
+        sides: Sides,
+        seed: int,
+        fold: int | None = None,
+        outer_fold: int | None = None,
+        last_epoch: int | None = None,
+    ) -> Planned:
+        rows = [hashlib.sha256(rows.tobytes()).hexdigest() for rows in sides.by_name().values()]
+        lockstep = digest(rows, seed, last_epoch)
+        # The letters keep a spreadsheet from reading an id such as 12e345 as a number.
+        setting = "s" + digest(recipe.model_dump(mode="json"))
+        code = [self.code, *(self.users_code.get(name) for name in (recipe.model, recipe.features))]
+        place = [self.dataset.digest, self.split.seed, role, fold, outer_fold]
+        trial = Trial(
+            id="t" + digest(place, lockstep, setting, code),
+            setting=setting,
+            role=role,
+            fold=fold,
+            outer_fold=outer_fold,
+            seed=seed,
+            recipe=recipe,
+        )
+        return Planned(trial, sides, lockstep, last_epoch)
+
+    def outer_splits(self) -> list[Sides]:
+        return [Sides(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.sides)]
+
+    def check(self) -> None:
+        """Refuses what these data cannot give, before anything trains."""
+        try:
+            self._check_splits()
+            for recipe in self.study.settings:
+                _check_recipe(recipe, self.dataset)
+        except UserError as error:
+            raise UserError(f"params.yaml: studies.{self.study.name}: {error}") from None
+
+    def _check_splits(self) -> None:
+        if self.nested and not self.protocol.folds:
+            raise UserError(
+                "there are no test images. Raise split.test, or add folds: 5 to estimate the "
+                "error by nested cross-validation."
+            )
+        splits = self.folds(self.sides) or [self.sides]
+        if not all(len(sides.validation) for sides in splits):
+            raise UserError("there are no validation images. Add folds: 5 to use every image.")
+        if self.nested:
+            splits += [inner for outer in self.outer_splits() for inner in self.folds(outer)]
+        fewest = min(len(sides.train) for sides in (self.sides, *splits))
+        wanted = max(recipe.train_size or 2 for recipe in self.study.settings)
+        if wanted > fewest:
+            raise UserError(
+                f"train_size needs {wanted:,} training images, and there are {fewest:,}. "
+                "Lower it, or write null for all of them."
+            )
+
+
+def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:
+    if dataset.is_images and recipe.dimensions:
+        raise UserError("dimensions is for generated sources. For images, set data.image_size.")
+    if recipe.soft_labels and dataset.soft_labels is None:
+        raise UserError(f"soft_labels: {dataset.title} has no class probabilities. Remove the key.")
+    if dataset.is_images:
+        return
+    if (recipe.dimensions or 0) > dataset.inputs.shape[1]:
+        raise UserError(f"dimensions: {dataset.title} has only {dataset.inputs.shape[1]}.")
+    needs_images = {
+        "model: convnet": recipe.model == "convnet",
+        "augment": recipe.augment,
+        f"features: {recipe.features}": recipe.features == "hog" or recipe.uses_encoder,
+    }
+    for key, needed in needs_images.items():
+        if needed:
+            raise UserError(f"{key} needs images, and {dataset.title} holds points. Remove it.")

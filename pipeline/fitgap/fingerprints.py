@@ -14,7 +14,14 @@ from fitgap.recipe import Recipe
 PACKAGE = Path(__file__).parent
 
 # What can change the weights that a recipe learns from given data. Part of every trial's id.
-LEARNING_CODE = ("recipe.py", "learning/*.py", "training/inputs.py", "training/features.py")
+LEARNING_CODE = (
+    "recipe.py",
+    "learning/*.py",
+    "training/inputs.py",
+    "training/features.py",
+    "data/splitting.py",
+    "data/identity.py",
+)
 _DATASET_CODE = ("files.py", "data/dataset.py", "data/identity.py")
 _RESULTS_CODE = ("results.py", "choice.py", "analysis/selection.py", "analysis/mistakes.py")
 STAGE_CODE = {
@@ -24,7 +31,6 @@ STAGE_CODE = {
         "stages/train.py",
         "params.py",
         "training/*.py",
-        "data/splitting.py",
         *_DATASET_CODE,
         *_RESULTS_CODE,
         *LEARNING_CODE,
@@ -33,6 +39,7 @@ STAGE_CODE = {
         "stages/report.py",
         "labels.py",
         "analysis/*.py",
+        "data/splitting.py",
         "reporting/**/*.py",
         "reporting/templates/*",
         *_RESULTS_CODE,

@@ -58,7 +58,7 @@ def parse_study(name: Any, tree: Any) -> Study:
     keys = _mapping(tree, where, [*Recipe.model_fields, *Protocol.model_fields, "sweep"])
     sweep = _sweep(keys.pop("sweep", None), f"{where}.sweep", fixed=keys)
     protocol = {key: keys.pop(key) for key in Protocol.model_fields if key in keys}
-    places = {key: f"{where}.sweep" for key in sweep}
+    places = dict.fromkeys(sweep, f"{where}.sweep")
     settings = tuple(
         _section(Recipe, keys | dict(zip(sweep, values, strict=True)), where, places)
         for values in itertools.product(*sweep.values())

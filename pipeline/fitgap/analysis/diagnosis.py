@@ -17,6 +17,8 @@ LOSS_UPTURN = 0.10
 WIDE_INTERVAL = 0.05
 UNEVEN_RATIO = 3
 SHIFT_STANDARD_ERRORS = 3
+STRONG_DECAY = 0.1
+SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
 
 Findings = Iterator[Finding]
 
@@ -27,7 +29,9 @@ def _overfits(evidence: Evidence, point: Point) -> bool:
 
 
 def _underfits(evidence: Evidence) -> bool:
-    excess = evidence.chosen.train_error_clean - (evidence.bayes_error or 0)
+    """Not if a weaker decay fits: then the train error is the price of decay, paid knowingly."""
+    fitted = evidence.weakest.train_error if evidence.weakest else 1.0
+    excess = min(evidence.chosen.train_error_clean, fitted) - (evidence.bayes_error or 0)
     return excess >= HIGH_TRAIN_ERROR and excess > evidence.gap(evidence.chosen)
 
 
@@ -60,6 +64,8 @@ def baseline(evidence: Evidence) -> Findings:
 
 def _more_capacity(evidence: Evidence) -> tuple[str, str]:
     recipe = evidence.chosen.recipe
+    if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
+        return "Try weaker decay", SWEEP_OF_DECAYS
     if recipe.model == "linear":
         network = "convnet" if evidence.images and recipe.features == "pixels" else "mlp"
         return "Try a model that can bend", f"model: {network}, optimizer: sgd"
@@ -72,7 +78,7 @@ def _more_capacity(evidence: Evidence) -> tuple[str, str]:
 def _more_restraint(evidence: Evidence) -> tuple[str, str]:
     recipe = evidence.chosen.recipe
     if "weight_decay" not in evidence.swept:
-        return "Sweep the decay", "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
+        return "Sweep the decay", SWEEP_OF_DECAYS
     pixels = evidence.images and recipe.features == "pixels"
     if recipe.model == "linear" and pixels and not recipe.augment:
         return "Try features that ignore small shifts", "features: hog"
@@ -139,7 +145,7 @@ def decay(evidence: Evidence) -> Findings:
         yield Finding("decay_helps_error", "Decay lowers the error", change)
     elif chosen.validation_loss < (1 - NOTABLE_LOSS_CHANGE) * weakest.validation_loss:
         meaning = " Its mistakes are less confident, but not measurably fewer."
-        yield Finding("decay_helps_loss", "Decay lowers only the loss", change + meaning)
+        yield Finding("decay_helps_loss", "Decay clearly lowers only the loss", change + meaning)
     else:
         yield Finding("decay_helps_nothing", "Decay does not help", change)
 

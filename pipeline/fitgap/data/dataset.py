@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -60,13 +60,13 @@ class Dataset:
         numbers = np.full(len(self.classes), -1)
         numbers[columns] = range(len(wanted))
         rows = np.flatnonzero(numbers[self.labels] >= 0)
-        kept = {name: array[rows] for name, array in self._arrays().items()}
+        kept: dict[str, Any] = {name: array[rows] for name, array in self._arrays().items()}
         kept["labels"] = numbers[kept["labels"]]
         if "soft_labels" in kept:
             soft = kept["soft_labels"][:, columns]
             kept["soft_labels"] = soft / soft.sum(1, keepdims=True)
-        changes: dict = {"classes": list(wanted), "names": [self.names[row] for row in rows]}
-        return dataclasses.replace(self, **changes, **kept)
+        names = [self.names[row] for row in rows]
+        return dataclasses.replace(self, classes=list(wanted), names=names, **kept)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The networks. Each maps a standardised batch, (n, channels, height, width) or (n, d), to scores."""
+"""Networks. Each maps a standardised batch, (n, channels, height, width) or (n, d), to scores."""
 
 import math
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def convnet(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
         height, width = math.ceil(height / 2), math.ceil(width / 2)
     layers += _dense_layers(recipe, inputs * height * width, recipe.hidden, outputs)
     # Batches arrive in this layout, in which convolutions run about twice as fast.
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
 def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:

@@ -11,7 +11,7 @@ from fitgap.data.splitting import Sides
 from fitgap.files import write_json
 from fitgap.reporting import figures, notes, tables, verdict
 from fitgap.reporting.figures import style, sweeps
-from fitgap.reporting.pages import write_pages
+from fitgap.reporting.pages import markdown_text, write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import FORMAT_VERSION, StudyResults
 
@@ -65,7 +65,7 @@ def _write_tables(views: Sequence[StudyView], folder: Path) -> None:
 def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
     return {
         "headline": judged.headline,
-        "text": judged.as_text(),
+        "markdown": "\n\n".join(map(markdown_text, judged.paragraphs())),
         "findings": [vars(finding) for finding in judged.findings],
         "selected": sorted(view.selected),
         "delivered": view.delivered and view.delivered.trial.id,

@@ -84,7 +84,7 @@ class StudyView:
     @cached_property
     def delivered(self) -> Result | None:
         refits = [result for result in self.in_role("refit") if not result.diverged]
-        return refits[0] if refits else self.chosen and self.first_trial(self.chosen)
+        return refits[0] if refits else self.first_trial(self.chosen) if self.chosen else None
 
     @cached_property
     def test_predictions(self) -> Arrays:

@@ -25,11 +25,13 @@ CAUTION_KEYS = ("test_set_too_small", "test_unlike_training", "uneven_classes", 
 class Verdict:
     headline: str
     healthy: bool
-    # Which setting to use, and what error to claim.
-    use: str
-    claim: str
-    interval: str
     findings: list[Finding]
+    # The errors that the headline rests on.
+    errors: str = ""
+    # Which setting to use, and what error to claim.
+    use: str = ""
+    claim: str = ""
+    interval: str = ""
 
     @property
     def next_step(self) -> Finding | None:
@@ -38,20 +40,21 @@ class Verdict:
     @property
     def effect(self) -> str:
         """What decay did."""
-        return " ".join(f"{one.headline}." for one in self.findings if one.key.startswith("decay"))
+        effects = (one.headline.lower() for one in self.findings if one.key.startswith("decay"))
+        return " ".join(f"On validation, {effect}." for effect in effects)
 
     @property
     def cautions(self) -> str:
         """What weakens the claim."""
         return " ".join(f"{one.headline}." for one in self.findings if one.key in CAUTION_KEYS)
 
-    def as_text(self) -> str:
+    def paragraphs(self) -> list[str]:
         lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
         lines.append(f"Claim {self.claim} ({self.interval})." if self.claim else "")
         for finding in self.findings:
             cure = f" {finding.advice}: {finding.change}" if finding.change else ""
             lines.append(f"{finding.headline}. {finding.text}{cure}")
-        return "\n\n".join(filter(None, lines))
+        return [line for line in lines if line]
 
 
 def _point(view: StudyView, setting: Setting) -> Point:
@@ -85,8 +88,8 @@ def gather(view: StudyView, chosen: Setting) -> Evidence:
         images=view.dataset.is_images,
         balanced=view.balanced,
         bayes_error=view.dataset.bayes_error(chosen.recipe.dimensions),
-        weakest=view.weakest and _point(view, view.weakest),
-        less_data=less_data and _point(view, less_data),
+        weakest=_point(view, view.weakest) if view.weakest else None,
+        less_data=_point(view, less_data) if less_data else None,
         swept={key: view.values(key) for key in view.swept if len(view.values(key)) > 1},
         diverged=[view.label(one.recipe) for one in view.settings if one.id in view.barred],
         unconverged=[
@@ -102,9 +105,10 @@ def judge(view: StudyView) -> Verdict:
         failed = [one.recipe for one in view.settings if one.id in view.barred]
         slowest = min(recipe.learning_rate for recipe in failed)
         finding = diagnosis.diverged([view.label(recipe) for recipe in failed], slowest)
-        return Verdict("No model: training diverged", False, "", "", "", [finding])
+        return Verdict("No model: training diverged", False, [finding])
 
-    findings = diagnosis.diagnose(gather(view, view.chosen))
+    evidence = gather(view, view.chosen)
+    findings = diagnosis.diagnose(evidence)
     claim = interval = ""
     if view.test_predictions:
         validation, test = view.chosen.validation.mistakes, view.test_mistakes()
@@ -124,11 +128,15 @@ def judge(view: StudyView) -> Verdict:
     headline = faults[0] if faults else "No clear overfitting"
     if faults == ["Underfits", "Overfits"]:
         headline = "Underfits more than it overfits"
-    elif faults == ["Underfits", "Overfits without enough decay"]:
-        headline = "Overfits with weak decay, underfits with the best"
     keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
     use = labels.setting(view.chosen.recipe, keys)
-    return Verdict(headline, not faults, use, claim, interval, findings)
+    return Verdict(headline, not faults, findings, _errors(evidence.chosen), use, claim, interval)
+
+
+def _errors(point: Point) -> str:
+    train = f"Train {percent(point.train_error_clean)}"
+    train += " by the true labels" if point.recipe.label_noise else ""
+    return f"{train}, validation {percent(point.validation.error)}."
 
 
 def _in_words(test: Comparison, first: str, second: str) -> str:

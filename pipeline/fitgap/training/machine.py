@@ -20,6 +20,8 @@ def choose_device(run: Run) -> str:
 
 def set_up(run: Run) -> str:
     """Returns the device."""
+    # Decayed weights sink to denormal numbers, on which some CPUs are many times slower.
+    torch.set_flush_denormal(True)
     if run.workers:
         torch.set_num_threads(run.workers)
     return choose_device(run)

@@ -99,7 +99,8 @@ class Runner:
 
     def _train(self, plan: Sequence[Planned], phase: str) -> list[Result]:
         """The results, in the plan's order."""
-        all_stacks, results = list(stacks(plan)), {}
+        all_stacks = list(stacks(plan))
+        results: dict[str, Result] = {}
         for number, stack in enumerate(all_stacks, 1):
             title = f"{self.study.name}, {phase}"
             title += f", stack {number} of {len(all_stacks)}" if len(all_stacks) > 1 else ""

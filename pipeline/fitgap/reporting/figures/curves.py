@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from matplotlib import ticker
 
@@ -11,6 +12,12 @@ from fitgap.reporting.figures.style import Plate
 from fitgap.reporting.study import StudyView
 
 MOST_MARKED_POINTS = 12
+CAPTIONS = {
+    ("error", "weakest"): "The distance between train and test is the overfitting.",
+    ("error", "chosen"): "The same with the chosen decay, on the same scale.",
+    ("loss", "weakest"): "Where test loss rises as train loss falls, the model is memorising.",
+    ("loss", "chosen"): "The same with the chosen decay, on the same scale.",
+}
 
 
 def against_epoch(view: StudyView) -> Iterator[Plate]:
@@ -30,7 +37,7 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
             trial, decay = setting.results[0], labels.value(setting.recipe.weight_decay)
             figure, axes = style.chart(f"{kind.capitalize()} by {step}: decay {decay} ({role})")
             steps = [record["epoch"] for record in trial.history]
-            bare = {"marker": ""} if len(steps) > MOST_MARKED_POINTS else {}
+            bare: dict[str, Any] = {"marker": ""} if len(steps) > MOST_MARKED_POINTS else {}
             for name, measure in lines.items():
                 heights = [record[measure] for record in trial.history]
                 axes.plot(steps, heights, label=name, **(style.LINES[name] | bare))
@@ -44,10 +51,11 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
             if exact and steps[-1] > MOST_MARKED_POINTS:
                 axes.set(xscale="log", xlabel="iteration (log scale)")
                 style.plain_log_axis(axes.xaxis)
-            caption = f"{view.label(setting.recipe)}"
-            caption += ": the first of its trials." if len(setting.results) > 1 else "."
+            caption = CAPTIONS[kind, role] if len(shown) > 1 else f"With {view.label(recipe)}."
+            if len(setting.results) > 1:
+                caption += " This is the first of the setting's trials."
             if setting.recipe.early_stopping:
                 axes.axvline(trial.measure("epoch"), color=style.INK, linewidth=0.8)
                 caption += " The upright line is the epoch that early stopping kept."
             style.legend(figure, axes)
-            yield Plate(f"{kind}-by-epoch-{role}", figure, f"With {caption}")
+            yield Plate(f"{kind}-by-epoch-{role}", figure, caption)

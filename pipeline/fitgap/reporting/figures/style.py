@@ -160,8 +160,10 @@ def decay_axis(axes: Axes, decays: Sequence[float]) -> np.ndarray:
     places = log_positions(decays)
     value_axis(axes, places, [labels.value(decay) for decay in decays], "weight decay (log scale)")
     if decays[0] == 0 and len(decays) > 1:
-        gap = {"ha": "center", "va": "center", "color": GREY, "backgroundcolor": "white", "size": 8}
-        axes.text(places[:2].mean(), 0, "//", transform=axes.get_xaxis_transform(), **gap)  # type: ignore[arg-type]
+        blank = {"facecolor": "white", "linewidth": 0, "pad": 0}
+        mark = axes.text(places[:2].mean(), 0, "//", ha="center", va="center", size=8, bbox=blank)
+        mark.set(transform=axes.get_xaxis_transform(), color=GREY, zorder=1.9)
+        axes.spines["bottom"].set_zorder(1)
     return places
 
 
@@ -176,15 +178,10 @@ def level_lines(axes: Axes, levels: dict[str, float]) -> None:
             merged.setdefault(next(near, level), []).append(name)
             axes.axhline(level, color=GREY, linewidth=0.8, zorder=1)
     for level, names in merged.items():
-        axes.annotate(
-            ", ".join(names),
-            (0.01, level),
-            (0, 2),
-            xycoords=axes.get_yaxis_transform(),
-            textcoords="offset points",
-            color=GREY,
-            size=8,
-        )
+        # In the margin, where no curve can run through it.
+        words = ",\n".join(name.replace(" ", "\n") for name in names)
+        beside = axes.get_yaxis_transform()
+        axes.text(1.01, level, words, transform=beside, color=GREY, size=8, va="center")
     if above:
         axes.set_title(
             "↑ " + ", ".join(above), loc="right", color=GREY, size=8, weight="normal", pad=3

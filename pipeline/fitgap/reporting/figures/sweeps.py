@@ -20,6 +20,7 @@ from fitgap.reporting.study import StudyView
 MOST_DECAY_LINES = 4
 MOST_OVERVIEW_PANELS = 6
 LOG_KEYS = ("train_size", "dimensions", "width", "learning_rate", "batch_size", "epochs")
+DOTS: dict[str, Any] = {"linestyle": "none", "markersize": 6}
 
 Column = Sequence[Setting | None]
 
@@ -90,7 +91,7 @@ def _errors(
         places,
         settings,
         "error",
-        **({} if joined else {"linestyle": "none", "markersize": 6}),
+        **({} if joined else DOTS),
     )
     low, high = _intervals(view, settings)
     colour = LINES["validation" if view.nested else "test"]["color"]
@@ -254,7 +255,7 @@ def heat_map(view: StudyView) -> Iterator[Plate]:
             )
             axes.add_patch(outline)
         if numbered:
-            dark = not math.isnan(error) and image.norm(100 * error) > 0.45
+            dark = error > np.nanmin(errors) + 0.45 * (np.nanmax(errors) - np.nanmin(errors))
             text = "×" if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     caption = "Lighter is better, and the chosen setting is outlined."
@@ -289,7 +290,7 @@ def studies_compared(views: Sequence[StudyView], name: str = "studies") -> Plate
     places = np.arange(len(views))
     for side in ("train", "validation", "test"):
         errors = [view.metrics[f"{side}_error"] for view in views]
-        axes.plot(errors, places, label=side, **(LINES[side] | {"linestyle": "", "markersize": 6}))
+        axes.plot(errors, places, label=side, **(LINES[side] | DOTS))
     low, high = ([view.metrics[f"test_error_{end}"] for view in views] for end in ("low", "high"))
     axes.hlines(places, low, high, color=style.ORANGE, linewidth=1.2)
     axes.set_yticks(places, [style.shortened(view.name, 22) for view in views])

@@ -1,0 +1,21 @@
+# The tools come from .venv, at the versions that `make test` uses.
+# Switch on with: .venv/bin/pre-commit install
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix
+        language: system
+        types: [python]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format
+        language: system
+        types: [python]
+      - id: import-rules
+        name: import rules
+        entry: .venv/bin/lint-imports
+        language: system
+        types: [python]
+        pass_filenames: false

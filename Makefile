@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint requirements.lock --editable
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export DVC_NO_ANALYTICS := 1
+
+.PHONY: run ui test quick lint lock
+
+run: .venv/installed .git
+	$(BIN)/dvc repro
+
+ui: .venv/installed
+	$(BIN)/fitgap ui
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: .venv/installed-dev
+	echo "# pip constraints, written by make lock." > requirements.lock
+	$(BIN)/python -m pip list --format freeze --exclude fitgap --exclude pip >> requirements.lock
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fitgap needs Python 3.11 or later. Name one: make run PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed
+
+# DVC needs a git repository, which an unpacked archive is not.
+.git:
+	git init

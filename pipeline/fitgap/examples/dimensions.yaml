@@ -1,0 +1,13 @@
+# Two Gaussian classes whose least possible error is known. Only the first 4 coordinates tell them
+# apart, so more data brings the test error to that floor, and more dimensions take it away.
+data:
+  source: gaussians
+  samples: 20000
+
+studies:
+  linear:
+    model: linear
+    weight_decay: 1e-3
+    sweep:
+      train_size: [50, 200, 1000, 10000]
+      dimensions: [1, 4, 32, 256]

@@ -1,0 +1,13 @@
+"""Fetches or reads the source, and decodes it once."""
+
+from fitgap import project
+from fitgap.data import sources
+from fitgap.params import Params
+from fitgap.progress import say
+
+
+def run(params: Params) -> None:
+    dataset = sources.read(params.data)
+    dataset.save(project.DECODED)
+    kind = "images" if dataset.is_images else "points"
+    say(f"{dataset.title}: {len(dataset):,} {kind} of {len(dataset.classes)} classes")

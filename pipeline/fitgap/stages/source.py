@@ -1,0 +1,50 @@
+"""Checks params.yaml, and fingerprints what DVC cannot see: the source and each stage's code."""
+
+import importlib.util
+from pathlib import Path
+
+from fitgap import fingerprints, project
+from fitgap.data import sources
+from fitgap.errors import UserError
+from fitgap.files import write_json
+from fitgap.params import Params, Study
+from fitgap.progress import say
+
+
+def run(params: Params) -> None:
+    if params.run.device == "cuda":
+        from fitgap.training.machine import choose_device
+
+        choose_device(params.run)
+    source = params.data.source
+    if source in sources.NAMED_SOURCES and Path(project.home(), source).is_dir():
+        say(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
+
+    code = {
+        stage: fingerprints.package_code(files) for stage, files in fingerprints.STAGE_CODE.items()
+    }
+    # The data and split sections are folded in because DVC refuses a params key that is left out.
+    stages = {
+        "download": {"code": code["download"], "source": sources.fingerprint(params.data)},
+        "split": {"code": code["split"], "split": params.split.model_dump()},
+        "report": {"code": code["report"]},
+    }
+    for study in params.studies.values():
+        _check_extras(study)
+        users = fingerprints.users_code(study.settings)
+        stages[f"train-{study.name}"] = {"code": code["train"], "user_code": users}
+    for stage, fingerprint in stages.items():
+        write_json(project.FINGERPRINTS / f"{stage}.json", fingerprint)
+
+
+def _check_extras(study: Study) -> None:
+    for recipe in study.settings:
+        if recipe.features == "hog" or recipe.uses_encoder:
+            module, package = (
+                ("timm", "timm") if recipe.uses_encoder else ("skimage", "scikit-image")
+            )
+            if importlib.util.find_spec(module) is None:
+                raise UserError(
+                    f"params.yaml: studies.{study.name}.features: {recipe.features} needs an extra "
+                    f"package. Install it: pip install {package}"
+                )

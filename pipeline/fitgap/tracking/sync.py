@@ -1,0 +1,117 @@
+"""Makes MLflow agree with the files. Safe to repeat, and never deletes a finished run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Run
+
+from fitgap.files import digest, file_digest, read_json
+from fitgap.progress import progress
+from fitgap.results import StudyResults
+from fitgap.tracking.store import Store
+from fitgap.tracking.trials import (
+    CURRENT,
+    RESULT,
+    STUDY,
+    TRIAL,
+    TrialRuns,
+    origin_tags,
+    recipe_params,
+)
+from fitgap.tracking.views import save_views
+
+REPORT = "fitgap.report"
+
+
+class Sync:
+    def __init__(self, store: Store, reports: Path) -> None:
+        self.store, self.reports = store, reports
+        self.verdicts = read_json(reports / "verdicts.json")["studies"]
+        self.metrics = read_json(reports / "metrics.json")
+        self.existing = store.runs()
+        # By study and trial, where a summary has no trial.
+        self.by_trial: dict[tuple[str, str | None], list[Run]] = {}
+        for run in self.existing:
+            self.by_trial.setdefault((run.data.tags[STUDY], run.data.tags.get(TRIAL)), []).append(
+                run
+            )
+        self.settled: set[str] = set()
+
+    def run(self, studies: Sequence[StudyResults]) -> None:
+        for study in studies:
+            self._trials(study)
+            self._summary(study)
+        for run in self.existing:
+            if run.info.run_id not in self.settled:
+                self._retag(run, {CURRENT: "false"})
+        save_views(self.store, [study.name for study in studies])
+
+    def _find(self, study: str, trial: str | None, result: str) -> Run | None:
+        """The whole run of this result. Runs of the trial that were cut short are removed."""
+        runs = self.by_trial.get((study, trial), [])
+        whole = next((run for run in runs if run.data.tags.get(RESULT) == result), None)
+        for run in runs:
+            if RESULT not in run.data.tags:
+                self.store.client.delete_run(run.info.run_id)
+            if RESULT not in run.data.tags or run is whole:
+                self.settled.add(run.info.run_id)
+        return whole
+
+    def _retag(self, run: Run, tags: Mapping[str, str]) -> None:
+        changed = {key: text for key, text in tags.items() if run.data.tags.get(key) != text}
+        self.store.tag(run.info.run_id, changed)
+
+    def _trials(self, study: StudyResults) -> None:
+        recipes = (result.recipe for result in study.results)
+        runs = TrialRuns(
+            self.store, study.name, study.protocol, study.swept, recipes, study.data_digest
+        )
+        with progress(f"Tracking {study.name}", len(study.results), "trials") as advance:
+            for done, result in enumerate(study.results, 1):
+                trial = result.trial
+                selected = trial.setting in self.verdicts[study.name]["selected"]
+                tags = {CURRENT: "true", "fitgap.selected": str(selected).lower()}
+                if found := self._find(study.name, trial.id, result.digest):
+                    self._retag(found, tags | {"mlflow.runColor": runs.colour(trial)})
+                else:
+                    run_id = runs.start(trial)
+                    runs.log(run_id, result.history)
+                    self.store.tag(run_id, tags)
+                    runs.finish(run_id, result)
+                advance(done)
+
+    def _summary(self, study: StudyResults) -> None:
+        verdict: dict[str, Any] = self.verdicts[study.name]
+        metrics = {name: at for name, at in self.metrics[study.name].items() if at is not None}
+        trials = [(result.trial.id, result.digest) for result in study.results]
+        result = digest(trials, verdict["delivered"], metrics)
+        figures = sorted((self.reports / "figures" / study.name).glob("*.png"))
+        tags = {
+            CURRENT: "true",
+            "fitgap.verdict": verdict["headline"],
+            "mlflow.note.content": verdict["markdown"],
+            REPORT: digest(verdict, [file_digest(path) for path in figures]),
+        }
+        found = self._find(study.name, None, result)
+        run_id = found.info.run_id if found else self._start_summary(study, metrics)
+        if not found or found.data.tags.get(REPORT) != tags[REPORT]:
+            self.store.client.log_text(run_id, verdict["markdown"], "verdict.md")
+            for path in figures:
+                self.store.client.log_artifact(run_id, str(path))
+        if found:
+            self._retag(found, tags)
+        else:
+            self.store.client.set_terminated(run_id)
+            self.store.tag(run_id, tags | {RESULT: result})
+
+    def _start_summary(self, study: StudyResults, metrics: dict[str, float]) -> str:
+        trial = self.verdicts[study.name]["delivered"]
+        recipe = next((one.recipe for one in study.results if one.trial.id == trial), None)
+        tags = origin_tags(study.name, study.data_digest, "summary")
+        tags["fitgap.delivered"] = trial or "none"
+        run_id = self.store.start(
+            f"{study.name} summary", tags, recipe_params(recipe) if recipe else {}
+        )
+        self.store.log(run_id, ((name, amount, 0) for name, amount in metrics.items()))
+        return run_id

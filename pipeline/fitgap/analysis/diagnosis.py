@@ -51,6 +51,10 @@ def _decay(point: Point) -> str:
 def baseline(evidence: Evidence) -> Findings:
     chosen = evidence.chosen.validation
     test = compare(chosen, evidence.baseline)
+    recipe = evidence.chosen.recipe
+    # A network that cannot even beat it on its own training images has most often had its units
+    # switched off for good by too large a step.
+    dead = recipe.model != "linear" and evidence.chosen.train_error > 0.9 * evidence.baseline.error
     if not test.first_is_better:
         yield Finding(
             "no_better_than_baseline",
@@ -58,8 +62,15 @@ def baseline(evidence: Evidence) -> Findings:
             f"Validation {evidence.metric} is {percent(chosen.error)}; always answering the most "
             f"common class gives {percent(evidence.baseline.error)} "
             f"({labels.p_value(test.p_value)}).",
-            *_more_capacity(evidence),
+            *(_smaller_steps(recipe.learning_rate) if dead else _more_capacity(evidence)),
         )
+
+
+def _smaller_steps(learning_rate: float) -> tuple[str, str]:
+    return (
+        "Take smaller steps",
+        f"learning_rate: {labels.value(float(f'{learning_rate / 10:.2g}'))}",
+    )
 
 
 def _more_capacity(evidence: Evidence) -> tuple[str, str]:
@@ -163,7 +174,7 @@ def edges(evidence: Evidence) -> Findings:
             f"The chosen {key}, {labels.value(chosen)}, is the {end} that was tried, so a better "
             "one may lie beyond it.",
             "Widen the sweep",
-            f"{key}: {labels.value(wider)}",
+            f"sweep: {{{key}: {labels.value(wider)}}}",
         )
 
 
@@ -186,7 +197,9 @@ def upturn(evidence: Evidence) -> Findings:
 
 def convergence(evidence: Evidence) -> Findings:
     chosen, recipe = evidence.chosen, evidence.chosen.recipe
-    unconverged = ([] if chosen.converged else ["the chosen setting"]) + evidence.unconverged
+    unconverged = (
+        [] if chosen.converged else [f"the chosen {_decay(chosen)}"]
+    ) + evidence.unconverged
     if unconverged:
         undecayed = not recipe.weight_decay or 0 in evidence.swept.get("weight_decay", [])
         reason = " With no decay, data that a line separates have no optimum." if undecayed else ""
@@ -228,8 +241,7 @@ def diverged(settings: list[str], learning_rate: float) -> Finding:
         f"{labels.count(len(settings), 'setting')} diverged",
         f"Training blew up with {listing([f'({name})' for name in settings], 4)}. "
         "Such a setting is shown, and never chosen.",
-        "Take smaller steps",
-        f"learning_rate: {labels.value(float(f'{learning_rate / 10:.2g}'))}",
+        *_smaller_steps(learning_rate),
     )
 
 

@@ -16,6 +16,7 @@ from fitgap.tracking.trials import (
     STUDY,
     TRIAL,
     TrialRuns,
+    commit,
     origin_tags,
     recipe_params,
 )
@@ -111,7 +112,9 @@ class Sync:
         tags = origin_tags(study.name, study.data_digest, "summary")
         tags["fitgap.delivered"] = trial or "none"
         run_id = self.store.start(
-            f"{study.name} summary", tags, recipe_params(recipe) if recipe else {}
+            f"{study.name} summary {commit()[:7]}".strip(),
+            tags,
+            recipe_params(recipe) if recipe else {},
         )
         self.store.log(run_id, ((name, amount, 0) for name, amount in metrics.items()))
         return run_id

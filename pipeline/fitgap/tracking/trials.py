@@ -19,15 +19,15 @@ CURRENT = "fitgap.current"
 
 
 @cache
-def _commit() -> str:
+def commit() -> str:
     asked = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
     return subprocess.run(asked, cwd=project.home(), capture_output=True, text=True).stdout.strip()
 
 
 def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:
-    commit = {"mlflow.source.git.commit": _commit()} if _commit() else {}
+    source = {"mlflow.source.git.commit": commit()} if commit() else {}
     own = {STUDY: study, KIND: kind, CURRENT: "true", "fitgap.data": data_digest}
-    return own | commit | {"fitgap.commit": _commit() or "none", "mlflow.source.name": "fitgap"}
+    return own | source | {"fitgap.commit": commit() or "none", "mlflow.source.name": "fitgap"}
 
 
 def recipe_params(recipe: Recipe) -> dict[str, str]:
@@ -61,11 +61,13 @@ class TrialRuns:
         self.recipes, self.data_digest = list(dict.fromkeys(recipes)), data_digest
 
     def name(self, trial: Trial) -> str:
+        """What differs comes first and short, since the UI's list cuts names after 20 letters."""
         words = [f"{key}={labels.value(getattr(trial.recipe, key))}" for key in self.swept]
+        words = [word.replace("weight_decay=", "decay=") for word in words]
         words += [f"seed={trial.seed}"] if self.protocol.seeds > 1 else []
         words += [f"outer={trial.outer_fold}"] if trial.outer_fold is not None else []
         words += [f"fold={trial.fold}"] if trial.fold is not None else []
-        return " ".join([self.study, *words, *(["refit"] if trial.role == "refit" else [])])
+        return " ".join([*words, *(["refit"] if trial.role == "refit" else []), self.study])
 
     def colour(self, trial: Trial) -> str:
         """From orange through green to violet along the sweep."""

@@ -24,21 +24,21 @@ def link(server: str, experiment_id: str, view: str) -> str:
     )
 
 
-def _lines(title: str, *metrics: str) -> dict[str, Any]:
+def _lines(*metrics: str) -> dict[str, Any]:
     return {
         "type": "LINE",
-        "displayName": title,
         "metricKey": metrics[-1],
         "selectedMetricKeys": metrics,
         "xAxisKey": "step",
         "scaleType": "linear",
+        "displayPoints": False,
         "lineSmoothness": 0,
         "useGlobalLineSmoothing": False,
     }
 
 
-def _bars(title: str, metric: str) -> dict[str, Any]:
-    return {"type": "BAR", "displayName": title, "metricKey": metric}
+def _bars(metric: str) -> dict[str, Any]:
+    return {"type": "BAR", "metricKey": metric}
 
 
 def _state(
@@ -61,19 +61,19 @@ def _state(
 def _study_state(study: str) -> str:
     search = f"tags.`{STUDY}` = '{study}' and tags.`{KIND}` = 'trial' and tags.`{CURRENT}` = 'true'"
     charts = [
-        _lines("Error: train (solid) and test (dashed)", "train_error", "test_error"),
-        _lines("Loss: train (solid) and test (dashed)", "train_loss", "test_loss"),
-        _lines("Validation error", "validation_error"),
-        _lines("Weight norm", "weight_norm"),
+        _lines("train_error", "test_error"),
+        _lines("train_loss", "test_loss"),
+        _lines("validation_error"),
+        _lines("weight_norm"),
     ]
     shown = ("weight_decay", "train_error", "validation_error", "test_error", "gap")
     columns = [f"metrics.`{name}`" for name in shown]
     order = {"orderByKey": "metrics.`weight_decay`", "orderByAsc": True}
-    return _state(search, "Train against test, a colour a setting", charts, columns, **order)
+    return _state(search, "Train solid, test dashed", charts, columns, **order)
 
 
 def _history_state() -> str:
-    charts = [_bars("Test error", "test_error"), _bars("Gap: test less train", "gap")]
+    charts = [_bars("test_error"), _bars("gap")]
     columns = ["tags.`fitgap.commit`", "tags.`fitgap.data`", "tags.`fitgap.verdict`"]
     columns += [f"metrics.`{name}`" for name in ("weight_decay", "test_error", "gap")]
     order = {"orderByKey": "attributes.start_time", "orderByAsc": False}

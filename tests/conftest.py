@@ -1,0 +1,30 @@
+import os
+import sys
+from pathlib import Path
+
+# Two test processes share the cores, and threads that wait for each other would crawl.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+# A pooled connection would go on reading a store that a test has deleted.
+os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
+for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR"):
+    os.environ.pop(name, None)
+for role in ("AUTHOR", "COMMITTER"):
+    os.environ[f"GIT_{role}_NAME"] = "fitgap tests"
+    os.environ[f"GIT_{role}_EMAIL"] = "tests@example.invalid"
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import fitgap  # noqa: E402
+
+os.environ.update(fitgap.NO_TELEMETRY)
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("FITGAP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,123 @@
+"""Real data, cut small, and ways to train on it inside the test's own process."""
+
+import contextlib
+import dataclasses
+import functools
+import http.server
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fitgap.data import sources, splitting
+from fitgap.data.dataset import TEST
+from fitgap.params import Data, Split
+from fitgap.params_file import parse_study
+from fitgap.reporting.study import StudyView
+from fitgap.training.plan import Planner
+from fitgap.training.runner import Runner
+
+REPOSITORY = Path(__file__).parents[1]
+SHARED_DATA = REPOSITORY.parent / "shared" / "datasets"
+TOPS = ("t-shirt", "pullover", "shirt")
+
+
+def shared_data(name):
+    if not (SHARED_DATA / name).exists():
+        pytest.skip(f"needs ../shared/datasets/{name}")
+    return SHARED_DATA / name
+
+
+def take(dataset, rows):
+    arrays = {name: array[rows] for name, array in dataset._arrays().items()}
+    return dataclasses.replace(dataset, names=[dataset.names[row] for row in rows], **arrays)
+
+
+@functools.cache
+def _whole_sample():
+    return sources.read(Data(source="fashion-mnist-sample"))
+
+
+@functools.cache
+def fashion(classes=TOPS, train=400, test=200, size=8):
+    """Tops are hard to tell apart, so few of them already show overfitting."""
+    dataset = _whole_sample().with_classes(classes) if classes else _whole_sample()
+    is_test = dataset.given == TEST
+    dataset = take(dataset, np.r_[np.flatnonzero(~is_test)[:train], np.flatnonzero(is_test)[:test]])
+    return dataclasses.replace(dataset, inputs=sources.images.resize_all(dataset.inputs, size))
+
+
+def generated(name, samples=600):
+    return sources.read(Data(source=name, samples=samples))
+
+
+def run_study(dataset, study, split):
+    sides = splitting.plain_split(dataset, split)
+    planner = Planner(study, dataset, sides, split)
+    planner.check()
+    stored = Runner(planner, Path(tempfile.mkdtemp(dir=Path.cwd())), "cpu").run()
+    return StudyView(stored, dataset, sides)
+
+
+def train(dataset, split=None, name="study", **keys):
+    """A study with these keys, as the report sees it."""
+    return run_study(dataset, parse_study(name, keys), Split(**(split or {})))
+
+
+def trials(dataset, **keys):
+    return train(dataset, **keys).stored.results
+
+
+def standardised(dataset, fitted_on, rows=None):
+    """The documented preprocessing of grey images, written apart from the product's."""
+    pixels = dataset.inputs.reshape(len(dataset), -1) / 255
+    known = pixels[fitted_on]
+    return (pixels[fitted_on if rows is None else rows] - known.mean()) / known.std()
+
+
+def training_set(dataset):
+    rows = splitting.plain_split(dataset, Split()).train
+    return standardised(dataset, rows), dataset.labels[rows]
+
+
+def write_folder(dataset, root):
+    for row, pixels in enumerate(dataset.inputs):
+        side = "test" if dataset.given[row] == TEST else "train"
+        path = root / side / dataset.classes[dataset.labels[row]] / f"{row:04}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[..., 0]).save(path)
+    return root
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
+def browser_page(width=1400):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    offline = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        yield browser.new_page(viewport={"width": width, "height": 1000})
+        browser.close()

@@ -1,0 +1,87 @@
+"""The fitgap command, short of training."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fitgap import scaffold
+from fitgap.errors import UserError
+from fitgap.params_file import load_params
+from support import REPOSITORY, fashion, write_folder
+
+
+def fitgap(*arguments, **environment):
+    return subprocess.run(
+        ["fitgap", *arguments], capture_output=True, text=True, env=os.environ | environment
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs: 25", "epoch: 25", "studies.convnet.epoch: unknown key. Did you mean epochs?"),
+        ("device: auto", "device: cuda", "run.device: cuda, but PyTorch finds no CUDA GPU"),
+        ("source: fashion-mnist-sample", "source: MNIST", "Did you mean mnist?"),
+        ("model: convnet", "model: absent:build", "there is no module absent"),
+    ],
+)
+def test_the_first_stage_refuses_a_mistake_in_one_line(old, new, message):
+    Path("params.yaml").write_text(scaffold.params_text(None, None).replace(old, new))
+    done = fitgap("stage", "source", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_outside_a_project_the_message_names_init():
+    done = fitgap("ui")
+    assert (done.returncode, "fitgap init DIR" in done.stderr) == (2, True)
+
+
+def test_the_command_and_the_first_stage_import_nothing_heavy():
+    code = "import sys, fitgap.cli, fitgap.stages.source; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"torch", "mlflow", "matplotlib", "scipy"}.isdisjoint(loaded)
+
+
+def test_telemetry_is_off_by_default():
+    code = "import fitgap.tracking.store, mlflow.telemetry as t; print(t.get_telemetry_client())"
+    bare = {"PATH": os.environ["PATH"]}
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, env=bare) == "None\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["dvc.yaml", ".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitattributes"]
+)
+def test_the_checkout_and_a_new_project_share_their_files(name):
+    scaffold.create_project(Path("new"))
+    assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes()
+
+
+def test_init_overwrites_nothing():
+    Path("mine").mkdir()
+    Path("mine/params.yaml").write_text("precious")
+    with pytest.raises(UserError, match=r"already holds params\.yaml"):
+        scaffold.create_project(Path("mine"))
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
+
+
+def test_init_keeps_an_awkward_path_whole():
+    images = write_folder(fashion(train=9, test=9), Path.cwd() / 'mes "photos": été #1')
+    scaffold.create_project(Path("new"), data=images.name)
+    assert load_params(Path("new/params.yaml")).data.source == str(images)
+
+
+def test_init_with_an_unknown_example_makes_nothing():
+    with pytest.raises(UserError, match="Did you mean classroom"):
+        scaffold.create_project(Path("new"), example="class-room")
+    assert not Path("new").exists()
+
+
+def test_the_lock_file_pins_torch_and_holds_no_address():
+    lines = (REPOSITORY / "requirements.lock").read_text().splitlines()
+    assert {"torch==2.14.1", "torchvision==0.29.1"} <= set(lines)
+    assert [line for line in lines if "://" in line or "@" in line] == []

@@ -1,0 +1,143 @@
+import dataclasses
+import gzip
+import hashlib
+import http.server
+import io
+import pickle
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitgap import progress
+from fitgap.data.dataset import TEST
+from fitgap.data.sources import downloads, public
+from fitgap.errors import UserError
+from fitgap.params import Data
+from support import serving
+
+CONTENT = np.random.default_rng(0).bytes(200_000)
+PACKED = gzip.compress(CONTENT)
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """The first part of a request's path says how this server behaves."""
+    monkeypatch.setattr(downloads, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.3)
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            mode = self.path.split("/")[1]
+            asked.append(mode)
+            if mode == "missing" or (mode == "flaky" and asked.count(mode) < 3):
+                return self.send_error(404 if mode == "missing" else 503)
+            body = {"page": b"<html>Sign in</html>", "other": gzip.compress(b"x")}.get(mode, PACKED)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:1000] if mode in ("cut", "stall") else body)
+            return time.sleep(1 if mode == "stall" else 0)
+
+    with serving(Handler) as address:
+        yield address, asked
+
+
+def remote(*hosts):
+    checksum = hashlib.sha256(CONTENT).hexdigest()
+    return downloads.RemoteFile("set", "file.gz", hosts, checksum, public.unpacked_checksum)
+
+
+def test_a_file_is_fetched_once_with_progress(host, monkeypatch, capsys):
+    address, asked = host
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    for _ in range(2):
+        assert downloads.fetch(remote(f"{address}/good/")).read_bytes() == PACKED
+    assert asked == ["good"]
+    assert f"file.gz: {len(PACKED):,} of {len(PACKED):,} bytes\n" in capsys.readouterr().err
+
+
+def test_the_mirror_comes_first_then_each_host_with_retries(host, monkeypatch):
+    address, asked = host
+    monkeypatch.setenv("FITGAP_MIRROR", f"{address}/missing")
+    downloads.fetch(remote(f"{address}/page/", f"{address}/flaky/", f"{address}/good/"))
+    assert asked == ["missing", "page", "flaky", "flaky", "flaky"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "cause"),
+    [
+        ("missing", "HTTP 404"),
+        ("page", "wrong checksum"),
+        ("other", "wrong checksum"),
+        ("cut", "cut off"),
+        ("stall", "stalled"),
+    ],
+)
+def test_a_failure_says_where_to_put_the_file_and_leaves_nothing(host, mode, cause):
+    with pytest.raises(UserError, match=cause) as failure:
+        downloads.fetch(remote(f"{host[0]}/{mode}/"))
+    folder = downloads.cache_folder() / "set"
+    assert f"by hand into {folder}" in str(failure.value)
+    assert list(folder.iterdir()) == []
+
+
+def test_no_connection_is_named_without_the_password(monkeypatch, capsys):
+    monkeypatch.setattr(downloads, "FIRST_RETRY_SECONDS", 0)
+    with serving(http.server.BaseHTTPRequestHandler) as closed:
+        monkeypatch.setenv("FITGAP_MIRROR", closed.replace("//", "//me:secret@"))
+    with pytest.raises(UserError, match="no connection") as failure:
+        downloads.fetch(remote())
+    assert "secret" not in str(failure.value) + capsys.readouterr().err
+
+
+def test_a_damaged_cache_entry_is_replaced_from_a_mirror_folder(monkeypatch):
+    for path, content in (
+        (Path("cache/set/file.gz"), PACKED[:99]),
+        (Path("m/set/file.gz"), PACKED),
+    ):
+        path.parent.mkdir(parents=True)
+        path.write_bytes(content)
+    monkeypatch.setenv("FITGAP_MIRROR", "m")
+    assert downloads.fetch(remote()).read_bytes() == PACKED
+
+
+def test_fashion_mnist_cannot_stand_in_for_mnist(monkeypatch):
+    Path("mirror").mkdir()
+    Path("mirror/mnist").symlink_to(public.SAMPLE_FOLDER)
+    monkeypatch.setenv("FITGAP_MIRROR", "mirror")
+    monkeypatch.setattr(public, "MNIST_HOSTS", ())
+    with pytest.raises(UserError, match="wrong checksum"):
+        public.mnist(Data(source="mnist"))
+
+
+def test_cifar_is_read_from_its_archive_only_when_the_checksum_matches(monkeypatch):
+    images = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
+    planes = images.transpose(0, 3, 1, 2).reshape(6, -1)
+    parts = {
+        "data_batch_2": {"data": planes[2:4], "labels": [1, 1]},
+        "test_batch": {"data": planes[4:], "labels": [1, 0]},
+        "batches.meta": {"label_names": ["cat", "dog"]},
+        "data_batch_1": {"data": planes[:2], "labels": [0, 0]},
+    }
+    path = Path("cache/cifar10", public.CIFAR_FILE.name)
+    path.parent.mkdir(parents=True)
+    with tarfile.open(path, "w:gz") as archive:
+        for name, part in parts.items():
+            entry, raw = tarfile.TarInfo(f"cifar-10-batches-py/{name}"), pickle.dumps(part, 2)
+            entry.size = len(raw)
+            archive.addfile(entry, io.BytesIO(raw))
+    offline = dataclasses.replace(public.CIFAR_FILE, hosts=())
+    monkeypatch.setattr(public, "CIFAR_FILE", offline)
+    with pytest.raises(UserError, match="wrong checksum"):
+        public.cifar10(Data(source="cifar10"))
+
+    checksum = hashlib.md5(path.read_bytes()).hexdigest()
+    monkeypatch.setattr(public, "CIFAR_FILE", dataclasses.replace(offline, checksum=checksum))
+    dataset = public.cifar10(Data(source="cifar10"))
+    assert np.array_equal(dataset.inputs, images)
+    assert dataset.labels.tolist() == [0, 0, 1, 1, 1, 0]
+    assert np.flatnonzero(dataset.given == TEST).tolist() == [4, 5]

@@ -1,0 +1,113 @@
+"""Features, and the user's own code."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitgap import fingerprints
+from fitgap.errors import UserError
+from fitgap.recipe import Recipe
+from fitgap.training.features import check_encoder, compute_features
+from support import fashion, generated, train, trials
+
+NETWORK = """
+from torch import nn
+from sizes import HIDDEN
+
+def build(shape, outputs):
+    layers = nn.Flatten(), nn.LazyLinear(HIDDEN), nn.Dropout(0.5), nn.Linear(HIDDEN, outputs)
+    return nn.Sequential(*layers)
+"""
+
+
+@pytest.fixture(autouse=True)
+def forget_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("mine", "sizes"):
+        sys.modules.pop(name, None)
+
+
+def test_the_users_network_trains_in_a_stack_as_it_would_alone():
+    Path("mine.py").write_text(NETWORK)
+    Path("sizes.py").write_text("HIDDEN = 5")
+    _, stacked = trials(fashion(), model="mine:build", epochs=4, sweep={"weight_decay": [0, 0.01]})
+    (alone,) = trials(fashion(), model="mine:build", epochs=4, weight_decay=0.01)
+    assert stacked.parameters == 65 * 5 + 6 * 3
+    assert stacked.digest == alone.digest
+    assert stacked.measure("test_error") < 0.5
+
+
+def test_editing_the_users_file_or_one_it_imports_changes_the_fingerprint():
+    def fingerprint(network, sizes):
+        Path("mine.py").write_bytes(network.encode())
+        Path("sizes.py").write_text(sizes)
+        return fingerprints.users_code([Recipe(model="mine:build")])["mine:build"]
+
+    first = fingerprint(NETWORK, "HIDDEN = 5")
+    assert fingerprint(NETWORK.replace("\n", "\r\n"), "HIDDEN = 5") == first
+    assert fingerprint(NETWORK.replace("0.5", "0.4"), "HIDDEN = 5") != first
+    assert fingerprint(NETWORK, "HIDDEN = 6") != first
+
+
+def test_the_users_features_are_computed_once_a_study_and_bend_the_boundary():
+    Path("mine.py").write_text(
+        "seen = []\n"
+        "def product(points):\n"
+        "    seen.extend(points.tolist())\n"
+        "    return points.prod(1)\n"
+    )
+    dataset = generated("xor", 300)
+    view = train(dataset, features="mine:product", folds=3, sweep={"weight_decay": [1e-4, 1e-3]})
+    seen = [tuple(point) for point in sys.modules["mine"].seen]
+    assert {seen.count(tuple(point)) for point in dataset.inputs.tolist()} == {1}
+    assert view.metrics["test_error"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("key", "code", "message"),
+    [
+        ("model", "def other(): pass", "mine has no function named f"),
+        ("model", "def f(:", r"mine\.py, line 1"),
+        ("model", "import absent", "importing mine failed"),
+        ("model", "def f(): pass", "is called with the input's shape .* raised TypeError"),
+        ("model", "import torch\ndef f(s, o): return torch.nn.Flatten()", r"shape \(2, 64\)"),
+        ("features", "def f(images): return images[0]", "must give one row each"),
+        ("features", "def f(images): return images * float('nan')", "gave NaN"),
+    ],
+)
+def test_a_fault_in_the_users_code_is_explained(key, code, message):
+    Path("mine.py").write_text(code)
+    with pytest.raises(UserError, match=message):
+        train(fashion(), **{key: "mine:f"})
+
+
+def test_hog_sees_which_way_stripes_run_whatever_their_contrast():
+    stripes = np.tile(np.array([0, 0, 200, 200], np.uint8), (16, 4))[..., None]
+    images = np.stack([stripes, stripes // 4, stripes.transpose(1, 0, 2)])
+    upright, faint, lying = compute_features(Recipe(features="hog"), images, "cpu")
+    assert faint == pytest.approx(upright, abs=1e-4)
+    assert [one.reshape(-1, 9).sum(0).argmax() for one in (upright, lying)] == [0, 4]
+
+
+@pytest.mark.slow
+def test_an_encoder_gives_what_timms_own_preprocessing_gives():
+    import timm
+    import torch
+    from PIL import Image
+
+    with pytest.raises(UserError, match="Did you mean resnet18"):
+        check_encoder("resnt18.a1_in1k")
+    images = fashion(size=28).inputs[:2]
+    try:
+        network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except OSError as error:
+        pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
+    config = timm.data.resolve_model_data_config(network)
+    prepare = timm.data.create_transform(**config | {"crop_pct": 1, "interpolation": "bilinear"})
+    batch = torch.stack([prepare(Image.fromarray(one[..., 0]).convert("RGB")) for one in images])
+    expected = network(batch).detach().numpy()
+    features = compute_features(Recipe(features="resnet18.a1_in1k"), images, "cpu")
+    assert np.linalg.norm(features - expected) < 0.1 * np.linalg.norm(expected)

@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from fitgap.errors import UserError
+from fitgap.params import Data, Protocol, Run, Split
+from fitgap.params_file import load_params
+from fitgap.recipe import Recipe
+from fitgap.training.machine import choose_device
+from support import REPOSITORY
+
+HEAD = "data: {source: xor}\n"
+
+
+def load(text):
+    Path("params.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_params()
+
+
+def study(keys):
+    return load(f"{HEAD}studies:\n  a: {{{keys}}}\n").studies["a"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("wieght_decay: 1", r"studies\.a\.wieght_decay: unknown key. Did you mean weight_decay\?"),
+        ("sweep: {epoch: [1]}", r"sweep\.epoch: unknown key. Did you mean epochs\?"),
+        ("epochs: many", r'a\.epochs: should be a valid integer, not "many"'),
+        ("epochs: 2.5", r"a\.epochs: should be a valid integer, not 2.5"),
+        ("weight_decay: true", r"a\.weight_decay: should be a number, not true"),
+        ("weight_decay: .nan", r"a\.weight_decay: should be a finite number"),
+        ("sweep: {weight_decay: [1, -1]}", r"sweep\.weight_decay: .* or equal to 0, not -1"),
+        ("sweep: {weight_decay: []}", r"sweep\.weight_decay: should list one value or more"),
+        ("sweep: {weight_decay: 0.1}", r"sweep\.weight_decay: should list one value or more"),
+        ("sweep: {weight_decay: [1, null]}", r"sweep\.weight_decay: should be a valid number"),
+        ("sweep: {weight_decay: [1e-4, '0.0001']}", r"sweep\.weight_decay: a value is repeated"),
+        ("weight_decay: 1, sweep: {weight_decay: [2]}", "also set outside sweep"),
+        ("sweep: {seed: [1, 2]}", r"sweep\.seed: cannot be swept"),
+        ("sweep: {channels: [[4], [8]]}", r"sweep\.channels: has no effect"),
+        ("model: convent", r"a\.model: .*Did you mean convnet\?"),
+        ("features: HOG", r"a\.features: .*Did you mean hog\?"),
+        ("model: mlp, optimizer: exact", "needs model: linear. Train model: mlp with .* sgd"),
+        ("loss: hinge, optimizer: exact", "logistic, squared_hinge or squared.*optimizer: sgd"),
+        ("optimizer: exact, augment: [flip]", "augment needs optimizer: sgd"),
+        ("optimizer: adamw, penalty: l1", "adamw decays weights without a penalty"),
+        ("loss: squared, label_smoothing: 0.1", "need loss: cross_entropy"),
+        ("model: convnet, features: hog", "learns its own features"),
+        ("folds: 3, random_splits: 3", "Keep one of them"),
+    ],
+)
+def test_a_mistake_in_a_study_is_refused_by_its_key(keys, message):
+    with pytest.raises(UserError, match=message):
+        study(keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "studies: needs at least one study"),
+        ("studies: {a: {}}", r"data\.source: is missing"),
+        (HEAD + "studys: {a: {}}", r"studys: unknown key. Did you mean studies\?"),
+        (HEAD + "studies: {'a; rm': {}}", "a study's name is a word"),
+        (HEAD + "studies: {a: {}, A: {}}", "differ only in case"),
+        (HEAD + "studies: {a: {}}\nsplit: {test: 20}", r"split\.test: should be less than 1"),
+        (HEAD + "studies: {a: {}}\nrun: {device: gpu}", r"run\.device: should be 'auto'"),
+        (HEAD + "studies:\n\ta: {}", "(?s)not valid YAML.*line 3"),
+        (HEAD + "studies: {a: {epochs: 1, epochs: 2}}", "duplicate key"),
+    ],
+)
+def test_a_mistake_in_the_file_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)
+
+
+def test_spellings_of_a_number_are_one_number():
+    spelt = {study(f"weight_decay: {text}").settings for text in ("1e-4", "0.0001", '"1e-4"')}
+    assert spelt == {(Recipe(weight_decay=0.0001),)}
+
+
+def test_crlf_and_a_byte_order_mark_read_the_same():
+    clean = (REPOSITORY / "params.yaml").read_bytes()
+    assert load(b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n")) == load(clean)
+
+
+def test_settings_are_the_product_of_the_lists():
+    swept = study("sweep: {loss: [logistic, hinge], weight_decay: [0, 1]}").settings
+    assert [(one.loss, one.weight_decay, one.optimizer) for one in swept] == [
+        ("logistic", 0, "exact"),
+        ("logistic", 1, "exact"),
+        ("hinge", 0, "sgd"),
+        ("hinge", 1, "sgd"),
+    ]
+
+
+def test_asking_for_epochs_implies_descent():
+    assert study("epochs: 3").settings[0].optimizer == "sgd"
+
+
+def test_a_stored_recipe_reads_back_the_same():
+    recipe = study("model: convnet, augment: true, early_stopping: true, hidden: 7").settings[0]
+    assert (recipe.augment, recipe.early_stopping, recipe.hidden) == (("flip", "shift"), 5, (7,))
+    assert Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
+
+
+@pytest.mark.parametrize(("gpu", "automatic"), [(True, "cuda"), (False, "cpu")])
+def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, gpu, automatic):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    assert choose_device(Run()) == automatic
+    assert choose_device(Run(device="cpu")) == "cpu"
+
+
+def test_the_docs_describe_every_key():
+    page = (REPOSITORY / "docs/params.md").read_text()
+    keys = [key for section in (Data, Split, Run, Protocol, Recipe) for key in section.model_fields]
+    assert [key for key in keys if f"`{key}`" not in page] == []

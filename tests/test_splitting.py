@@ -1,0 +1,98 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fitgap.data import splitting
+from fitgap.data.dataset import TEST
+from fitgap.errors import UserError
+from fitgap.params import Split
+from support import fashion, generated, take
+
+POINTS = generated("xor", 4000)
+
+
+def side_of(dataset, split):
+    sides = splitting.plain_split(dataset, split).by_name()
+    return {(key, side) for side, rows in sides.items() for key in dataset.identities[rows]}
+
+
+def test_shares_are_near_those_asked_for_and_follow_the_seed():
+    sides = splitting.plain_split(POINTS, Split(test=0.25, validation=0.4))
+    shares = [len(rows) / len(POINTS) for rows in sides.by_name().values()]
+    assert shares == pytest.approx([0.45, 0.3, 0.25], abs=0.02)
+    assert side_of(POINTS, Split(seed=1)) != side_of(POINTS, Split(seed=0))
+
+
+@given(st.lists(st.integers(0, 199), min_size=1), st.integers(0, 9))
+def test_no_image_changes_side_when_others_are_added_copied_or_moved(rows, seed):
+    whole = take(POINTS, np.arange(200))
+    assert side_of(take(whole, rows), Split(seed=seed)) <= side_of(whole, Split(seed=seed))
+
+
+def test_an_official_test_set_stays_the_test_set():
+    dataset = fashion()
+    sides = splitting.plain_split(dataset, Split(test=0.5, seed=3))
+    assert np.array_equal(sides.test, np.flatnonzero(dataset.given == TEST))
+
+
+def test_smaller_training_sets_lie_within_larger_ones():
+    rows = np.arange(1000)
+    small, large = (set(splitting.first_images(POINTS, rows, size, 0)) for size in (50, 300))
+    assert (len(small), len(large), small < large) == (50, 300, True)
+
+
+def test_label_noise_gives_its_share_a_wrong_class_by_identity():
+    dataset = fashion(None, 5000, 1)
+    rows = np.arange(5000)
+    noisy = splitting.noisy_labels(dataset, rows, 0.2, 0)
+    offsets = np.bincount((noisy - dataset.labels[rows]) % 10) / 5000
+    assert offsets[0] == pytest.approx(0.8, abs=0.015)
+    assert offsets[1:] == pytest.approx([0.2 / 9] * 9, abs=0.008)
+    assert np.array_equal(splitting.noisy_labels(dataset, rows[::-3], 0.2, 0), noisy[::-3])
+
+
+def test_folds_are_stratified_and_share_out_the_non_test_images():
+    dataset = fashion()
+    sides = splitting.plain_split(dataset, Split())
+    folds = splitting.folds(dataset, sides, 5, Split())
+    assert np.array_equal(
+        np.sort(np.concatenate([one.validation for one in folds])), sides.non_test
+    )
+    assert all(np.array_equal(one.non_test, sides.non_test) for one in folds)
+    counts = np.array([np.bincount(dataset.labels[one.validation]) for one in folds])
+    assert np.ptp(counts, axis=0).max() <= 1
+
+
+@pytest.mark.parametrize("resample", [splitting.folds, splitting.random_splits])
+@pytest.mark.parametrize("kind", ["groups", "copies"])
+def test_resampling_parts_no_group_and_no_copies(resample, kind):
+    rows = np.random.default_rng(0).integers(40, size=400)
+    dataset = take(POINTS, rows)
+    if kind == "groups":
+        dataset = dataclasses.replace(take(POINTS, np.arange(400)), groups=dataset.identities)
+    splits = resample(dataset, splitting.plain_split(dataset, Split()), 3, Split())
+    assert len({one.validation.tobytes() for one in splits}) == 3
+    for one in splits:
+        assert sum(len(set(rows[side])) for side in one.by_name().values()) == 40
+
+
+def test_leaks_and_lacking_classes_are_named():
+    dataset = fashion()
+    is_shirt = dataset.labels == 2
+    leaky = take(
+        dataset,
+        np.r_[0:400, np.flatnonzero(dataset.labels == 0)[:2], dataset.labels.tolist().index(1)],
+    )
+    leaky.given[-3:] = TEST
+    summary = splitting.summarise(leaky, splitting.plain_split(leaky, Split()))
+    lacking, leak = splitting.warnings(summary)
+    assert "test set has no image of shirt" in lacking
+    assert "folds" in lacking
+    assert "3 exact copies" in leak
+
+    untrained = take(dataset, np.flatnonzero(~is_shirt | (dataset.given == TEST)))
+    with pytest.raises(UserError, match="No training image is left for shirt"):
+        splitting.summarise(untrained, splitting.plain_split(untrained, Split()))

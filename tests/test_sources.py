@@ -41,7 +41,7 @@ def test_classes_are_kept_in_the_order_given_and_resizing_keeps_identity():
     two = read("fashion-mnist-sample", classes=["shirt", "coat"], image_size=7)
     assert (two.classes, two.inputs.shape[1:]) == (["shirt", "coat"], (7, 7, 1))
     assert named_labels(two) == [row for row in named_labels(whole) if row[1] in two.classes]
-    with pytest.raises(UserError, match="no class shirts. Did you mean shirt"):
+    with pytest.raises(UserError, match=r"no class shirts\. Did you mean shirt"):
         read("fashion-mnist-sample", classes=["shirts", "coat"])
 
 

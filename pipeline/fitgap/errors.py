@@ -11,8 +11,10 @@ class UserError(Exception):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them."""
     known = list(known)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {listing(known, 40)}."
+    by_lower_case = {name.lower(): name for name in known}
+    for nearest in difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest]}?"
+    return f"Choose from: {listing(known, 40)}."
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:

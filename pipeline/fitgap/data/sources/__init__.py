@@ -28,7 +28,7 @@ def source_folder(source: str, home: Path) -> Path:
     if not path.is_dir():
         raise UserError(
             f"data.source: {source} is neither a folder nor a known data set. "
-            + suggestion(source.lower(), NAMED_SOURCES)
+            + suggestion(source, NAMED_SOURCES)
         )
     for output in project.STAGE_OUTPUTS:
         if path.is_relative_to(home / output):

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from fitgap.analysis import diagnosis
 from fitgap.analysis.evidence import Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.params import Split
 from fitgap.params_file import parse_study
 from fitgap.recipe import Recipe
 from fitgap.reporting.verdict import judge
@@ -29,6 +30,7 @@ def point(
 
 
 HEALTHY = Evidence(point(), mistakes(0.5), {"cat": 4000, "dog": 4000}, test_units=2000)
+NOISY = dataclasses.replace(point(label_noise=0.2), noise_floor=0.2)
 SWEPT = {"weight_decay": [0, 0.01, 0.1]}
 
 CASES = [
@@ -38,6 +40,14 @@ CASES = [
     ({"chosen": point(0.3, 0.31), "bayes_error": 0.29}, []),
     ({"chosen": point(0.2, 0.25)}, ["underfits", "overfits", "more_data_would_help"]),
     ({"baseline": mistakes(0.051)}, ["no_better_than_baseline"]),
+    (
+        {
+            "chosen": dataclasses.replace(point(0), validation=mistakes(0, 4)),
+            "baseline": mistakes(0.5, 4),
+        },
+        ["too_few_to_validate"],
+    ),
+    ({"refit_images": 20_000}, ["refit_outgrew_train_size"]),
     (
         {"weakest": point(0, 0.09, weight_decay=0), "swept": SWEPT},
         ["overfits_without_decay", "decay_helps_error"],
@@ -58,8 +68,8 @@ CASES = [
     ({"less_data": point(images=4000)}, ["more_data_would_not_help"]),
     ({"class_counts": {"cat": 7000, "dog": 1000}}, ["uneven_classes"]),
     # A model that ignores wrong labels has a high train error; one that memorises them has none.
-    ({"chosen": dataclasses.replace(point(label_noise=0.2), train_error=0.22)}, []),
-    ({"chosen": point(label_noise=0.2)}, ["overfits", "more_data_would_help"]),
+    ({"chosen": dataclasses.replace(NOISY, train_error=0.22)}, []),
+    ({"chosen": NOISY}, ["overfits", "more_data_would_help"]),
 ]
 
 
@@ -69,10 +79,9 @@ def test_a_case_gives_its_diagnoses_and_no_others(change, expected):
     assert [finding.key for finding in findings] == expected
     for finding in findings:
         assert any(letter.isdigit() for letter in finding.text)
-        if finding.change and not finding.change.startswith("split"):
-            parse_study(
-                "advised", {"model": "convnet"} | YAML(typ="safe").load(f"{{{finding.change}}}")
-            )
+        advised = YAML(typ="safe").load(finding.change) or {}
+        Split(**advised.pop("split", {}))
+        parse_study("advised", {"model": "convnet"} | advised)
 
 
 def test_the_upturn_and_the_edge_are_named():
@@ -105,3 +114,16 @@ def test_real_studies_get_the_verdict_that_they_deserve():
     assert judge(train(generated("circle", 2000))).headline == "No better than the baseline"
     restrained = judge(train(fashion(train=1400), weight_decay=30))
     assert (restrained.headline, restrained.next_step.advice) == ("Underfits", "Try weaker decay")
+
+
+def test_the_verdict_owns_up_to_a_refit_that_outgrew_train_size():
+    verdict = judge(train(fashion(), train_size=20, refit=True))
+    assert "smaller training set than the claim" in verdict.cautions
+    assert "are for 20 training images. The delivered model was refitted on all 400" in " ".join(
+        verdict.paragraphs()
+    )
+
+
+def test_more_data_is_judged_against_a_clearly_smaller_set():
+    verdict = judge(train(fashion(), sweep={"train_size": [12, 310, None]}))
+    assert "From 12 to 317 training images" in " ".join(verdict.paragraphs())

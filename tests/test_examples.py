@@ -54,7 +54,7 @@ def beats_the_baseline(views):
 
 
 def only_the_mlp_bends(views):
-    assert error(views["linear"]) > 0.35
+    assert 0.4 < error(views["linear"]) < 0.6
     assert error(views["mlp"]) < 0.05
 
 
@@ -75,15 +75,14 @@ def l1_is_sparse(views):
 
 
 def data_nears_bayes_and_dimensions_leave_it(views):
-    view = views["linear"]
-
-    def excess(size, dimensions):
-        setting = view.best_with(train_size=size, dimensions=dimensions)
-        return setting.mean("test_error") - view.baselines["Bayes error"]
-
-    assert excess(50, 256) > excess(1000, 256) > excess(10_000, 256)
-    assert excess(200, 256) > excess(200, 32) > excess(200, 4)
-    assert abs(excess(10_000, 4)) < 0.015
+    bayes = views["more-data"].baselines["Bayes error"]
+    by_size, by_dimensions = (
+        [setting.mean("test_error") - bayes for setting in view.settings] for view in views.values()
+    )
+    assert (np.diff(by_size) < 0).all()
+    assert abs(by_size[-1]) < 0.02
+    assert (np.diff(by_dimensions[2:]) > 0).all()
+    assert abs(by_dimensions[2]) < 0.03 < 0.1 < by_dimensions[-1]
 
 
 def the_convnet_sees_the_denoising(views):
@@ -112,7 +111,10 @@ SHOWS = {
     "circle": (only_the_mlp_bends, {"boundary-1"}),
     "classroom": (beats_the_baseline, {"error-by-decay", "loss-by-epoch-chosen"}),
     "denoised": (the_convnet_sees_the_denoising, {"calibration"}),
-    "dimensions": (data_nears_bayes_and_dimensions_leave_it, {"error-by-dimensions", "heat-map"}),
+    "dimensions": (
+        data_nears_bayes_and_dimensions_leave_it,
+        {"error-by-dimensions", "error-by-train-size"},
+    ),
     "fashion-convnet": (beats_the_baseline, {"filters"}),
     "features": (beats_the_baseline, {"error-by-decay"}),
     "mnist-convnet": (beats_the_baseline, {"filters"}),

@@ -40,6 +40,19 @@ def test_the_users_network_trains_in_a_stack_as_it_would_alone():
     assert stacked.measure("test_error") < 0.5
 
 
+def test_the_users_network_may_flatten_with_view():
+    Path("mine.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self, shape, outputs):\n"
+        "        super().__init__()\n"
+        "        self.look, self.answer = nn.Conv2d(1, 2, 3), nn.Linear(72, outputs)\n"
+        "    def forward(self, x):\n"
+        "        return self.answer(self.look(x).view(len(x), -1))\n"
+    )
+    assert train(fashion(), model="mine:Net", epochs=4).metrics["test_error"] < 0.5
+
+
 def test_editing_the_users_file_or_one_it_imports_changes_the_fingerprint():
     def fingerprint(network, sizes):
         Path("mine.py").write_bytes(network.encode())

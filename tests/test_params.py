@@ -95,6 +95,13 @@ def test_settings_are_the_product_of_the_lists():
     ]
 
 
+def test_keys_that_nothing_reads_are_noticed():
+    assert study("optimizer: exact, epochs: 5, hidden: [4], loss: squared").idle == (
+        "epochs",
+        "hidden",
+    )
+
+
 def test_asking_for_epochs_implies_descent():
     assert study("epochs: 3").settings[0].optimizer == "sgd"
 

@@ -183,6 +183,8 @@ def test_the_notes_say_what_is_assumed():
         "200 test images are independent.*between seeds",
         " ".join(notes.assumptions(plain.dataset, plain.sides)),
     )
+    mixed = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
+    assert "optimizer exact or sgd" in notes.recipe(mixed)
     grouped = train(dataclasses.replace(fashion(), groups=np.arange(600, dtype=np.uint64) // 10))
     assert "come in 20 groups" in notes.assumptions(grouped.dataset, grouped.sides)[0]
     assert len(np.unique(grouped.test_mistakes().groups)) == 20

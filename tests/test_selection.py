@@ -120,7 +120,7 @@ def test_nested_cross_validation_matches_scikit_learns_and_refits_on_everything(
     dataset, decays = skewed_points(), [30, 1, 1e-3]
     keys = {"loss": "logistic", "tolerance": 1e-8, "select": "error", "folds": 3}
     view = train(dataset, split={"test": 0}, sweep={"weight_decay": decays}, **keys)
-    predicted = np.full(len(dataset), -1)
+    predicted, areas = np.full(len(dataset), -1), []
     for outer in view.in_role("outer"):
         fitted, held = (outer.predictions(side)["row"] for side in ("train", "test"))
         inner = [
@@ -134,6 +134,10 @@ def test_nested_cross_validation_matches_scikit_learns_and_refits_on_everything(
         search.fit(dataset.inputs[fitted], dataset.labels[fitted])
         assert outer.recipe.weight_decay == search.best_params_["decayed__decay"]
         predicted[held] = search.predict(dataset.inputs[held])
+        scaler, fitted_model = search.best_estimator_
+        scores = fitted_model.model_.decision_function(scaler.transform(dataset.inputs[held]))
+        areas.append(roc_auc_score(dataset.labels[held], scores))
+    assert view.metrics["auc"] == pytest.approx(np.mean(areas), abs=1e-3)
     assert np.array_equal(view.test_predictions["predicted"], predicted)
     assert view.metrics["test_error"] == pytest.approx((predicted != dataset.labels).mean())
     assert len(view.delivered.predictions("train")["row"]) == len(dataset)
@@ -184,3 +188,6 @@ def test_balanced_error_chooses_the_model_that_finds_the_rare_class():
     error = 1 - balanced_accuracy_score(true, said)
     assert metrics["test_balanced_error"] == pytest.approx(error)
     assert balanced.delivered.measure("test_balanced_error") == pytest.approx(error)
+    assert balanced.chosen.mean("validation_balanced_loss") == pytest.approx(
+        balanced.chosen.validation.loss
+    )

@@ -65,6 +65,15 @@ def test_class_folders_alone_are_a_source_even_if_one_is_called_train(folder):
     assert (dataset.classes, TEST in dataset.given) == (["2", "10", "train"], False)
 
 
+def test_sides_under_other_names_never_become_the_classes(folder):
+    before = named_labels(read(folder))
+    (folder / "train").rename(folder / "Training")
+    assert named_labels(read(folder)) == before
+    (folder / "Training").rename(folder / "seg_train")
+    with pytest.raises(UserError, match="seg_train, test in photos could be a class or a side"):
+        read(folder)
+
+
 def test_the_fingerprint_follows_content_not_times(folder):
     data, image = Data(source=str(folder)), next(folder.glob("train/*/*.png"))
     before = sources.fingerprint(data)

@@ -1,6 +1,7 @@
 """Descent: stacks against single trials and plain PyTorch, and what is measured."""
 
 import math
+import signal
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from torch.nn import functional as F
 
 from fitgap.errors import UserError
 from fitgap.learning.examples import Epoch, Examples, Standardiser
+from fitgap.learning.fit import fit
+from fitgap.recipe import Recipe
 from support import fashion, generated, standardised, train, trials
 
 CONVNET = {"model": "convnet", "channels": [4], "hidden": [8]}
@@ -115,6 +118,13 @@ def test_a_trial_that_diverges_is_marked_and_harms_no_other(keys, ruinous):
     assert view.delivered is sound
 
 
+def test_training_that_is_terminated_does_not_exit_as_a_success():
+    sides = {"train": Examples(torch.eye(4), torch.tensor([0, 1, 0, 1]))}
+    with pytest.raises(SystemExit) as stop:
+        fit([Recipe(epochs=3)], sides, 2, advance=lambda _: signal.raise_signal(signal.SIGTERM))
+    assert stop.value.code == 143
+
+
 def test_label_noise_touches_only_the_labels_that_are_fitted():
     dataset = fashion(size=28, train=200)
     view = train(dataset, label_noise=0.3, weight_decay=1e-4)
@@ -190,6 +200,7 @@ def test_each_channel_is_standardised_and_a_constant_one_is_left_finite():
         ("images", {"dimensions": 3}, "dimensions is for generated sources"),
         ("images", {"soft_labels": True}, "has no class probabilities"),
         ("images", {"folds": 999}, "folds: 999 is more than"),
+        ("images", {"train_size": 2}, "would hold one class only"),
         ("points", {"model": "convnet"}, "convnet needs images"),
         ("points", {"dimensions": 3}, "has only 2"),
         ("points", {"split": {"test": 0}}, "no test images.*folds"),

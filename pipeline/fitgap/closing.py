@@ -19,14 +19,16 @@ def print_results(reports: Path) -> None:
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("verdict")
     for study, metrics in read_json(reports / "metrics.json").items():
-        decay = metrics["weight_decay"]
+        decay, verdict = metrics["weight_decay"], verdicts[study]["headline"]
+        if verdicts[study]["metric"] == "balanced_error":
+            verdict += f" (balanced test error {percent(metrics['test_balanced_error'])})"
         table.add_row(
             study,
             labels.MISSING if decay is None else labels.value(decay),
             percent(metrics["train_error"]),
             percent(metrics["test_error"]),
             f"{percent(metrics['test_error_low'])} to {percent(metrics['test_error_high'])}",
-            verdicts[study]["headline"],
+            verdict,
         )
     Console(width=shutil.get_terminal_size((120, 24)).columns).print(table)
     print(f"Read the report:   {reports / 'report.html'} or {reports / 'README.md'}")

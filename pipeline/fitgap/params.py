@@ -74,6 +74,8 @@ class Study:
     protocol: Protocol
     swept: tuple[str, ...]
     settings: tuple[Recipe, ...]
+    # Keys that are written down, but that none of the settings reads.
+    idle: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -63,16 +63,18 @@ def parse_study(name: Any, tree: Any) -> Study:
         _section(Recipe, keys | dict(zip(sweep, values, strict=True)), where, places)
         for values in itertools.product(*sweep.values())
     )
+    read = {key for recipe in settings for key in recipe.in_effect()}
     for key, values in sweep.items():
         if len({getattr(recipe, key) for recipe in settings}) < len(values):
             raise _refusal(f"{where}.sweep.{key}", f"a value is repeated in {_shown(values)}")
-        if not any(key in recipe.in_effect() for recipe in settings):
+        if key not in read:
             raise _refusal(
                 f"{where}.sweep.{key}",
                 "has no effect with this model, penalty and optimizer, so its trials would be "
                 "alike. Remove it, or change those",
             )
-    return Study(name, _section(Protocol, protocol, where), tuple(sweep), settings)
+    idle = tuple(key for key in keys if key not in read)
+    return Study(name, _section(Protocol, protocol, where), tuple(sweep), settings, idle)
 
 
 def _sweep(tree: Any, where: str, fixed: Collection[str]) -> dict[str, list[Any]]:

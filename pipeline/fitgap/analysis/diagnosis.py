@@ -1,5 +1,6 @@
 """What is wrong and what to try next, by stated rules. docs/diagnosis.md lists them."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,7 @@ LOSS_UPTURN = 0.10
 WIDE_INTERVAL = 0.05
 UNEVEN_RATIO = 3
 SHIFT_STANDARD_ERRORS = 3
+LOOKS_BETTER = 0.75
 STRONG_DECAY = 0.1
 SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
 
@@ -49,21 +51,28 @@ def _decay(point: Point) -> str:
 
 
 def baseline(evidence: Evidence) -> Findings:
-    chosen = evidence.chosen.validation
-    test = compare(chosen, evidence.baseline)
-    recipe = evidence.chosen.recipe
-    # A network that cannot even beat it on its own training images has most often had its units
-    # switched off for good by too large a step.
-    dead = recipe.model != "linear" and evidence.chosen.train_error > 0.9 * evidence.baseline.error
-    if not test.first_is_better:
-        yield Finding(
-            "no_better_than_baseline",
-            "No better than the baseline",
-            f"Validation {evidence.metric} is {percent(chosen.error)}; always answering the most "
-            f"common class gives {percent(evidence.baseline.error)} "
-            f"({labels.p_value(test.p_value)}).",
-            *(_smaller_steps(recipe.learning_rate) if dead else _more_capacity(evidence)),
-        )
+    point, majority = evidence.chosen, evidence.baseline
+    chosen = point.validation
+    test = compare(chosen, majority)
+    if test.first_is_better:
+        return
+    text = (
+        f"On {labels.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
+        f"{percent(chosen.error)}; always answering the most common class gives "
+        f"{percent(majority.error)} ({labels.p_value(test.p_value)})."
+    )
+    if chosen.error < LOOKS_BETTER * majority.error:
+        cure = ("", "") if evidence.cross_validated else ("Validate on every image", "folds: 5")
+        yield Finding("too_few_to_validate", "Too few validation images to tell", text, *cure)
+        return
+    if point.train_error < LOOKS_BETTER * majority.error:
+        cure = _more_restraint(evidence)
+    elif point.recipe.model == "linear":
+        cure = _more_capacity(evidence)
+    else:
+        # A network that learns nothing has most often lost its units to too large a step.
+        cure = _smaller_steps(point.recipe.learning_rate)
+    yield Finding("no_better_than_baseline", "No better than the baseline", text, *cure)
 
 
 def _smaller_steps(learning_rate: float) -> tuple[str, str]:
@@ -79,10 +88,10 @@ def _more_capacity(evidence: Evidence) -> tuple[str, str]:
         return "Try weaker decay", SWEEP_OF_DECAYS
     if recipe.model == "linear":
         network = "convnet" if evidence.images and recipe.features == "pixels" else "mlp"
-        return "Try a model that can bend", f"model: {network}, optimizer: sgd"
+        return "Try a model that can bend", f"model: {network}\noptimizer: sgd"
     if recipe.model not in ("mlp", "convnet"):
         return "Enlarge the network, or train longer", f"epochs: {2 * recipe.epochs}"
-    wider = f"width: {labels.value(2 * recipe.width)}, epochs: {2 * recipe.epochs}"
+    wider = f"width: {labels.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
     return "Try a wider model, trained longer", wider
 
 
@@ -140,8 +149,8 @@ def decay(evidence: Evidence) -> Findings:
     if chosen.recipe.weight_decay == weakest.recipe.weight_decay:
         yield Finding(
             "decay_helps_nothing",
-            "Decay does not help",
-            f"The weakest, {_decay(weakest)}, does best on validation: its {evidence.metric} is "
+            "Decay makes no clear gain",
+            f"The weakest, {_decay(weakest)}, is chosen, and its validation {evidence.metric} is "
             f"{percent(chosen.validation.error)}.",
         )
         return
@@ -158,7 +167,7 @@ def decay(evidence: Evidence) -> Findings:
         meaning = " Its mistakes are less confident, but not measurably fewer."
         yield Finding("decay_helps_loss", "Decay clearly lowers only the loss", change + meaning)
     else:
-        yield Finding("decay_helps_nothing", "Decay does not help", change)
+        yield Finding("decay_helps_nothing", "Decay makes no clear gain", change)
 
 
 def edges(evidence: Evidence) -> Findings:
@@ -232,7 +241,10 @@ def convergence(evidence: Evidence) -> Findings:
 
 def divergence(evidence: Evidence) -> Findings:
     if evidence.diverged:
-        yield diverged(evidence.diverged, evidence.chosen.recipe.learning_rate)
+        finding = diverged(evidence.diverged, evidence.chosen.recipe.learning_rate)
+        # A sweep of rates has already found one that works.
+        tried = "learning_rate" in evidence.swept
+        yield dataclasses.replace(finding, advice="", change="") if tried else finding
 
 
 def diverged(settings: list[str], learning_rate: float) -> Finding:
@@ -247,6 +259,16 @@ def diverged(settings: list[str], learning_rate: float) -> Finding:
 
 def more_data(evidence: Evidence) -> Findings:
     chosen, smaller = evidence.chosen, evidence.less_data
+    if evidence.refit_images:
+        yield Finding(
+            "refit_outgrew_train_size",
+            "The verdict is about a smaller training set than the claim",
+            f"Validation results and these findings are for {chosen.train_images:,} training "
+            f"images. The delivered model was refitted on all {evidence.refit_images:,}.",
+            "Judge the model that is delivered",
+            "train_size: null",
+        )
+        return
     if smaller:
         test = compare(chosen.validation, smaller.validation)
         helps = test.first_is_better
@@ -271,7 +293,10 @@ def more_data(evidence: Evidence) -> Findings:
         yield Finding("more_data_would_help", "More data would help", text, *cure)
     else:
         sizes = [max(2, chosen.train_images // 4), max(3, chosen.train_images // 2), None]
-        probe = ("See how much", f"sweep: {{train_size: {labels.value(sizes)}}}")
+        probe = (
+            "To see how much, add to the sweep",
+            f"sweep: {{train_size: {labels.value(sizes)}}}",
+        )
         cure = ("", "") if smaller else probe
         yield Finding("more_data_would_help", "More data would help", text, *cure)
 
@@ -286,7 +311,7 @@ def uneven_classes(evidence: Evidence) -> Findings:
             f"There are {counts[common]:,} training images of {common} and {counts[rare]:,} of "
             f"{rare}, so a model can ignore the rare class and still have a low error.",
             "Count each class equally",
-            "metric: balanced_error, class_weight: balanced",
+            "metric: balanced_error\nclass_weight: balanced",
         )
 
 
@@ -294,14 +319,15 @@ def small_test_set(evidence: Evidence) -> Findings:
     error = evidence.chosen.validation.error
     low, high = wilson(error, evidence.test_units)
     if (high - low) / 2 > WIDE_INTERVAL:
+        advice = "Add images or, unless the source has its own test set, test on each in turn"
+        cure = (advice, "split: {test: 0}\nfolds: 5")
         unit = "image" if evidence.chosen.validation.groups is None else "group"
         yield Finding(
             "test_set_too_small",
             "The test set is too small to tell",
             f"With {labels.count(evidence.test_units, f'test {unit}')}, an error near "
             f"{percent(error)} can be uncertain by {points((high - low) / 2)} either way.",
-            "Add images or, if the source has no test set of its own, test on all of them in turn",
-            "split: {test: 0} with folds: 5",
+            *(("", "") if evidence.nested else cure),
         )
 
 

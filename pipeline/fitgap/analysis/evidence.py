@@ -20,6 +20,8 @@ class Point:
     # Validation loss by epoch, for one of its trials.
     curve: dict[int, float] = field(default_factory=dict)
     converged: bool = True
+    # The share of its training labels that noise made wrong.
+    noise_floor: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,14 @@ class Evidence:
     test_units: int
     images: bool = True
     balanced: bool = False
+    cross_validated: bool = False
+    nested: bool = False
+    # The delivered model's training images, where a refit has outgrown train_size.
+    refit_images: int | None = None
     bayes_error: float | None = None
     # The chosen setting with the sweep's weakest decay, where decay is swept.
     weakest: Point | None = None
-    # The winner on the next smaller train_size, where that is swept.
+    # The winner on a clearly smaller train_size, where that is swept.
     less_data: Point | None = None
     swept: dict[str, list[float]] = field(default_factory=dict)
     # The names of other settings.
@@ -48,7 +54,7 @@ class Evidence:
 
     def gap(self, point: Point) -> float:
         """Validation less train error, as if the validation labels were as noisy as the others."""
-        noise, error = point.recipe.label_noise, point.validation.error
+        noise, error = point.noise_floor, point.validation.error
         luck = noise / (len(self.class_counts) - 1)
         return error * (1 - luck) + (1 - error) * noise - point.train_error
 
@@ -59,5 +65,5 @@ class Finding:
     headline: str
     text: str
     advice: str = ""
-    # What to write in params.yaml.
+    # What to write in params.yaml, a key a line.
     change: str = ""

@@ -124,8 +124,9 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
 
 def warnings(summary: dict[str, Any]) -> list[str]:
     lacking = [
-        f"The {side} set has no image of {listing(names)}. With so few images, set folds: 5 in "
-        "each study" + (", and split.test: 0." if side == "test" else ".")
+        f"The {side} set has no image of {listing(names)}. Studies with folds: 5 "
+        + ("and split.test: 0 test" if side == "test" else "validate")
+        + " on every class."
         for side, names in summary["lacking"].items()
     ]
     leaks = [

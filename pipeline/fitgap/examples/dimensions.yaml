@@ -5,9 +5,14 @@ data:
   samples: 20000
 
 studies:
-  linear:
+  more-data:
     model: linear
     weight_decay: 1e-3
     sweep:
-      train_size: [50, 200, 1000, 10000]
-      dimensions: [1, 4, 32, 256]
+      train_size: [50, 200, 1000, 3000, 10000]
+  more-dimensions:
+    model: linear
+    weight_decay: 1e-3
+    train_size: 200
+    sweep:
+      dimensions: [1, 2, 4, 16, 64, 256]

@@ -6,7 +6,8 @@ data:
 studies:
   linear:
     model: linear
-    weight_decay: 1e-3
+    sweep:
+      weight_decay: [1e-3, 0.1, 10]
   mlp:
     model: mlp
     hidden: [32, 32]

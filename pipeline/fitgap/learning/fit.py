@@ -1,6 +1,8 @@
 """Trains a stack with Lightning, and hands back what each member learned."""
 
 import logging
+import signal
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from fitgap.learning.descent import DescentStack
 from fitgap.learning.exact import ExactStack
@@ -62,10 +65,13 @@ def fit(
 def _run_lightning(stack: Stack, device: str) -> None:
     for package in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.ERROR)
+    if device == "cuda":
+        # Or float32 convolutions would round to 10 bits. `precision: bfloat16` is the fast path.
+        torch.backends.cudnn.allow_tf32 = False
     with warnings.catch_warnings():
         # Lightning advises on data loaders, optimizers and idle GPUs; all three are on purpose.
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-        Trainer(
+        trainer = Trainer(
             accelerator=device,
             devices=1,
             # Stacks stop themselves.
@@ -75,7 +81,12 @@ def _run_lightning(stack: Stack, device: str) -> None:
             # One process, even inside a SLURM or MPI job.
             plugins=[LightningEnvironment()],
             barebones=True,
-        ).fit(stack)
+        )
+        try:
+            trainer.fit(stack)
+        except SIGTERMException:
+            # Lightning would exit with status 0, and DVC would record the stage as done.
+            sys.exit(128 + signal.SIGTERM)
 
 
 def _outcome(stack: Stack, member: Member, sides: dict[str, Examples]) -> Outcome:

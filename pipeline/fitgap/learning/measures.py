@@ -28,15 +28,15 @@ def losses(loss: str, scores: Tensor, labels: Tensor) -> Tensor:
 def side_measures(loss: str, scores: Tensor, examples: Examples) -> dict[str, Tensor]:
     labels = examples.labels
     predicted = class_scores(scores).argmax(1)
-    wrong = (predicted != labels).double()
-    members = encode("cross_entropy", labels, max(2, scores.shape[1])).double()
-    measured = {
-        "error": wrong.mean(),
-        "loss": losses(loss, scores, labels).double().mean(),
-        "balanced_error": (wrong @ members / members.sum(0)).nanmean(),
-    }
-    if examples.clean_labels is not None:
-        measured["error_clean"] = (predicted != examples.clean_labels).double().mean()
+    per_example = {"error": predicted != labels, "loss": losses(loss, scores, labels)}
+    by_class = dict.fromkeys(per_example, labels)
+    if (clean := examples.clean_labels) is not None:
+        per_example["error_clean"], by_class["error_clean"] = predicted != clean, clean
+    measured = {}
+    for name, values in per_example.items():
+        members = encode("cross_entropy", by_class[name], max(2, scores.shape[1])).double()
+        measured[name] = values.double().mean()
+        measured[f"balanced_{name}"] = (values.double() @ members / members.sum(0)).nanmean()
     return measured
 
 

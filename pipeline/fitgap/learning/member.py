@@ -62,9 +62,10 @@ class Member(nn.Module):
             return
         self.history.append(measured)
         patience = self.recipe.early_stopping
-        if not patience or "validation_loss" not in measured:
+        watched = "validation_balanced_loss" if self.recipe.class_weight else "validation_loss"
+        if not patience or watched not in measured:
             self.kept = measured
-        elif not self.kept or measured["validation_loss"] < self.kept["validation_loss"]:
+        elif not self.kept or measured[watched] < self.kept[watched]:
             self.kept, self._kept_state = measured, copy.deepcopy(self.network.state_dict())
         elif measured["epoch"] - self.kept["epoch"] >= patience:
             self.finish("finished")

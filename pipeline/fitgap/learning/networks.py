@@ -79,6 +79,10 @@ def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
         raise UserError(f"{contract}. For two images it gave the shape {scores}.")
     if not penalised_weights(network):
         raise UserError(f"{contract}. It has no weights to train.")
+    # Batches are channels-last, on which the common x.view(len(x), -1) fails.
+    network.register_forward_pre_hook(
+        lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
+    )
     return network.train()
 
 

@@ -34,7 +34,13 @@ def recipe(view: StudyView) -> str:
     usual = Recipe(model=first.model, optimizer=first.optimizer).model_dump(mode="json")
     always = ("model", "channels", "hidden", "loss", "optimizer", "epochs")
     keys = [key for key, at in first.in_effect().items() if key in always or at != usual[key]]
-    return labels.setting(first, (key for key in keys if key not in view.swept)) + "."
+    # A default can differ between settings, as the optimizer does between logistic and hinge.
+    varied = [key for key in first.in_effect() if len(view.values(key)) > 1]
+    shown = (key for key in dict.fromkeys(keys + varied) if key not in view.swept)
+    return (
+        ", ".join(f"{key} {' or '.join(map(labels.value, view.values(key)))}" for key in shown)
+        + "."
+    )
 
 
 def method(view: StudyView) -> list[str]:

@@ -65,6 +65,7 @@ def _write_tables(views: Sequence[StudyView], folder: Path) -> None:
 def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
     return {
         "headline": judged.headline,
+        "metric": view.protocol.metric,
         "markdown": "\n\n".join(map(markdown_text, judged.paragraphs())),
         "findings": [vars(finding) for finding in judged.findings],
         "selected": sorted(view.selected),

@@ -33,6 +33,7 @@ class StudyView:
         self.judge = Judge(dataset, self.protocol.metric)
         self.balanced = self.protocol.metric == "balanced_error"
         self.metric_words = self.protocol.metric.replace("_", " ")
+        self.loss_measure = "balanced_loss" if self.balanced else "loss"
         self.nested = not len(sides.test)
         self.barred = choice.diverged_settings(stored.results)
 
@@ -72,7 +73,8 @@ class StudyView:
         assert self.chosen
         wanted = {key: getattr(self.chosen.recipe, key) for key in PROBLEM_KEYS} | values
         alike = self.chosen.recipe.model_copy(update=wanted)
-        return self.best_of([one for one in self.settings if _agree(one.recipe, alike, wanted)])
+        matching = [one for one in self.settings if _agree(one.recipe, alike, wanted)]
+        return self.chosen if self.chosen in matching else self.best_of(matching)
 
     @cached_property
     def weakest(self) -> Setting | None:
@@ -87,12 +89,18 @@ class StudyView:
         return refits[0] if refits else self.first_trial(self.chosen) if self.chosen else None
 
     @cached_property
+    def tested(self) -> list[Result]:
+        """Whose errors are claimed: the delivered model's or, when nested, every outer fold's."""
+        if not self.nested or not self.delivered:
+            return [self.delivered] if self.delivered else []
+        outer = [one for one in self.in_role("outer") if not one.diverged]
+        return outer if len(outer) == self.protocol.folds else []
+
+    @cached_property
     def test_predictions(self) -> Arrays:
-        """The delivered model's or, when nested, each outer fold's. Empty if there are none."""
-        if not self.nested:
-            return self.delivered.predictions("test") if self.delivered else {}
-        folds = [one.predictions("test") for one in self.in_role("outer") if not one.diverged]
-        if len(folds) != self.protocol.folds:
+        """Empty if there is no error to claim."""
+        folds = [trial.predictions("test") for trial in self.tested]
+        if not folds:
             return {}
         joined = {key: np.concatenate([fold[key] for fold in folds]) for key in folds[0]}
         order = np.argsort(joined["row"])
@@ -104,8 +112,7 @@ class StudyView:
 
     @cached_property
     def gives_probabilities(self) -> bool:
-        trials = self.in_role("outer") if self.nested else [self.delivered]
-        return all(trial and trial.recipe.gives_probabilities for trial in trials)
+        return all(trial.recipe.gives_probabilities for trial in self.tested)
 
     def worst_mistakes(self, count: int) -> np.ndarray:
         """Positions in `test_predictions`. Probabilities round to 1, so margins break ties."""
@@ -141,6 +148,15 @@ class StudyView:
         train = result.predictions("train")
         return self.judge.mistakes(train | {"predicted": self.dataset.labels[train["row"]]}).error
 
+    def _auc(self) -> float:
+        """Model by model, since the scores of different outer folds are on different scales."""
+        areas = []
+        for test in (trial.predictions("test") for trial in self.tested):
+            positive = test["label"] == 1
+            areas.append(classes.auc(positive, np.where(positive, 1, -1) * test["margin"]))
+        known = [area for area in areas if not math.isnan(area)]
+        return sum(known) / len(known) if known else math.nan
+
     @cached_property
     def metrics(self) -> dict[str, float]:
         """Of the delivered model. NaN where there is none."""
@@ -166,9 +182,7 @@ class StudyView:
                 f"{name}_high": high,
             }
         metrics["gap"] = metrics["test_error"] - metrics["train_error"]
-        if len(self.dataset.classes) == 2 and (predicted := self.test_predictions):
-            positive = predicted["label"] == 1
+        if len(self.dataset.classes) == 2 and self.test_predictions:
             specificity, sensitivity = (1 - classes.class_errors(self.confusion)).tolist()
-            area = classes.auc(positive, np.where(positive, 1, -1) * predicted["margin"])
-            metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": area}
+            metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": self._auc()}
         return {name: round(amount, 12) for name, amount in metrics.items()}

@@ -155,7 +155,11 @@ def settings_table(view: StudyView) -> Table:
         rows.append(row + ([percent(one.mean("sparsity"))] if sparse else []))
     if (trials := len(shown[0].results)) > 1:
         notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
-    header = [*keys, *(f"{side} {view.metric_words}" for side in sides), "validation loss"]
+    header = [
+        *keys,
+        *(f"{side} {view.metric_words}" for side in sides),
+        "validation " + view.loss_measure.replace("_", " "),
+    ]
     header += ["weight norm", "zero weights"] if sparse else ["weight norm"]
     marked = {position for position, one in enumerate(shown) if one.id in selected}
     return Table(header, rows, len(keys), marked, " ".join(notes))

@@ -1,7 +1,6 @@
 """A study's verdict: its evidence gathered, diagnosed and put in sentences."""
 
 import itertools
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +16,20 @@ from fitgap.recipe import PROBLEM_KEYS
 from fitgap.reporting.study import StudyView
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
-FIT_KEYS = ("no_better_than_baseline", "underfits", "overfits", "overfits_without_decay")
-CAUTION_KEYS = ("test_set_too_small", "test_unlike_training", "uneven_classes", "diverged")
+FIT_KEYS = (
+    "too_few_to_validate",
+    "no_better_than_baseline",
+    "underfits",
+    "overfits",
+    "overfits_without_decay",
+)
+CAUTION_KEYS = (
+    "test_set_too_small",
+    "test_unlike_training",
+    "uneven_classes",
+    "diverged",
+    "refit_outgrew_train_size",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,8 @@ class Verdict:
         lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
         lines.append(f"Claim {self.claim} ({self.interval})." if self.claim else "")
         for finding in self.findings:
-            cure = f" {finding.advice}: {finding.change}" if finding.change else ""
+            change = " and ".join(finding.change.splitlines())
+            cure = f" {finding.advice}: {change}" if change else ""
             lines.append(f"{finding.headline}. {finding.text}{cure}")
         return [line for line in lines if line]
 
@@ -70,23 +82,33 @@ def _point(view: StudyView, setting: Setting) -> Point:
         train_error_clean=float(np.mean([one.error for one in clean])),
         validation=setting.validation.mistakes,
         validation_loss=setting.validation.loss,
-        curve={int(record["epoch"]): record["validation_loss"] for record in history},
+        curve={
+            int(record["epoch"]): record[f"validation_{view.loss_measure}"] for record in history
+        },
         converged=all(result.status == "finished" for result in setting.results),
+        noise_floor=float(np.mean([view.noise_floor(result) for result in setting.results])),
     )
 
 
 def gather(view: StudyView, chosen: Setting) -> Evidence:
-    sizes = sorted(view.values("train_size"), key=lambda size: size or math.inf)
-    less_data = view.best_with(train_size=sizes[-2]) if len(sizes) > 1 else None
+    point = _point(view, chosen)
+    sizes = [
+        size for size in view.values("train_size") if size and size <= point.train_images * 2 / 3
+    ]
+    less_data = view.best_with(train_size=max(sizes)) if sizes else None
+    outgrown = chosen.recipe.train_size and view.delivered in view.in_role("refit")
     majority = [view.majority_mistakes(one.predictions("validation")) for one in chosen.results]
     test_rows, groups = view.sides.non_test if view.nested else view.sides.test, view.dataset.groups
     return Evidence(
-        chosen=_point(view, chosen),
+        chosen=point,
         baseline=Mistakes.mean(majority),
         class_counts=dict(zip(view.dataset.classes, view.class_counts.tolist(), strict=True)),
         test_units=len(test_rows if groups is None else np.unique(groups[test_rows])),
         images=view.dataset.is_images,
         balanced=view.balanced,
+        cross_validated=view.protocol.cross_validates,
+        nested=view.nested,
+        refit_images=len(view.sides.non_test) if outgrown else None,
         bayes_error=view.dataset.bayes_error(chosen.recipe.dimensions),
         weakest=_point(view, view.weakest) if view.weakest else None,
         less_data=_point(view, less_data) if less_data else None,
@@ -113,8 +135,7 @@ def judge(view: StudyView) -> Verdict:
     if view.test_predictions:
         validation, test = view.chosen.validation.mistakes, view.test_mistakes()
         # A refit on far more images than were validated is expected to do better than they did.
-        outgrown = view.in_role("refit") and view.chosen.recipe.train_size
-        if not view.nested and not outgrown:
+        if not view.nested and not evidence.refit_images:
             findings += diagnosis.shift(validation, test, view.metric_words)
         name = f"test_{view.protocol.metric}"
         low, high = (percent(view.metrics[f"{name}_{end}"]) for end in ("low", "high"))
@@ -154,8 +175,11 @@ def against_weakest(view: StudyView) -> str:
     if view.nested or not chosen or not weakest or chosen is weakest:
         return ""
     first, second = chosen.mistakes("test"), weakest.mistakes("test")
+    where = "On the test images"
+    where += ", before the refit," if view.in_role("refit") else ""
+    where += f" and as a mean of {len(chosen.results)} trials," if len(chosen.results) > 1 else ""
     return (
-        f"On the test images the chosen decay has {percent(first.error)} {view.metric_words} and "
+        f"{where} the chosen decay has {percent(first.error)} {view.metric_words} and "
         f"the weakest, {labels.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
         f"{_in_words(compare(first, second), 'the chosen one', 'the weakest')}."
     )

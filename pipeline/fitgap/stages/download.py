@@ -2,6 +2,7 @@
 
 from fitgap import project
 from fitgap.data import sources
+from fitgap.errors import listing
 from fitgap.params import Params
 from fitgap.progress import say
 
@@ -10,4 +11,4 @@ def run(params: Params) -> None:
     dataset = sources.read(params.data)
     dataset.save(project.DECODED)
     kind = "images" if dataset.is_images else "points"
-    say(f"{dataset.title}: {len(dataset):,} {kind} of {len(dataset.classes)} classes")
+    say(f"{dataset.title}: {len(dataset):,} {kind} of {listing(dataset.classes)}")

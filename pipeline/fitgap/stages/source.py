@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fitgap import fingerprints, project
 from fitgap.data import sources
-from fitgap.errors import UserError
+from fitgap.errors import UserError, listing
 from fitgap.files import write_json
 from fitgap.params import Params, Study
 from fitgap.progress import say
@@ -31,6 +31,8 @@ def run(params: Params) -> None:
     }
     for study in params.studies.values():
         _check_extras(study)
+        if study.idle:
+            say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
         users = fingerprints.users_code(study.settings)
         stages[f"train-{study.name}"] = {"code": code["train"], "user_code": users}
     for stage, fingerprint in stages.items():

@@ -38,7 +38,9 @@ class Planner:
 
     @property
     def refits(self) -> bool:
-        return self.nested if self.protocol.refit is None else self.protocol.refit
+        if self.protocol.refit is not None:
+            return self.protocol.refit
+        return self.nested and any(recipe.train_size is None for recipe in self.study.settings)
 
     def folds(self, within: Sides) -> list[Sides]:
         if self.protocol.folds:
@@ -120,6 +122,12 @@ class Planner:
                 f"train_size needs {wanted:,} training images, and there are {fewest:,}. "
                 "Lower it, or write null for all of them."
             )
+        for size in {recipe.train_size for recipe in self.study.settings}:
+            subsets = (self.cut(sides, size).train for sides in splits)
+            if any(len(set(self.dataset.labels[rows])) < 2 for rows in subsets):
+                raise UserError(
+                    "a training set would hold one class only. Raise train_size, or add images."
+                )
 
 
 def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:

@@ -15,7 +15,11 @@ from fitgap.errors import UserError, listing
 from fitgap.params import Data
 from fitgap.progress import progress
 
-SIDE_FOLDERS = {"train": TRAIN, "val": VALIDATION, "validation": VALIDATION, "test": TEST}
+SIDE_FOLDERS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
 LARGEST_KEPT_SIDE = 64
 
 
@@ -42,11 +46,18 @@ def _image_names(folder: Path, root: Path) -> list[str]:
     )
 
 
-def _side_folders(root: Path) -> dict[Path, int]:
+def _side_folders(root: Path, wanted: Sequence[str] | None) -> dict[Path, int]:
     folders = _subfolders(root)
     sides = {path: SIDE_FOLDERS[path.name.lower()] for path in folders if _is_side(path)}
     # Among classes such as bus, car and train, train/ holds images where a side holds folders.
     if not any(side == TRAIN and _subfolders(path) for path, side in sides.items()):
+        doubtful = [path.name for path in folders if not wanted and _looks_like_a_side(path)]
+        if doubtful:
+            raise UserError(
+                f"data.source: {listing(doubtful)} in {root.name} could be a class or a side of a "
+                "split. Lay sides out as train/CLASS/ and test/CLASS/, or name the classes in "
+                "data.classes."
+            )
         return {root: TRAIN}
     others = [path.name for path in folders if path not in sides and _image_names(path, root)]
     if others:
@@ -61,9 +72,16 @@ def _is_side(folder: Path) -> bool:
     return folder.name.lower() in SIDE_FOLDERS
 
 
+def _looks_like_a_side(folder: Path) -> bool:
+    """Such as test/ beside cat/ and dog/, or seg_train/ with folders in it."""
+    if _subfolders(folder):
+        return not SIDE_FOLDERS.keys().isdisjoint(re.split("[^a-z]", folder.name.lower()))
+    return _is_side(folder) and SIDE_FOLDERS[folder.name.lower()] != TRAIN
+
+
 def scan(root: Path, wanted: Sequence[str] | None) -> list[ImageFile]:
     files, classes = [], set()
-    for side_folder, side in _side_folders(root).items():
+    for side_folder, side in _side_folders(root, wanted).items():
         found = []
         for folder in _subfolders(side_folder):
             classes.add(folder.name)

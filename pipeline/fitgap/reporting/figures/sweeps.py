@@ -21,18 +21,20 @@ MOST_DECAY_LINES = 4
 MOST_OVERVIEW_PANELS = 6
 LOG_KEYS = ("train_size", "dimensions", "width", "learning_rate", "batch_size", "epochs")
 DOTS: dict[str, Any] = {"linestyle": "none", "markersize": 6}
+# Dots of one category stand side by side, so that none hides another.
+NUDGES = {"train, true labels": -0.18, "train": -0.09, "validation": 0.09, "test": 0.18}
 
 Column = Sequence[Setting | None]
 
 
 def measures(view: StudyView, kind: str, noisy: bool) -> dict[str, str]:
     """The measure that each line of a figure shows."""
-    name = view.protocol.metric if kind == "error" else kind
+    name = view.protocol.metric if kind == "error" else view.loss_measure
     lines = {side: f"{side}_{name}" for side in ("train", "validation", "test")}
     if view.nested:
         del lines["test"]
     return lines | (
-        {"train, true labels": "train_error_clean"} if noisy and kind == "error" else {}
+        {"train, true labels": f"train_{name}_clean"} if noisy and kind == "error" else {}
     )
 
 
@@ -41,28 +43,39 @@ def means(settings: Column, measure: str) -> np.ndarray:
 
 
 def _lines(
-    axes: Axes, view: StudyView, places: np.ndarray, settings: Column, kind: str, **look: Any
+    axes: Axes,
+    view: StudyView,
+    places: np.ndarray,
+    settings: Column,
+    kind: str,
+    joined: bool = True,
 ) -> None:
     noisy = any(one and one.recipe.label_noise for one in settings)
     for name, measure in measures(view, kind, noisy).items():
-        axes.plot(places, means(settings, measure), label=name, **(LINES[name] | look))
+        own = places if joined else places + NUDGES[name]
+        look = LINES[name] if joined else LINES[name] | DOTS
+        axes.plot(own, means(settings, measure), label=name, **look)
         singles = [
             (place, amount)
-            for place, one in zip(places, settings, strict=True)
+            for place, one in zip(own, settings, strict=True)
             if one and len(one.results) > 1
             for amount in one.values(measure)
         ]
         if singles:
-            axes.plot(*zip(*singles, strict=True), ".", color=LINES[name]["color"], alpha=0.3)
+            axes.plot(*zip(*singles, strict=True), ".", color=look["color"], alpha=0.3)
     mark(axes, view, places, settings)
 
 
 def mark(axes: Axes, view: StudyView, places: np.ndarray, settings: Column) -> None:
     """The chosen setting, and those that diverged."""
+    # Problems are compared, never chosen between.
+    one_problem = len({one.results[0].trial.problem for one in settings if one}) == 1
     for place, one in zip(places, settings, strict=True):
         if one is view.chosen or one is None or one.diverged:
-            word = "chosen" if one is view.chosen else "diverged"
-            axes.axvline(place, color=INK if word == "chosen" else GREY, linewidth=0.8, zorder=1)
+            word = (
+                "diverged" if one is not view.chosen else "chosen" if one_problem else "delivered"
+            )
+            axes.axvline(place, color=INK if one is view.chosen else GREY, linewidth=0.8, zorder=1)
             axes.annotate(
                 word,
                 (place, 0.99),
@@ -91,14 +104,15 @@ def _errors(
         places,
         settings,
         "error",
-        **({} if joined else DOTS),
+        joined,
     )
     low, high = _intervals(view, settings)
-    colour = LINES["validation" if view.nested else "test"]["color"]
+    side = "validation" if view.nested else "test"
+    colour = LINES[side]["color"]
     if joined:
         axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)
     else:
-        axes.vlines(places, low, high, color=colour, linewidth=1.2)
+        axes.vlines(places + NUDGES[side], low, high, color=colour, linewidth=1.2)
     style.error_axis(axes, view.metric_words, 1.2 * max(axes.dataLim.ymax, 0.005))
 
 
@@ -145,7 +159,8 @@ def against_decay(view: StudyView) -> Iterator[Plate]:
     lines = decay_lines(view)
     names = [line_name(view, line) for line in lines]
     charts = [
-        style.chart(f"Error: {name}" if name else "Error against weight decay") for name in names
+        style.chart(f"Error with {name}" if name else "Error against weight decay")
+        for name in names
     ]
     for (_, axes), line in zip(charts, lines, strict=True):
         _decay_errors(axes, view, line)
@@ -158,17 +173,18 @@ def against_decay(view: StudyView) -> Iterator[Plate]:
         name = "error-by-decay" + (f"-{number}" if number > 1 else "")
         yield Plate(name, figure, _error_caption(view, sound))
     if lines:
-        figure, axes = style.chart(f"Loss: {names[0]}" if names[0] else "Loss against weight decay")
+        figure, axes = style.chart("Loss against weight decay")
         places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
         _lines(axes, view, places, lines[0], "loss")
         loss_axis(axes, lines[0][0].recipe.loss, axes.dataLim.ymax)
         style.legend(figure, axes)
         caption = "The mean loss without the penalty. It rises with confident mistakes."
+        caption += f" This is with {names[0]}." if names[0] else ""
         yield Plate("loss-by-decay", figure, caption)
 
 
 def loss_axis(axes: Axes, loss: str, highest: float) -> None:
-    axes.set_ylim(-0.02 * highest, 1.1 * highest or 1)
+    axes.set_ylim(-0.02 * highest, 1.2 * highest or 1)
     axes.set_ylabel(loss.replace("cross_", "cross-").replace("_", " ") + " loss")
     axes.grid(axis="y")
 
@@ -195,13 +211,13 @@ def against_other_keys(view: StudyView) -> Iterator[Plate]:
             continue
         settings = [view.best_with(**{key: one}) for one in values]
         amounts = [_amount(view, key, one) for one in values]
-        figure, axes = style.chart(f"Error against {key}")
         names, label = [labels.value(amount) for amount in amounts], key
         if key in ("channels", "hidden") and all(settings):
             settings.sort(key=lambda one: one.results[0].parameters if one else 0)
             amounts = [one.results[0].parameters for one in settings if one]
             names, label = [f"{amount:,}" for amount in amounts], f"parameters, by {key}"
         numeric = all(type(amount) in (int, float) for amount in amounts)
+        figure, axes = style.chart(f"Error {'against' if numeric else 'for each choice of'} {key}")
         if not numeric:
             places = np.arange(len(values), dtype=float)
             short = [style.shortened(name, 20) for name in names]
@@ -237,7 +253,7 @@ def heat_map(view: StudyView) -> Iterator[Plate]:
     cells = [[view.best_with(**{across: x, down: y}) for x in columns] for y in rows]
     errors = np.array([means(row, f"validation_{view.protocol.metric}") for row in cells])
     figure, axes = style.chart(f"Validation {view.metric_words} (%)")
-    image = axes.imshow(100 * errors, cmap="cividis_r", aspect="auto")
+    image = axes.imshow(100 * errors, cmap="Purples", aspect="auto")
     for axis, key, values in ((axes.xaxis, across, columns), (axes.yaxis, down, rows)):
         shown = range(0, len(values), math.ceil(len(values) / style.MOST_TICKS))
         names = [style.shortened(labels.value(_amount(view, key, values[at])), 16) for at in shown]
@@ -255,7 +271,7 @@ def heat_map(view: StudyView) -> Iterator[Plate]:
             )
             axes.add_patch(outline)
         if numbered:
-            dark = error > np.nanmin(errors) + 0.45 * (np.nanmax(errors) - np.nanmin(errors))
+            dark = error > np.nanmin(errors) + 0.6 * (np.nanmax(errors) - np.nanmin(errors))
             text = "×" if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     caption = "Lighter is better, and the chosen setting is outlined."

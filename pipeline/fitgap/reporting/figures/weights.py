@@ -120,7 +120,8 @@ def sizes(view: StudyView) -> Iterator[Plate]:
             axes.plot(places, sweeps.means(line, measure), color=colour, marker=marker, label=name)
         sweeps.mark(axes, view, places, lines[0])
         if measure == "sparsity":
-            style.error_axis(axes, "share of the weights", 1.05)
+            style.error_axis(axes, "share of the weights", 1.3)
+            axes.set_yticks(np.linspace(0, 1, 6))
         else:
             axes.set_ylabel("Euclidean norm")
             axes.grid(axis="y")

@@ -194,6 +194,12 @@ def test_a_spent_budget_is_marked():
     assert (result.status, result.history[-1]["epoch"]) == ("unconverged", 13)
 
 
+def test_a_tolerance_finer_than_rounding_does_not_spend_the_budget():
+    (result,) = trials(fashion(size=4), weight_decay=1e-5, loss="logistic", tolerance=1e-15)
+    assert result.status == "unconverged"
+    assert result.history[-1]["epoch"] < 2000
+
+
 def test_soft_labels_recover_the_true_model():
     keys = {"dimensions": 8, "weight_decay": 1e-6, "train_size": 60}
     hard, soft = trials(generated("gaussians"), sweep={"soft_labels": [False, True]}, **keys)

@@ -149,7 +149,7 @@ def test_two_clean_runs_give_the_same_bytes_even_from_a_windows_file(project):
 
 def test_editing_a_figures_code_retrains_nothing(project):
     package = shutil.copytree(Path(fitgap.__file__).parent, Path("edited/fitgap").resolve())
-    code = package / "reporting/figures/sweeps.py"
+    code = package / "reporting/figures/decay.py"
     code.write_text(code.read_text().replace("Error against weight decay", "A new title"))
     before = len(project.runs())
     assert project.repro(PYTHONPATH=str(package.parent)) == {"report"}

@@ -100,7 +100,7 @@ def skewed_points():
 def test_cross_validated_errors_match_scikit_learns_on_the_same_folds(resampling):
     dataset = skewed_points()
     sweep = {"weight_decay": [1e-3, 0.1, 3]}
-    view = train(dataset, loss="logistic", tolerance=1e-8, sweep=sweep, **resampling)
+    view = train(dataset, loss="logistic", tolerance=1e-7, sweep=sweep, **resampling)
     for setting in view.settings:
         model = make_pipeline(StandardScaler(), Decayed(setting.recipe.weight_decay))
         scores = cross_val_score(
@@ -118,7 +118,7 @@ def test_cross_validated_errors_match_scikit_learns_on_the_same_folds(resampling
 
 def test_nested_cross_validation_matches_scikit_learns_and_refits_on_everything():
     dataset, decays = skewed_points(), [30, 1, 1e-3]
-    keys = {"loss": "logistic", "tolerance": 1e-8, "select": "error", "folds": 3}
+    keys = {"loss": "logistic", "tolerance": 1e-7, "select": "error", "folds": 3}
     view = train(dataset, split={"test": 0}, sweep={"weight_decay": decays}, **keys)
     predicted, areas = np.full(len(dataset), -1), []
     for outer in view.in_role("outer"):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from fitgap import labels
+from fitgap.analysis import remedies
 from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import compare, interval, wilson
@@ -19,8 +20,6 @@ WIDE_INTERVAL = 0.05
 UNEVEN_RATIO = 3
 SHIFT_STANDARD_ERRORS = 3
 LOOKS_BETTER = 0.75
-STRONG_DECAY = 0.1
-SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
 
 Findings = Iterator[Finding]
 
@@ -66,50 +65,13 @@ def baseline(evidence: Evidence) -> Findings:
         yield Finding("too_few_to_validate", "Too few validation images to tell", text, *cure)
         return
     if point.train_error < LOOKS_BETTER * majority.error:
-        cure = _more_restraint(evidence)
+        cure = remedies.more_restraint(evidence)
     elif point.recipe.model == "linear":
-        cure = _more_capacity(evidence)
+        cure = remedies.more_capacity(evidence)
     else:
         # A network that learns nothing has most often lost its units to too large a step.
-        cure = _smaller_steps(point.recipe.learning_rate)
+        cure = remedies.smaller_steps(point.recipe.learning_rate)
     yield Finding("no_better_than_baseline", "No better than the baseline", text, *cure)
-
-
-def _smaller_steps(learning_rate: float) -> tuple[str, str]:
-    return (
-        "Take smaller steps",
-        f"learning_rate: {labels.value(float(f'{learning_rate / 10:.2g}'))}",
-    )
-
-
-def _more_capacity(evidence: Evidence) -> tuple[str, str]:
-    recipe = evidence.chosen.recipe
-    if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
-        return "Try weaker decay", SWEEP_OF_DECAYS
-    if recipe.model == "linear":
-        network = "convnet" if evidence.images and recipe.features == "pixels" else "mlp"
-        return "Try a model that can bend", f"model: {network}\noptimizer: sgd"
-    if recipe.model not in ("mlp", "convnet"):
-        return "Enlarge the network, or train longer", f"epochs: {2 * recipe.epochs}"
-    wider = f"width: {labels.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
-    return "Try a wider model, trained longer", wider
-
-
-def _more_restraint(evidence: Evidence) -> tuple[str, str]:
-    recipe = evidence.chosen.recipe
-    if "weight_decay" not in evidence.swept:
-        return "Sweep the decay", SWEEP_OF_DECAYS
-    pixels = evidence.images and recipe.features == "pixels"
-    if recipe.model == "linear" and pixels and not recipe.augment:
-        return "Try features that ignore small shifts", "features: hog"
-    if recipe.optimizer == "exact" and recipe.penalty == "l2":
-        return "Try a prior that drops useless inputs", "penalty: l1"
-    if recipe.optimizer != "exact" and pixels and "shift" not in recipe.augment:
-        return "Try shifted copies of the images", "augment: [shift]"
-    if recipe.model in ("mlp", "convnet"):
-        return "Try a simpler model", f"width: {labels.value(recipe.width / 2)}"
-    stronger = labels.value(3 * recipe.weight_decay or 1e-3)
-    return "Add data, or narrow the gap with more decay", f"weight_decay: {stronger}"
 
 
 def fit(evidence: Evidence) -> Findings:
@@ -126,12 +88,12 @@ def fit(evidence: Evidence) -> Findings:
             "Underfits",
             f"Its {evidence.metric} is {percent(chosen.train_error_clean)} even on the images that "
             f"it was trained on{true}. {floor}",
-            *_more_capacity(evidence),
+            *remedies.more_capacity(evidence),
         )
     if _overfits(evidence, chosen):
         words = f"With {_decay(chosen)}, {_gap_in_words(evidence, chosen)}"
         # Restraint would only deepen the underfitting, which is the larger fault.
-        cure = ("", "") if _underfits(evidence) else _more_restraint(evidence)
+        cure = ("", "") if _underfits(evidence) else remedies.more_restraint(evidence)
         yield Finding("overfits", "Overfits", words, *cure)
     elif weakest and _overfits(evidence, weakest):
         yield Finding(
@@ -253,7 +215,7 @@ def diverged(settings: list[str], learning_rate: float) -> Finding:
         f"{labels.count(len(settings), 'setting')} diverged",
         f"Training blew up with {listing([f'({name})' for name in settings], 4)}. "
         "Such a setting is shown, and never chosen.",
-        *_smaller_steps(learning_rate),
+        *remedies.smaller_steps(learning_rate),
     )
 
 

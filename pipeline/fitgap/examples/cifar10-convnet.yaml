@@ -16,6 +16,6 @@ studies:
     augment: [flip, shift]
     learning_rate: 0.05
     batch_size: 125
-    epochs: 24
-    evaluate_every: 6
+    epochs: 28
+    evaluate_every: 7
     weight_decay: 2e-3

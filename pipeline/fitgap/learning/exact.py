@@ -11,12 +11,17 @@ from fitgap.learning.stack import Stack
 # Measuring costs a few iterations, so the stretches between measurements grow by this share.
 STRETCH_GROWTH = 0.2
 SEPARATED_LOSS = 1e-6
+STALLED_ITERATIONS = 100
 
 
-def _has_no_optimum(member: Member) -> bool:
-    """Once the classes are separated, an undecayed likelihood only grows its weights for ever."""
-    recipe, separated = member.recipe, member.kept["objective"] < SEPARATED_LOSS
-    return separated and recipe.gives_probabilities and not recipe.weight_decay
+def _cannot_converge(member: Member) -> bool:
+    recipe, objectives = member.recipe, [record["objective"] for record in member.history]
+    # Once the classes are separated, an undecayed likelihood only grows its weights for ever.
+    if objectives[-1] < SEPARATED_LOSS and recipe.gives_probabilities and not recipe.weight_decay:
+        return True
+    # The tolerance is finer than rounding allows.
+    since = member.history[objectives.index(objectives[-1])]["epoch"]
+    return member.kept["epoch"] - since >= STALLED_ITERATIONS
 
 
 class ExactStack(Stack):
@@ -57,7 +62,7 @@ class ExactStack(Stack):
                 continue
             if gap <= member.recipe.tolerance:
                 member.finish("finished")
-            elif iterations == member.recipe.iteration_budget or _has_no_optimum(member):
+            elif iterations == member.recipe.iteration_budget or _cannot_converge(member):
                 member.finish("unconverged")
         going_on = [member.status == "training" for member in members]
         self.solver.keep(torch.tensor(going_on, device=self.device))

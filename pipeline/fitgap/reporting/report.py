@@ -10,7 +10,8 @@ from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
 from fitgap.files import write_json
 from fitgap.reporting import figures, notes, tables, verdict
-from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures import style
+from fitgap.reporting.figures.studies import overview, studies_compared
 from fitgap.reporting.pages import markdown_text, write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import FORMAT_VERSION, StudyResults
@@ -81,8 +82,8 @@ def write_report(
     _write_tables(views, folder)
     with style.house_style([*dataset.classes, *dataset.names]):
         pages = [_study_page(view, folder) for view in views]
-        overview = _saved(sweeps.overview(views), folder, "figures")
-        compared = _saved(sweeps.studies_compared(views), folder, "figures")
+        summary = _saved(overview(views), folder, "figures")
+        compared = _saved(studies_compared(views), folder, "figures")
     summaries = {
         view.name: _summary(view, page["verdict"]) for view, page in zip(views, pages, strict=True)
     }
@@ -96,7 +97,7 @@ def write_report(
         "digest": dataset.digest,
         "warnings": splitting.warnings(splitting.summarise(dataset, sides)),
         "studies": pages,
-        "overview": overview,
+        "overview": summary,
         "compared": compared,
         "pairs": pairs,
         "assumptions": notes.assumptions(dataset, sides),

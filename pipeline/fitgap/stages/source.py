@@ -31,10 +31,11 @@ def run(params: Params) -> None:
     }
     for study in params.studies.values():
         _check_extras(study)
-        if study.idle:
-            say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
         users = fingerprints.users_code(study.settings)
         stages[f"train-{study.name}"] = {"code": code["train"], "user_code": users}
+    for study in params.studies.values():
+        if study.idle:
+            say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
     for stage, fingerprint in stages.items():
         write_json(project.FINGERPRINTS / f"{stage}.json", fingerprint)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from fitgap.reporting.figures import curves, predictions, sweeps, weights
+from fitgap.reporting.figures import curves, decay, predictions, sweeps, weights
 from fitgap.reporting.figures.style import Plate
 from fitgap.reporting.study import StudyView
 
 SWEEP, TEST = "Across the settings", "On the test images"
 SECTIONS = {
-    SWEEP: (sweeps.against_decay, sweeps.against_other_keys, sweeps.heat_map),
+    SWEEP: (decay.against_decay, sweeps.against_other_keys, sweeps.heat_map),
     "During training": (curves.against_epoch,),
     "What the model learned": (
         predictions.boundaries,

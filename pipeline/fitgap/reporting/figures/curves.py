@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib import ticker
 
 from fitgap import labels
-from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures import sides, style
 from fitgap.reporting.figures.style import Plate
 from fitgap.reporting.study import StudyView
 
@@ -29,7 +29,7 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
     exact = recipe.optimizer == "exact"
     step = "iteration" if exact else "epoch"
     for kind in ("error", "loss"):
-        lines = sweeps.measures(view, kind, bool(recipe.label_noise))
+        lines = sides.measures(view, kind, bool(recipe.label_noise))
         records = [record for one in shown.values() for record in one.results[0].history]
         values = [record[measure] for record in records for measure in lines.values()]
         highest = max(filter(math.isfinite, values))
@@ -43,9 +43,9 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
                 axes.plot(steps, heights, label=name, **(style.LINES[name] | bare))
             if kind == "error":
                 style.error_axis(axes, view.metric_words, 1.1 * highest or 0.01)
-                style.level_lines(axes, sweeps.levels(view, setting))
+                style.level_lines(axes, sides.levels(view, setting))
             else:
-                sweeps.loss_axis(axes, recipe.loss, highest)
+                sides.loss_axis(axes, recipe.loss, highest)
             axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
             axes.set_xlabel(step)
             if exact and steps[-1] > MOST_MARKED_POINTS:

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 
 from fitgap import labels
-from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures import sides, style
+from fitgap.reporting.figures.decay import decay_lines, line_name
 from fitgap.reporting.figures.style import Plate
 from fitgap.reporting.study import StudyView
 from fitgap.results import Result
@@ -108,7 +109,7 @@ def filters(view: StudyView) -> Iterator[Plate]:
 
 
 def sizes(view: StudyView) -> Iterator[Plate]:
-    lines = sweeps.decay_lines(view)
+    lines = decay_lines(view)
     charts = {"weight_norm": "Weight norm"} if lines else {}
     if any(line[-1].recipe.l1 for line in lines):
         charts["sparsity"] = "Weights that are exactly zero"
@@ -116,9 +117,9 @@ def sizes(view: StudyView) -> Iterator[Plate]:
         figure, axes = style.chart(title)
         places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
         for line, (colour, marker) in zip(lines, OTHER_LINES, strict=False):
-            name = style.shortened(sweeps.line_name(view, line), 26)
-            axes.plot(places, sweeps.means(line, measure), color=colour, marker=marker, label=name)
-        sweeps.mark(axes, view, places, lines[0])
+            name = style.shortened(line_name(view, line), 26)
+            axes.plot(places, sides.means(line, measure), color=colour, marker=marker, label=name)
+        sides.mark(axes, view, places, lines[0])
         if measure == "sparsity":
             style.error_axis(axes, "share of the weights", 1.3)
             axes.set_yticks(np.linspace(0, 1, 6))
@@ -135,7 +136,7 @@ def sizes(view: StudyView) -> Iterator[Plate]:
 
 
 def margins(view: StudyView) -> Iterator[Plate]:
-    lines = sweeps.decay_lines(view)
+    lines = decay_lines(view)
     if not lines or lines[0][0].recipe.model != "linear":
         return
     two_classes = len(view.dataset.classes) == 2
@@ -155,7 +156,7 @@ def margins(view: StudyView) -> Iterator[Plate]:
     if two_classes:
         axes.plot(places, reaches, color=style.INK, marker="x", label="the margin, 1 / norm")
     axes.set_ylabel("distance from the boundary" if two_classes else "lead in score / weight norm")
-    sweeps.mark(axes, view, places, lines[0])
+    sides.mark(axes, view, places, lines[0])
     style.legend(figure, axes)
     caption = "The band holds the middle 80% of the images. Those below zero are mistakes."
     yield Plate("margins", figure, caption)

@@ -1,0 +1,75 @@
+"""Error and loss against weight decay."""
+
+from collections.abc import Iterator, Sequence
+
+from matplotlib.axes import Axes
+
+from fitgap import labels
+from fitgap.choice import Setting
+from fitgap.reporting.figures import style
+from fitgap.reporting.figures.sides import draw_errors, draw_lines, levels, loss_axis
+from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.study import StudyView
+
+MOST_DECAY_LINES = 4
+
+
+def draw_decay_errors(axes: Axes, view: StudyView, line: Sequence[Setting]) -> None:
+    draw_errors(axes, view, style.decay_axis(axes, [one.recipe.weight_decay for one in line]), line)
+
+
+def _error_caption(view: StudyView, setting: Setting) -> str:
+    side = "validation" if view.nested else "test"
+    words = f"The band is the {side} error's 95% interval."
+    if len(setting.results) > 1:
+        words += " Lines are means, and faint dots are single trials."
+    if setting.recipe.label_noise:
+        words += (
+            " Train error counts the wrong labels as truth, so it can exceed test error. Below the "
+            "noise floor, the model has memorised wrong labels."
+        )
+    return words
+
+
+def decay_lines(view: StudyView) -> list[list[Setting]]:
+    """The chosen setting's line first, then the others if they are few."""
+    if not view.chosen or len(view.values("weight_decay")) < 2:
+        return []
+    first = view.values("weight_decay")[0]
+    starts = [one for one in view.settings if one.recipe.weight_decay == first]
+    lines = [view.decay_line(one) for one in starts] if len(starts) <= MOST_DECAY_LINES else []
+    others = [line for line in lines if view.chosen not in line]
+    sound = [line for line in others if not all(one.diverged for one in line)]
+    return [view.decay_line(view.chosen), *sound]
+
+
+def line_name(view: StudyView, line: Sequence[Setting]) -> str:
+    return labels.setting(line[0].recipe, (key for key in view.swept if key != "weight_decay"))
+
+
+def against_decay(view: StudyView) -> Iterator[Plate]:
+    lines = decay_lines(view)
+    names = [line_name(view, line) for line in lines]
+    charts = [
+        style.chart(f"Error with {name}" if name else "Error against weight decay")
+        for name in names
+    ]
+    for (_, axes), line in zip(charts, lines, strict=True):
+        draw_decay_errors(axes, view, line)
+    top = max((axes.get_ylim()[1] for _, axes in charts), default=0)
+    for number, ((figure, axes), line) in enumerate(zip(charts, lines, strict=True), 1):
+        sound = next(one for one in line if not one.diverged)
+        style.error_axis(axes, view.metric_words, top)
+        style.level_lines(axes, levels(view, sound))
+        style.legend(figure, axes)
+        name = "error-by-decay" + (f"-{number}" if number > 1 else "")
+        yield Plate(name, figure, _error_caption(view, sound))
+    if lines:
+        figure, axes = style.chart("Loss against weight decay")
+        places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
+        draw_lines(axes, view, places, lines[0], "loss")
+        loss_axis(axes, lines[0][0].recipe.loss, axes.dataLim.ymax)
+        style.legend(figure, axes)
+        caption = "The mean loss without the penalty. It rises with confident mistakes."
+        caption += f" This is with {names[0]}." if names[0] else ""
+        yield Plate("loss-by-decay", figure, caption)

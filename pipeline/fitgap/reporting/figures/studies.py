@@ -1,0 +1,53 @@
+"""The studies side by side."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fitgap.reporting.figures import style
+from fitgap.reporting.figures.decay import decay_lines, draw_decay_errors
+from fitgap.reporting.figures.sides import DOTS, levels
+from fitgap.reporting.figures.style import LINES, Plate
+from fitgap.reporting.study import StudyView
+
+MOST_OVERVIEW_PANELS = 6
+
+
+def overview(views: Sequence[StudyView]) -> Plate:
+    """Every decay sweep side by side or, with none, each study's errors."""
+    swept = [view for view in views if decay_lines(view)][:MOST_OVERVIEW_PANELS]
+    if not swept:
+        return studies_compared(views, "overview")
+    columns = min(3, len(swept))
+    rows = math.ceil(len(swept) / columns)
+    figure = Figure((max(4.8, 4 * columns), 3.3 * rows + 0.2), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, at + 1) for at in range(len(swept))]
+    for axes, view in zip(panels, swept, strict=True):
+        draw_decay_errors(axes, view, decay_lines(view)[0])
+    top = max(axes.get_ylim()[1] for axes in panels)
+    for axes, view in zip(panels, swept, strict=True):
+        assert view.chosen
+        style.error_axis(axes, view.metric_words, top)
+        style.level_lines(axes, {k: at for k, at in levels(view, view.chosen).items() if at < top})
+        axes.set_title(style.shortened(view.name, 36))
+    style.legend(figure, max(panels, key=lambda axes: len(axes.get_legend_handles_labels()[0])))
+    return Plate("overview", figure, "Error against weight decay in each study.")
+
+
+def studies_compared(views: Sequence[StudyView], name: str = "studies") -> Plate:
+    figure, axes = style.chart("The delivered models", (style.SIZE[0], 1.5 + 0.35 * len(views)))
+    places = np.arange(len(views))
+    for side in ("train", "validation", "test"):
+        errors = [view.metrics[f"{side}_error"] for view in views]
+        axes.plot(errors, places, label=side, **(LINES[side] | DOTS))
+    low, high = ([view.metrics[f"test_error_{end}"] for view in views] for end in ("low", "high"))
+    axes.hlines(places, low, high, color=style.ORANGE, linewidth=1.2)
+    axes.set_yticks(places, [style.shortened(view.name, 22) for view in views])
+    axes.set(ylim=(len(views) - 0.5, -0.5), xlabel="error")
+    axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
+    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    axes.grid(axis="x")
+    style.legend(figure, axes)
+    return Plate(name, figure, "Bars are the test error's 95% interval.")

@@ -4,11 +4,15 @@ from pathlib import Path
 
 # Two test processes share the cores, and threads that wait for each other would crawl.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+programs = [Path(sys.executable).parent, Path(__file__).parents[1] / ".tools/bin"]
+os.environ["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Keeps Ray on 127.0.0.1.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 # A pooled connection would go on reading a store that a test has deleted.
 os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
-for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR"):
+for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR", "FITGAP_FRESH"):
     os.environ.pop(name, None)
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"] = "fitgap tests"

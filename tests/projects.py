@@ -1,18 +1,50 @@
-"""A project made by `fitgap init`, driven through real DVC."""
+"""Projects: driven through real DVC, or stage by stage in the test's own process."""
 
 import csv
 import json
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
+from unittest import mock
 
 from mlflow import MlflowClient
+
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import Sides
+from fitgap.params_file import load_params
+from fitgap.project import DECODED, SPLIT, STAGE_OUTPUTS
+from fitgap.reporting import figures
+from fitgap.stages import download, report, source, split, track
+from fitgap.training.study import train_study
+
+
+def run_stages(tracked=True, **sections):
+    """The stages in this process and folder, without the studies' figures: far quicker than DVC."""
+    if sections:
+        Path("params.yaml").write_text(json.dumps(sections))
+    params = load_params()
+    source.run(params)
+    for output in STAGE_OUTPUTS[1:]:
+        shutil.rmtree(output, ignore_errors=True)
+    download.run(params)
+    split.run(params)
+    for name in params.studies:
+        train_study(params, name, Dataset.load(DECODED), Sides.load(SPLIT))
+    with mock.patch.dict(figures.SECTIONS, clear=True):
+        report.run(params)
+    if tracked:
+        track.run(params)
+    return Project(Path.cwd())
 
 
 class Project:
     def __init__(self, root, params=None):
+        """A folder that exists is taken as it is."""
         self.root = root
-        subprocess.run(["fitgap", "init", root], check=True, capture_output=True)
+        if not root.exists():
+            subprocess.run(["fitgap", "init", root], check=True, capture_output=True)
         if params:
             (root / "params.yaml").write_text(params)
 

@@ -15,11 +15,15 @@ from PIL import Image
 
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST
+from fitgap.data.images import resize_all
+from fitgap.kept import Kept
 from fitgap.params import Data, Split
 from fitgap.params_file import parse_study
 from fitgap.reporting.study import StudyView
 from fitgap.training.plan import Planner
 from fitgap.training.runner import Runner
+from fitgap.training.trainer import StackTrainer
+from fitgap.training.workers import ThisProcess
 
 REPOSITORY = Path(__file__).parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "datasets"
@@ -48,19 +52,30 @@ def fashion(classes=TOPS, train=400, test=200, size=8):
     dataset = _whole_sample().with_classes(classes) if classes else _whole_sample()
     is_test = dataset.given == TEST
     dataset = take(dataset, np.r_[np.flatnonzero(~is_test)[:train], np.flatnonzero(is_test)[:test]])
-    return dataclasses.replace(dataset, inputs=sources.images.resize_all(dataset.inputs, size))
+    return dataclasses.replace(dataset, inputs=resize_all(dataset.inputs, size))
+
+
+def read(source, **keys):
+    return sources.read(Data(source=str(source), **keys))
+
+
+def named_labels(dataset):
+    names = (dataset.classes[label] for label in dataset.labels)
+    return sorted(zip(dataset.identities.tolist(), names, dataset.given.tolist(), strict=True))
 
 
 def generated(name, samples=600):
     return sources.read(Data(source=name, samples=samples))
 
 
-def run_study(dataset, study, split):
+def run_study(dataset, study, split, workers=None, kept=None, checkpoint_seconds=30, watcher=None):
     sides = splitting.plain_split(dataset, split)
     planner = Planner(study, dataset, sides, split)
     planner.check()
-    stored = Runner(planner, Path(tempfile.mkdtemp(dir=Path.cwd())), "cpu").run()
-    return StudyView(stored, dataset, sides)
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+    workers, kept = workers or ThisProcess("cpu"), kept or Kept(folder / "kept")
+    trainer = StackTrainer(planner, folder / "study", workers, kept, checkpoint_seconds, watcher)
+    return StudyView(Runner(planner, trainer).run(), dataset, sides)
 
 
 def train(dataset, split=None, name="study", **keys):

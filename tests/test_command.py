@@ -53,9 +53,7 @@ def test_telemetry_is_off_by_default():
     assert subprocess.check_output([sys.executable, "-c", code], text=True, env=bare) == "None\n"
 
 
-@pytest.mark.parametrize(
-    "name", ["dvc.yaml", ".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitattributes"]
-)
+@pytest.mark.parametrize("name", [name for name in scaffold.PROJECT_FILES if name != ".gitignore"])
 def test_the_checkout_and_a_new_project_share_their_files(name):
     scaffold.create_project(Path("new"))
     assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes()

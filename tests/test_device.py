@@ -1,11 +1,15 @@
 """Device placement: on the meta device everywhere, and on CUDA where there is a GPU."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fitgap.data.splitting import plain_split
+from fitgap.kept import Kept
 from fitgap.learning.certificate import relative_gap
 from fitgap.learning.descent import DescentStack
 from fitgap.learning.exact import ExactStack
@@ -14,12 +18,14 @@ from fitgap.learning.measures import per_image
 from fitgap.params import Split
 from fitgap.recipe import Recipe
 from fitgap.training.inputs import Inputs
+from fitgap.training.job import Job
 from support import fashion
 
 RECIPES = [
     {"model": "convnet", "batch_norm": True, "dropout": 0.2, "augment": True, "label_noise": 0.1},
     {"model": "mlp", "optimizer": "adamw", "class_weight": "balanced", "label_smoothing": 0.1},
     {"loss": "hinge", "penalty": "l1"},
+    {"optimizer": "sgd"},
     {"optimizer": "exact"},
     {"optimizer": "exact", "train_size": 30, "loss": "squared_hinge"},
     {"optimizer": "exact", "penalty": "elastic_net", "loss": "logistic"},
@@ -39,7 +45,9 @@ class OneDevice(TorchDispatchMode):
 def stack_inputs(keys):
     recipes = [Recipe(weight_decay=decay, epochs=2, **keys) for decay in (0.01, 0.1)]
     dataset = fashion(train=keys.get("train_size", 120), test=20)
-    return recipes, Inputs(dataset, 0, "cpu").examples(recipes[0], plain_split(dataset, Split()))
+    inputs = Inputs(dataset, np.arange(len(dataset)), 0, "cpu", Kept(Path("kept")))
+    job = Job(recipes, inputs.sides(recipes[0], plain_split(dataset, Split())), 3, seed=0)
+    return recipes, job.examples(inputs.table(recipes[0]), "cpu")
 
 
 def test_the_check_catches_a_stray_tensor():
@@ -58,21 +66,21 @@ def test_training_and_measuring_stay_on_the_device(keys):
         stack.on_train_epoch_start()
         stack.training_step(0)
         made = [value for one in stack.measure(stack.members) for value in one.values()]
-        (scores,) = stack.score(stack.members[:1], sides["test"].inputs)
+        (scores,) = stack.score(stack.members[:1], sides["test"])
         made += per_image(recipes[0].loss, scores, sides["test"].labels, True).values()
         if exact:
             made.append(relative_gap(stack.solver.problem, stack.solver.point))
         else:
-            made += [parameter.grad for parameter in stack.parameters()]
+            stack.steps.publish()
+            made += stack.parameters()
     assert {tensor.device.type for tensor in made} == {"meta"}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("keys", RECIPES)
 def test_cuda_agrees_with_the_cpu(keys):
+    plain = keys | {"dropout": 0, "precision": "float32", "optimizer": Recipe(**keys).optimizer}
     # Dropout's masks differ between devices.
-    on_cpu, on_gpu = (
-        fit(*stack_inputs(keys | {"dropout": 0}), 3, device=at) for at in ("cpu", "cuda")
-    )
+    on_cpu, on_gpu = (fit(*stack_inputs(plain), 3, device=at) for at in ("cpu", "cuda"))
     for one, other in zip(on_cpu, on_gpu, strict=True):
         assert other.measures["objective"] == pytest.approx(one.measures["objective"], rel=0.01)

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.svm import SVC, LinearSVC
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fitgap.data.sources.images import resize_all
+from fitgap.data.images import resize_all
 from support import TOPS, fashion, generated, take, training_set, trials
 
 DECAYS = [1e-5, 1e-3, 0.1, 10]

@@ -9,7 +9,7 @@ import pytest
 from fitgap import fingerprints
 from fitgap.errors import UserError
 from fitgap.recipe import Recipe
-from fitgap.training.features import check_encoder, compute_features
+from fitgap.training.features import check_encoder, extractor
 from support import fashion, generated, train, trials
 
 NETWORK = """
@@ -100,7 +100,7 @@ def test_a_fault_in_the_users_code_is_explained(key, code, message):
 def test_hog_sees_which_way_stripes_run_whatever_their_contrast():
     stripes = np.tile(np.array([0, 0, 200, 200], np.uint8), (16, 4))[..., None]
     images = np.stack([stripes, stripes // 4, stripes.transpose(1, 0, 2)])
-    upright, faint, lying = compute_features(Recipe(features="hog"), images, "cpu")
+    upright, faint, lying = extractor(Recipe(features="hog"), "cpu")(images)
     assert faint == pytest.approx(upright, abs=1e-4)
     assert [one.reshape(-1, 9).sum(0).argmax() for one in (upright, lying)] == [0, 4]
 
@@ -122,5 +122,5 @@ def test_an_encoder_gives_what_timms_own_preprocessing_gives():
     prepare = timm.data.create_transform(**config | {"crop_pct": 1, "interpolation": "bilinear"})
     batch = torch.stack([prepare(Image.fromarray(one[..., 0]).convert("RGB")) for one in images])
     expected = network(batch).detach().numpy()
-    features = compute_features(Recipe(features="resnet18.a1_in1k"), images, "cpu")
+    features = extractor(Recipe(features="resnet18.a1_in1k"), "cpu")(images)
     assert np.linalg.norm(features - expected) < 0.1 * np.linalg.norm(expected)

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fitgap.closing import print_results
+from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
+from fitgap.markdown import markdown_text
 from fitgap.reporting import figures, notes, tables, verdict
 from fitgap.reporting.figures import style
-from fitgap.reporting.pages import markdown_text
 from fitgap.reporting.report import write_report
 from fitgap.results import StudyResults
 from support import browser_page, fashion, generated, train
@@ -26,7 +27,9 @@ MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 def report(*views):
     folder = Path("reports").resolve()
-    write_report(folder, [view.stored for view in views], views[0].dataset, views[0].sides)
+    write_report(
+        folder, [view.stored for view in views], Copies.found_in(views[0].dataset), views[0].sides
+    )
     return folder
 
 

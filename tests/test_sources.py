@@ -8,19 +8,9 @@ from PIL import Image
 
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, Dataset
-from fitgap.data.sources import images
 from fitgap.errors import UserError
 from fitgap.params import Data, Split
-from support import fashion, generated, write_folder
-
-
-def read(source, **keys):
-    return sources.read(Data(source=str(source), **keys))
-
-
-def named_labels(dataset):
-    names = (dataset.classes[label] for label in dataset.labels)
-    return sorted(zip(dataset.identities.tolist(), names, dataset.given.tolist(), strict=True))
+from support import fashion, generated, named_labels, read, write_folder
 
 
 @pytest.fixture
@@ -70,7 +60,7 @@ def test_sides_under_other_names_never_become_the_classes(folder):
     (folder / "train").rename(folder / "Training")
     assert named_labels(read(folder)) == before
     (folder / "Training").rename(folder / "seg_train")
-    with pytest.raises(UserError, match="seg_train, test in photos could be a class or a side"):
+    with pytest.raises(UserError, match="seg_train, test could be a class or a side"):
         read(folder)
 
 
@@ -88,25 +78,6 @@ def test_mixed_images_become_one_size_in_colour(folder):
     dataset = read(folder)
     assert dataset.inputs.shape == (43, 64, 64, 3)
     assert (dataset.inputs[dataset.names.index("train/shirt/red.PNG")] == [255, 0, 0]).all()
-
-
-def test_how_a_picture_is_stored_does_not_change_its_pixels():
-    pixels = fashion(size=28).inputs[0]
-    grey, turned = Image.fromarray(pixels[..., 0]), Image.Exif()
-    turned[274] = 6
-    grey.convert("RGB").save("colour.png")
-    grey.convert("RGBA").save("alpha.png")
-    grey.rotate(90).save("turned.png", exif=turned)
-    Image.fromarray(pixels[..., 0].astype(np.uint16) * 257).save("deep.png")
-    for name in ("colour", "alpha", "turned", "deep"):
-        assert np.array_equal(images.decode(Path(f"{name}.png")), pixels), name
-
-
-def test_every_unreadable_file_is_named_at_once(folder):
-    (folder / "train/shirt/a.jpg").write_text("not an image")
-    (folder / "test/shirt/b.png").write_bytes(next(folder.glob("train/*/*.png")).read_bytes()[:99])
-    with pytest.raises(UserError, match=r"test/shirt/b.png\n  train/shirt/a.jpg"):
-        read(folder)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_resampling_parts_no_group_and_no_copies(resample, kind):
         assert sum(len(set(rows[side])) for side in one.by_name().values()) == 40
 
 
-def test_leaks_and_lacking_classes_are_named():
+def test_lacking_classes_are_named():
     dataset = fashion()
     is_shirt = dataset.labels == 2
     leaky = take(
@@ -87,11 +87,11 @@ def test_leaks_and_lacking_classes_are_named():
         np.r_[0:400, np.flatnonzero(dataset.labels == 0)[:2], dataset.labels.tolist().index(1)],
     )
     leaky.given[-3:] = TEST
-    summary = splitting.summarise(leaky, splitting.plain_split(leaky, Split()))
-    lacking, leak = splitting.warnings(summary)
+    (lacking,) = splitting.warnings(
+        splitting.summarise(leaky, splitting.plain_split(leaky, Split()))
+    )
     assert "test set has no image of shirt" in lacking
     assert "folds" in lacking
-    assert "3 exact copies" in leak
 
     untrained = take(dataset, np.flatnonzero(~is_shirt | (dataset.given == TEST)))
     with pytest.raises(UserError, match="No training image is left for shirt"):

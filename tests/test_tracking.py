@@ -1,7 +1,7 @@
 """Live curves and their repair, on a real MLflow store."""
 
 import http.server
-import time
+import socket
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,12 @@ from fitgap.params import Split
 from fitgap.params_file import parse_study
 from fitgap.tracking import live
 from fitgap.tracking.store import Store, explained_failures
+from fitgap.tracking.stream import Stream
 from fitgap.tracking.sync import Sync
+from servers import wait_until
 from support import fashion, run_study, serving
+
+pytestmark = pytest.mark.slow
 
 STUDY = parse_study("study", {"epochs": 3, "sweep": {"weight_decay": [0.01, 1e30]}})
 
@@ -34,40 +38,59 @@ def test_curves_appear_during_training_and_an_interrupted_run_is_made_whole(monk
     folder = Path("50% sûr? #1")
     folder.mkdir()
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(live, "SECONDS_BETWEEN_WRITES", 0.05)
     view, store = run_study(fashion(), STUDY, Split()), Store("fitgap")
     assert Path("mlflow.db").is_file()
     result = view.delivered
     with live.LiveTracker("fitgap", STUDY, "data") as tracker:
         tracker.epoch(result.trial, result.history[0])
-        for _ in range(600):
-            if (runs := store.runs()) and steps(store, runs[0]):
-                break
-            time.sleep(0.05)
-        assert (runs[0].info.status, steps(store, runs[0])) == ("RUNNING", [1])
+        (run,) = wait_until(lambda: [run for run in store.runs() if steps(store, run)])
+        assert (run.info.status, steps(store, run)) == ("RUNNING", [1])
     assert store.runs()[0].info.status == "KILLED"
 
     whole, lost = sorted(sync(store, view), key=lambda run: run.data.metrics["weight_decay"])
     assert (whole.info.status, steps(store, whole)) == ("FINISHED", [1, 2, 3])
     assert (lost.info.status, lost.data.tags["fitgap.status"]) == ("FAILED", "diverged")
 
-    with live.LiveTracker("fitgap", STUDY, "data") as tracker:
-        tracker.epoch(result.trial, result.history[0])
-        tracker.finished(result)
+    Stream("fitgap", STUDY, "data").write([(result.trial, result)])
     assert len(store.runs()) == 3
 
+    store.client.delete_run(whole.info.run_id)
+    assert len(sync(store, view)) == 2
     store.client.delete_experiment(store.experiment_id)
     assert len(sync(Store("fitgap"), view)) == 2
 
 
-def test_a_server_that_is_down_fails_tracking_but_not_training(monkeypatch, capsys):
+@pytest.mark.parametrize(("drift", "runs"), [(0, 1), (1e-9, 0)])
+def test_a_retried_trial_keeps_its_live_run_only_if_it_repeats_itself(drift, runs):
+    result = run_study(fashion(), STUDY, Split()).delivered
+    first, second, _ = result.history
+    stream = Stream("fitgap", STUDY, "data")
+    stream.write([(result.trial, first | {"gap": first["gap"] + drift}), (result.trial, second)])
+    stream.write([(result.trial, first), (result.trial, result)])
+    assert [steps(stream.store, run) for run in stream.store.runs()] == [[1, 2, 3]] * runs
+
+
+def test_a_server_that_is_down_fails_tracking_with_no_password_in_sight(monkeypatch, capfd):
     with serving(http.server.BaseHTTPRequestHandler) as closed:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", closed.replace("//", "//me:secret@"))
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr(live, "SECONDS_TO_DRAIN_TO_A_SERVER", 120)
     with live.LiveTracker("fitgap", STUDY, "data"):
         pass
-    said = capsys.readouterr().err
+    said = capfd.readouterr().err
     assert "Training goes on" in said
     with pytest.raises(UserError, match="safe on disk") as failure, explained_failures():
         Store("fitgap")
     assert "secret" not in said + str(failure.value)
+
+
+def test_a_server_that_never_answers_does_not_hold_training(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "100000")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with live.LiveTracker("fitgap", STUDY, "data") as tracker, silent.accept()[0]:
+            result = run_study(fashion(), STUDY, Split(), watcher=tracker).delivered
+            # Far more than a pipe holds.
+            for _ in range(2000):
+                tracker.epoch(result.trial, result.history[0])
+    assert result.status == "finished"

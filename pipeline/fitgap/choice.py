@@ -113,3 +113,14 @@ def delivered_problem(problems: Iterable[Problem]) -> Problem:
         return train_size or math.inf, -label_noise, dimensions or math.inf
 
     return max(problems, key=richness)
+
+
+def delivered(results: Sequence[Result], protocol: Protocol, judge: Judge) -> Result | None:
+    """The winner's refit, or else its first seed on the plain split: never the luckiest."""
+    evidence = (one for one in results if one.trial.role == selection_role(protocol))
+    problems = by_problem(evidence, judge)
+    settings = problems[delivered_problem(problems)]
+    best = winner(settings, protocol.select, diverged_settings(results))
+    sound = [one for one in results if best and one.trial.setting == best.id and not one.diverged]
+    in_order = (one for role in ("refit", "holdout") for one in sound if one.trial.role == role)
+    return next(in_order, None)

@@ -1,12 +1,15 @@
 """The fitgap command. Each subcommand imports what it needs only when it runs."""
 
+import errno
 import importlib
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from fitgap import project
 from fitgap.errors import UserError, suggestion
 
 app = typer.Typer(
@@ -17,10 +20,22 @@ app = typer.Typer(
 )
 
 
+FULL_DISK = (
+    "The disk is full. Free some space and run the command again: finished trials are kept. "
+    "fitgap prune and dvc gc remove old results."
+)
+
 Stage = Literal["source", "download", "split", "train", "report", "track"]
 StudyOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="A study in params.yaml; the first by default.")
 ]
+Margin = Annotated[
+    float, typer.Option(min=0, help="How many paired standard errors better the model must be.")
+]
+NewClasses = Annotated[
+    bool, typer.Option("--new-classes", help="If the classes changed, judge it as a first model.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 
 
 def _study_named(name: str | None, studies: list[str]) -> str:
@@ -35,7 +50,8 @@ def init(
     data: Annotated[
         str | None,
         typer.Option(
-            metavar="SOURCE", help="mnist, fashion-mnist, cifar10, or a folder of images."
+            metavar="SOURCE",
+            help="mnist, fashion-mnist, cifar10, or your own folder, archive, CSV or .npz file.",
         ),
     ] = None,
     example: Annotated[
@@ -67,6 +83,90 @@ def ui(
 
 
 @app.command()
+def predict(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
+    study: StudyOption = None,
+) -> None:
+    """Print each image's class and its probability as CSV."""
+    from fitgap.params_file import load_params
+
+    name = _study_named(study, list(load_params().studies))
+
+    from fitgap.serving.predict import predict
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name comes out as the bytes that it has on disk.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    predict(project.MODELS / name, paths, sys.stdout)
+
+
+@app.command()
+def gate(
+    study: StudyOption = None,
+    margin: Margin = 1,
+    new_classes: NewClasses = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Make the new model the champion if it deserves it. A regression exits with status 3."""
+    from fitgap.params_file import load_params
+
+    params = load_params()
+    name = _study_named(study, list(params.studies))
+
+    from fitgap.gate.gate import gate
+
+    verdict = gate(params, name, margin, new_classes, dry_run)
+    print(verdict.markdown(), end="")
+    raise typer.Exit(verdict.exit_status)
+
+
+@app.command()
+def rollback(
+    study: StudyOption = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="The previous champion by default.")
+    ] = None,
+) -> None:
+    """Make an earlier version the champion, and bar the present one."""
+    from fitgap.params_file import load_params
+
+    params = load_params()
+    name = _study_named(study, list(params.studies))
+
+    from fitgap.tracking.registry import Registry
+    from fitgap.tracking.store import explained_failures, turn
+
+    with explained_failures(), turn("gate"):
+        print(Registry(params.run.experiment, name).roll_back(to))
+
+
+@app.command()
+def retrain(
+    study: StudyOption = None,
+    margin: Margin = 1,
+    new_classes: NewClasses = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
+) -> None:
+    """Pull, reproduce, gate and push: all that a CI job has to call."""
+    from fitgap.params_file import load_params
+    from fitgap.retrain import retrain
+
+    options = ["--study", _study_named(study, list(load_params().studies)), f"--margin={margin}"]
+    options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
+    raise typer.Exit(retrain(options, dry_run))
+
+
+@app.command()
+def prune(dry_run: DryRun = False) -> None:
+    """Free the space of checkpoints, cached features and trials that no study uses now."""
+    from fitgap.kept import prune
+    from fitgap.params_file import load_params
+
+    load_params()
+    print(prune(dry_run))
+
+
+@app.command()
 def stage(name: Stage, study: StudyOption = None) -> None:
     """Run one stage of the pipeline. `dvc repro` calls this for you."""
     from fitgap.params_file import load_params
@@ -80,5 +180,6 @@ def main() -> None:
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:
-        print(f"fitgap: {error}", file=sys.stderr)
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        print(f"fitgap: {FULL_DISK if full else error}", file=sys.stderr)
         sys.exit(2)

@@ -2,10 +2,23 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(Exception):
     """Its message names the cause and the cure; the command prints it and exits with status 2."""
+
+
+class Damaged(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is damaged. Delete .dvc/cache, then run dvc pull if there is a remote, and "
+            "dvc repro -f. Sound trials are kept, and not trained again."
+        )
+
+
+class TooNew(UserError):
+    """A newer fitgap stored it."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

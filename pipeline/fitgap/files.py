@@ -1,10 +1,16 @@
-"""JSON and digests that come out the same on every machine."""
+"""JSON, arrays and digests that come out the same on every machine."""
 
 import hashlib
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fitgap.errors import Damaged
 
 
 def _without_nan(value: Any) -> Any:
@@ -17,7 +23,7 @@ def _without_nan(value: Any) -> Any:
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", newline="\n")
+    path.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -26,7 +32,22 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise Damaged(path) from None
+
+
+def write_checked_json(path: Path, content: dict[str, Any]) -> None:
+    content = _without_nan(content)
+    write_json(path, content | {"checksum": digest(content)})
+
+
+def checked(path: Path, stored: Any) -> dict[str, Any]:
+    """What `write_checked_json` was given, from what was read at its path."""
+    if not isinstance(stored, dict) or stored.pop("checksum", None) != digest(stored):
+        raise Damaged(path)
+    return stored
 
 
 def file_digest(path: Path) -> str:
@@ -37,3 +58,49 @@ def file_digest(path: Path) -> str:
 def digest(*values: Any) -> str:
     """Sixteen hex digits that stand for these JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> dict[str, str]:
+    """Returns each array's checksum."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        with (folder / f"{name}.npy").open("wb") as file:
+            # Not numpy.save, whose error on a full disk does not say so.
+            packed = np.ascontiguousarray(array)
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(packed))
+            file.write(packed.reshape(-1).view(np.uint8).data)
+    checksums = {name: file_digest(folder / f"{name}.npy") for name in arrays}
+    write_json(folder / "checksums.json", checksums)
+    return checksums
+
+
+def load_arrays(folder: Path) -> dict[str, Any]:
+    """Memory-mapped. They are checked, since DVC trusts what lies in its cache."""
+    arrays = {}
+    for name, checksum in read_json(folder / "checksums.json").items():
+        path = folder / f"{name}.npy"
+        if file_digest(path) != checksum:
+            raise Damaged(path)
+        arrays[name] = np.load(path, "r")
+    return arrays
+
+
+def write_sealed(path: Path, content: bytes) -> None:
+    """With its checksum, and in one move, so that a kill leaves the old file or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        unfinished.write_bytes(hashlib.sha256(content).digest() + content)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    try:
+        sealed = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    checksum, content = sealed[:32], sealed[32:]
+    return content if hashlib.sha256(content).digest() == checksum else None

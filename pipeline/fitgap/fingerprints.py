@@ -19,14 +19,15 @@ LEARNING_CODE = (
     "learning/*.py",
     "training/inputs.py",
     "training/features.py",
+    "training/job.py",
     "data/splitting.py",
     "data/identity.py",
 )
 _DATASET_CODE = ("files.py", "data/dataset.py", "data/identity.py")
 _RESULTS_CODE = ("results.py", "choice.py", "analysis/selection.py", "analysis/mistakes.py")
 STAGE_CODE = {
-    "download": ("stages/download.py", *_DATASET_CODE, "data/sources/*.py"),
-    "split": ("stages/split.py", *_DATASET_CODE, "data/splitting.py"),
+    "download": ("stages/download.py", *_DATASET_CODE, "data/images.py", "data/sources/*.py"),
+    "split": ("stages/split.py", *_DATASET_CODE, "data/splitting.py", "data/leaks.py"),
     "train": (
         "stages/train.py",
         "params.py",
@@ -39,7 +40,10 @@ STAGE_CODE = {
         "stages/report.py",
         "labels.py",
         "analysis/*.py",
+        "markdown.py",
+        "spreadsheet.py",
         "data/splitting.py",
+        "data/leaks.py",
         "reporting/**/*.py",
         "reporting/templates/*",
         *_RESULTS_CODE,

@@ -1,5 +1,6 @@
 """params.yaml as typed objects. `params_file` reads them; docs/params.md describes each key."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,8 @@ class Data(Section):
     source: Annotated[str, Field(min_length=1)]
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     image_size: Annotated[Whole, Field(ge=1, le=1024)] | None = None
+    group: Annotated[str, Field(min_length=1)] | None = None
+    skip_unreadable: bool = False
     samples: Annotated[Whole, Field(ge=20, le=1_000_000)] = 2000
     task: Literal["classes", "denoised"] = "classes"
     noise: Annotated[Number, Field(gt=0, le=1)] = 0.1
@@ -28,6 +31,15 @@ class Data(Section):
             raise ValueError("names a class twice")
         return names
 
+    @field_validator("group")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
 
 class Split(Section):
     seed: Seed = 0
@@ -39,6 +51,15 @@ class Run(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: Count | None = None
     experiment: Annotated[str, Field(min_length=1)] = "fitgap"
+    checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30
+    ray_address: Annotated[str, Field(min_length=1)] | None = None
+
+    @field_validator("ray_address")
+    @classmethod
+    def _a_running_cluster(cls, address: str | None) -> str | None:
+        if address == "local":
+            raise ValueError("names a running cluster. Leave it out to train on this machine")
+        return address
 
     @field_validator("workers", mode="before")
     @classmethod

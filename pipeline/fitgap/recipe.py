@@ -63,7 +63,7 @@ class Recipe(Section):
         "cross_entropy"
     )
     label_smoothing: Share = 0.0
-    soft_labels: bool = False
+    soft_labels: bool | None = None
     class_weight: Literal["balanced"] | None = None
 
     weight_decay: Annotated[Number, Field(ge=0)] = 1e-3
@@ -79,7 +79,7 @@ class Recipe(Section):
     evaluate_every: Count = 1
     early_stopping: Count | None = None
     augment: tuple[Literal["flip", "shift"], ...] = ()
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     tolerance: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
     max_iterations: Count | None = None
 
@@ -195,6 +195,17 @@ class Recipe(Section):
     @property
     def gives_probabilities(self) -> bool:
         return self.loss in ("cross_entropy", "logistic")
+
+    @property
+    def answer_measure(self) -> str:
+        """What a prediction's number is called."""
+        return "probability" if self.gives_probabilities else "score"
+
+    @property
+    def can_fit_soft_labels(self) -> bool:
+        return (
+            self.soft_labels is not False and self.loss == "cross_entropy" and not self.label_noise
+        )
 
     @property
     def iteration_budget(self) -> int:

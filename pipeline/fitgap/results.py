@@ -1,7 +1,9 @@
 """A study's trials as files under models/STUDY/. docs/outputs.md describes the format."""
 
 import csv
+import dataclasses
 import math
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +13,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
-from fitgap.errors import UserError
-from fitgap.files import digest, file_digest, read_json, write_json
+from fitgap.errors import Damaged, TooNew, UserError
+from fitgap.files import checked, digest, file_digest, read_json, write_checked_json
 from fitgap.params import Protocol
 from fitgap.recipe import PROBLEM_KEYS, Recipe
 
 FORMAT_VERSION = 1
+# The folder that holds the user's own modules, as they were at training.
+CODE = "code"
 
 # `inner` and `outer` are the trials of nested cross-validation.
 Role = Literal["holdout", "fold", "refit", "inner", "outer"]
@@ -41,17 +45,28 @@ class Trial(BaseModel):
         return tuple(getattr(self.recipe, key) for key in PROBLEM_KEYS)
 
 
+def _write_versioned(path: Path, content: dict[str, Any]) -> None:
+    write_checked_json(path, {"format_version": FORMAT_VERSION, **content})
+
+
 def _read_versioned(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path} is missing. Run dvc repro, or dvc pull.")
     stored = read_json(path)
-    version = stored.pop("format_version")
-    if version > FORMAT_VERSION:
-        raise UserError(
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TooNew(
             f"{path} has format version {version}, from a newer fitgap; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade fitgap."
         )
-    return stored
+    return {key: at for key, at in checked(path, stored).items() if key != "format_version"}
+
+
+def _check_files(folder: Path, checksums: dict[str, str]) -> None:
+    """DVC trusts what lies in its cache, and a wrong number is worse than none."""
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or file_digest(folder / name) != checksum:
+            raise Damaged(folder / name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,19 +107,20 @@ class Result:
             writer.writerows(history)
         names = ("weights.safetensors", "predictions.safetensors", "history.csv")
         stored = {
-            "format_version": FORMAT_VERSION,
             "trial": trial.model_dump(mode="json"),
             "status": status,
             "parameters": parameters,
             "measures": measures,
-            "digest": digest([file_digest(folder / name) for name in names]),
+            "files": {name: file_digest(folder / name) for name in names},
         }
-        write_json(folder / "trial.json", stored)
+        _write_versioned(folder / "trial.json", stored)
         return cls.load(folder)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         stored = _read_versioned(folder / "trial.json")
+        _check_files(folder, stored["files"])
+        stored["digest"] = digest(stored["status"], stored.pop("files"))
         stored["trial"] = Trial.model_validate(stored["trial"])
         stored["measures"] = {key: at for key, at in stored["measures"].items() if at is not None}
         return cls(folder, **stored)
@@ -143,24 +159,62 @@ class StudyResults:
     swept: tuple[str, ...]
     classes: list[str]
     data_digest: str
+    # One input as the data set holds it: (height, width, channels), or (d,) for points.
+    input_shape: tuple[int, ...]
     results: list[Result]
+    # None if every setting diverged.
+    delivered: Result | None
+    # The user's own modules, by their paths in the project.
+    code: dict[str, bytes]
 
     def save(self, folder: Path) -> None:
+        """The trials are in the folder already."""
+        for name, content in self.code.items():
+            (folder / CODE / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / CODE / name).write_bytes(content)
         stored = {
-            "format_version": FORMAT_VERSION,
             "name": self.name,
             "protocol": self.protocol.model_dump(mode="json"),
             "swept": self.swept,
             "classes": self.classes,
             "data_digest": self.data_digest,
+            "input_shape": self.input_shape,
             "trials": [result.trial.id for result in self.results],
+            "delivered": self.delivered and self.delivered.trial.id,
+            "code": {name: file_digest(folder / CODE / name) for name in self.code},
         }
-        write_json(folder / "study.json", stored)
+        _write_versioned(folder / "study.json", stored)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         stored = _read_versioned(folder / "study.json")
-        stored["protocol"] = Protocol.model_validate(stored["protocol"])
-        stored["swept"] = tuple(stored["swept"])
-        results = [Result.load(folder / trial) for trial in stored.pop("trials")]
-        return cls(**stored, results=results)
+        _check_files(folder / CODE, stored["code"])
+        results = {trial: Result.load(folder / trial) for trial in stored["trials"]}
+        return cls(
+            name=stored["name"],
+            protocol=Protocol.model_validate(stored["protocol"]),
+            swept=tuple(stored["swept"]),
+            classes=stored["classes"],
+            data_digest=stored["data_digest"],
+            input_shape=tuple(stored["input_shape"]),
+            results=list(results.values()),
+            delivered=results.get(stored["delivered"]),
+            code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
+        )
+
+    def model(self) -> Result:
+        if self.delivered is None:
+            raise UserError(
+                f"The study {self.name} has no model: its training diverged. Lower its "
+                "learning_rate or weight_decay, and run dvc repro."
+            )
+        return self.delivered
+
+    def class_columns(self) -> list[str]:
+        return [f"{self.model().recipe.answer_measure}_{name}" for name in self.classes]
+
+    def export_model(self, folder: Path) -> None:
+        """A copy of the study with its delivered trial alone."""
+        model = self.model()
+        shutil.copytree(model.folder, folder / model.trial.id, copy_function=shutil.copyfile)
+        dataclasses.replace(self, results=[model]).save(folder)

@@ -1,17 +1,19 @@
 """Makes a new project from the files in templates/ and examples/."""
 
+import importlib.metadata
 import json
 import re
 import shlex
 import subprocess
 from pathlib import Path
 
-from fitgap.data.sources import NAMED_SOURCES, source_folder
+from fitgap.data.sources import NAMED_SOURCES, source_path
 from fitgap.errors import UserError, listing, suggestion
 from fitgap.files import write_text
+from fitgap.fingerprints import PACKAGE
 
-TEMPLATES = Path(__file__).parent / "templates"
-EXAMPLES = Path(__file__).parent / "examples"
+TEMPLATES = PACKAGE / "templates"
+EXAMPLES = PACKAGE / "examples"
 # Templates have plain names, since tools skip or obey files whose names begin with a dot.
 PROJECT_FILES = {
     "dvc.yaml": "dvc.yaml",
@@ -20,6 +22,7 @@ PROJECT_FILES = {
     ".dvcignore": "dvcignore",
     ".gitattributes": "gitattributes",
     ".gitignore": "gitignore",
+    ".github/workflows/retrain.yml": "retrain.yml",
 }
 # The default studies need images, so a generated source brings its own.
 EXAMPLE_FOR_SOURCE = {"xor": "xor", "circle": "circle", "bands": "bands", "gaussians": "dimensions"}
@@ -45,14 +48,26 @@ def params_text(example: str | None, source: str | None) -> str:
 def _source_as_seen_from(folder: Path, source: str) -> str:
     if source in NAMED_SOURCES:
         return source
-    images, home = source_folder(source, Path.cwd()), folder.resolve()
+    images, home = source_path(source, Path.cwd()), folder.resolve()
     if home.is_relative_to(images):
         raise UserError(f"{folder} lies within {source}. Make the project outside the images.")
     if not images.is_relative_to(home):
         return images.as_posix()
     inside = f"./{images.relative_to(home).as_posix()}"
-    source_folder(inside, home)
+    source_path(inside, home)
     return inside
+
+
+def requirements_text() -> str:
+    """Names fitgap by where it was installed from, since no index has it."""
+    found = next(iter(importlib.metadata.distributions(name="fitgap")), None)
+    origin = json.loads((found and found.read_text("direct_url.json")) or "{}")
+    address = origin.get("url", PACKAGE.parents[1].as_uri())
+    if vcs := origin.get("vcs_info"):
+        address = f"{vcs['vcs']}+{address}@{vcs['commit_id']}"
+    advice = "# CI cannot reach this path. Put git+https://HOST/fitgap.git@COMMIT in its place.\n"
+    local = address.startswith(("file:", "git+file:"))
+    return f"# What the retraining workflow installs.\n{advice * local}fitgap[s3] @ {address}\n"
 
 
 def _git(folder: Path, *arguments: str) -> bool:
@@ -65,6 +80,8 @@ def create_project(folder: Path, data: str | None = None, example: str | None = 
         name: (TEMPLATES / stored).read_text("utf-8") for name, stored in PROJECT_FILES.items()
     }
     files["params.yaml"] = params_text(example, data and _source_as_seen_from(folder, data))
+    if not (folder / "requirements.txt").exists():
+        files["requirements.txt"] = requirements_text()
     # DVC would empty these two on the first run.
     taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
     if taken:

@@ -3,9 +3,15 @@
 import ast
 import importlib
 import importlib.machinery
+import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fitgap import project
@@ -62,9 +68,56 @@ def source_files(reference: str) -> list[Path]:
     return files
 
 
+def project_files(reference: str) -> dict[str, bytes]:
+    """`source_files` by their paths in the project. Empty for a module that is installed."""
+    folders = _project_folders()
+    if not _module_files(reference.partition(":")[0], folders):
+        return {}
+    return {
+        path.relative_to(next(filter(path.is_relative_to, folders))).as_posix(): path.read_bytes()
+        for path in source_files(reference)
+    }
+
+
+class StoredCode:
+    """The user's modules as they were at training, kept apart from any others of the same names."""
+
+    in_force = False
+    _turn = threading.RLock()
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._folder = tempfile.mkdtemp(prefix="fitgap-code-")
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._names = {name.partition("/")[0].removesuffix(".py") for name in files}
+        self._modules: dict[str, ModuleType] = {}
+        for name, content in files.items():
+            Path(self._folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._folder, name).write_bytes(content)
+
+    def _withdraw(self) -> dict[str, ModuleType]:
+        names = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
+        return {name: sys.modules.pop(name) for name in names}
+
+    @contextmanager
+    def imported(self) -> Iterator[None]:
+        with self._turn:
+            others = self._withdraw()
+            sys.modules.update(self._modules)
+            sys.path.insert(0, self._folder)
+            StoredCode.in_force = True
+            try:
+                yield
+            finally:
+                StoredCode.in_force = False
+                sys.path.remove(self._folder)
+                self._modules = self._withdraw()
+                sys.modules.update(others)
+
+
 def load_function(reference: str) -> Callable[..., Any]:
     module_name, _, name = reference.partition(":")
-    sys.path[:0] = [folder for folder in _project_folders() if folder not in sys.path]
+    if not StoredCode.in_force:
+        sys.path[:0] = [folder for folder in _project_folders() if folder not in sys.path]
     try:
         module = importlib.import_module(module_name)
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fitgap.errors import UserError, suggestion
-from fitgap.files import digest, file_digest, read_json, write_json
+from fitgap.files import checked, digest, load_arrays, read_json, save_arrays, write_checked_json
 
 SIDES = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
@@ -33,6 +33,9 @@ class Dataset:
     soft_labels: np.ndarray | None = None
     # The least possible error with the first 1, 2, ... coordinates, where it is known.
     bayes_errors: list[float] = field(default_factory=list)
+    # How many files of the source are no images, and the names of those that were unreadable.
+    ignored: int = 0
+    skipped: list[str] = field(default_factory=list)
     digest: str = ""
 
     def __len__(self) -> int:
@@ -69,26 +72,23 @@ class Dataset:
         return dataclasses.replace(self, classes=list(wanted), names=names, **kept)
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        digests = {}
-        for name, array in self._arrays().items():
-            np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
-            digests[name] = file_digest(folder / f"{name}.npy")
         about = {
             "title": self.title,
             "classes": self.classes,
-            "digest": digest(self.classes, digests),
-            "arrays": list(digests),
+            "digest": digest(self.classes, save_arrays(folder, self._arrays())),
             "bayes_errors": self.bayes_errors,
+            "ignored": self.ignored,
+            "skipped": self.skipped,
             "names": self.names,
         }
-        write_json(folder / "dataset.json", about)
+        write_checked_json(folder / "dataset.json", about)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        about = read_json(folder / "dataset.json")
-        names = about.pop("arrays")
-        return cls(**about, **{name: np.load(folder / f"{name}.npy", "r") for name in names})
+        path = folder / "dataset.json"
+        if not path.is_file():
+            raise UserError(f"{path} is missing. Run dvc repro, or dvc pull.")
+        return cls(**checked(path, read_json(path)), **load_arrays(folder))
 
 
 def check_classes(wanted: Sequence[str], present: Sequence[str]) -> None:

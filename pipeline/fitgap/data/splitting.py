@@ -9,6 +9,7 @@ import numpy as np
 from fitgap.data.dataset import SIDES, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.identity import draws
 from fitgap.errors import UserError, listing
+from fitgap.files import load_arrays, save_arrays
 from fitgap.params import Split
 
 NO_ROWS = np.empty(0, np.int64)
@@ -30,13 +31,11 @@ class Sides:
         return np.union1d(self.train, self.validation)
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        for side, rows in self.by_name().items():
-            np.save(folder / f"{side}.npy", rows)
+        save_arrays(folder, self.by_name())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(*(np.load(folder / f"{side}.npy") for side in SIDES))
+        return cls(**{side: np.array(rows) for side, rows in load_arrays(folder).items()})
 
 
 def plain_split(dataset: Dataset, split: Split) -> Sides:
@@ -58,10 +57,25 @@ def random_splits(dataset: Dataset, outer: Sides, count: int, split: Split) -> l
     return [Sides(pool[~out], pool[out], outer.test) for out in held]
 
 
+def _inseparable(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Split keys, with one key for all the groups that copies of an image tie together."""
+    keys = np.array(dataset.split_keys[rows])
+    while dataset.groups is not None:
+        before = keys
+        for ties in (dataset.identities[rows], dataset.groups[rows]):
+            slots = np.unique(ties, return_inverse=True)[1]
+            least = np.full(len(rows), np.iinfo(keys.dtype).max, keys.dtype)
+            np.minimum.at(least, slots, keys)
+            keys = least[slots]
+        if np.array_equal(keys, before):
+            break
+    return keys
+
+
 def folds(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
     """Stratified folds of the non-test images that keep groups and copies whole."""
     pool = outer.non_test
-    keys, group_of = np.unique(dataset.split_keys[pool], return_inverse=True)
+    keys, group_of = np.unique(_inseparable(dataset, pool), return_inverse=True)
     if len(keys) < count:
         raise UserError(f"folds: {count} is more than the {len(keys)} images or groups to share.")
     members = np.zeros((len(keys), len(dataset.classes)))
@@ -93,7 +107,7 @@ def noisy_labels(dataset: Dataset, rows: np.ndarray, share: float, seed: int) ->
 
 
 def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
-    """Each side's count of each class, the classes it lacks, and its copies of other sides."""
+    """Each side's count of each class, and the classes that it lacks."""
     counts = {
         side: np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
         for side, rows in sides.by_name().items()
@@ -108,31 +122,16 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
             f"No training image is left for {listing(lacking['train'])}. Add images, lower "
             "split.validation or split.test, try another split.seed, or set data.classes."
         )
-
-    def copies(rows: np.ndarray, others: np.ndarray) -> int:
-        return int(np.isin(dataset.identities[rows], dataset.identities[others]).sum())
-
     return {
         "counts": {side: count.tolist() for side, count in counts.items()},
         "lacking": {side: names for side, names in lacking.items() if names},
-        "leaks": {
-            "validation": copies(sides.validation, sides.train),
-            "test": copies(sides.test, sides.non_test),
-        },
     }
 
 
 def warnings(summary: dict[str, Any]) -> list[str]:
-    lacking = [
+    return [
         f"The {side} set has no image of {listing(names)}. Studies with folds: 5 "
         + ("and split.test: 0 test" if side == "test" else "validate")
         + " on every class."
         for side, names in summary["lacking"].items()
     ]
-    leaks = [
-        f"The source's {side} set holds {count:,} exact {'copy' if count == 1 else 'copies'} of "
-        f"images that are trained or tuned on, which can flatter the {side} error."
-        for side, count in summary["leaks"].items()
-        if count
-    ]
-    return lacking + leaks

@@ -5,11 +5,11 @@ duality, a lower bound on the objective. Those at the current point, mended a li
 bound that closes as the point nears the optimum.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.special import entr
 
 from fitgap.learning.convex import Problem
 
@@ -19,49 +19,63 @@ SMALLEST_SCALE = 1e-3
 
 def _entropy(probabilities: Tensor) -> Tensor:
     """Minus infinity where a probability is negative by more than rounding."""
-    return entr(probabilities.where(probabilities < -1e-7, probabilities.clamp_min(0))).sum(-1)
+    # Written out, since torch.special.entr takes one number at a time on a CPU.
+    above_zero = probabilities.clamp_min(1e-300)
+    entropy = -(above_zero * above_zero.log()).sum(1)
+    return entropy.masked_fill(probabilities.amin(1) < -1e-7, -torch.inf)
 
 
 # The negated convex conjugate of each smooth loss, at given slopes and targets.
 DUAL_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": lambda slopes, targets: _entropy(targets + slopes),
     "logistic": lambda slopes, y: _entropy(-y * slopes) + _entropy(1 + y * slopes),
-    "squared_hinge": lambda slopes, y: (-y * slopes - slopes.square() / 4).sum(-1),
-    "squared": lambda slopes, y: (-y * slopes - slopes.square() / 2).sum(-1),
+    "squared_hinge": lambda slopes, y: (-y * slopes - slopes.square() / 4).sum(1),
+    "squared": lambda slopes, y: (-y * slopes - slopes.square() / 2).sum(1),
 }
 
 
-def _balanced_signs(slopes: Tensor, shares: Tensor) -> Tensor:
+def _total(blocks: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, blocks)
+
+
+def _balance_signs(problem: Problem, slopes: list[Tensor]) -> None:
     """Shrinks the heavier sign of each output, which keeps every slope in its loss's range."""
-    up, down = slopes.clamp_min(0), slopes.clamp_max(0)
-    rise, fall = (shares * up).sum(0), -(shares * down).sum(0)
+    blocks = list(zip(slopes, problem.shares, strict=True))
+    rise = _total(own.clamp_min(0) @ shares for own, shares in blocks)[..., None]
+    fall = -_total(own.clamp_max(0) @ shares for own, shares in blocks)[..., None]
     level = torch.minimum(rise, fall)
-    return up * (level / rise).nan_to_num() + down * (level / fall).nan_to_num()
+    for own in slopes:
+        own *= torch.where(own > 0, level / rise, level / fall).nan_to_num()
 
 
-def _balanced_softmax(slopes: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+def _balance_softmax(problem: Problem, slopes: list[Tensor]) -> None:
     """Moves the probabilities as a Newton step on the biases would, to first order."""
-    probabilities = (slopes + targets).clamp_min(0)
-    probabilities = probabilities / probabilities.sum(-1, keepdim=True)
-    slopes, weighted = probabilities - targets, shares * probabilities
-    hessian = torch.diag_embed(weighted.sum(0))
-    hessian = hessian - torch.einsum("ntj,ntk->tjk", weighted, probabilities)
-    excess = (shares * slopes).sum(0)[..., None]
-    shift = (torch.linalg.pinv(hessian, rtol=1e-12, hermitian=True) @ excess)[..., 0]
-    return slopes - probabilities * (shift - (probabilities * shift).sum(-1, keepdim=True))
+    hessians, excesses = [], []
+    for block, (own, shares) in enumerate(zip(slopes, problem.shares, strict=True)):
+        targets = problem.targets(block)
+        probabilities = (own + targets).clamp_min_(0)
+        probabilities /= probabilities.sum(1, keepdim=True)
+        torch.sub(probabilities, targets, out=own)
+        weighted = shares * probabilities
+        hessians.append(torch.diag_embed(weighted.sum(2)) - weighted @ probabilities.mT)
+        excesses.append((own @ shares)[..., None])
+    shift = torch.linalg.pinv(_total(hessians), rtol=1e-12, hermitian=True) @ _total(excesses)
+    for block, own in enumerate(slopes):
+        probabilities = own + problem.targets(block)
+        own -= probabilities * (shift - shift.mT @ probabilities)
 
 
-def _dual_value(problem: Problem, slopes: Tensor) -> Tensor:
-    targets, shares = problem.targets.double(), problem.shares[..., None]
-    if problem.loss == "cross_entropy":
-        slopes = _balanced_softmax(slopes, targets, shares)
-    else:
-        slopes = _balanced_signs(slopes, shares)
+def _dual_value(problem: Problem, slopes: list[Tensor]) -> Tensor:
+    """Changes the slopes in place."""
+    (_balance_softmax if problem.loss == "cross_entropy" else _balance_signs)(problem, slopes)
     pull = problem.pull_back(slopes)[..., :-1].double().abs()
     l1, l2 = problem.l1[..., :1].double(), problem.l2[..., :1].double()
 
-    def dual_loss(at: Tensor) -> Tensor:
-        return (problem.shares * DUAL_LOSSES[problem.loss](at, targets)).sum(0)
+    def dual_loss(blocks: Iterable[Tensor]) -> Tensor:
+        return _total(
+            DUAL_LOSSES[problem.loss](own, problem.targets(block)) @ problem.shares[block]
+            for block, own in enumerate(blocks)
+        )
 
     # L2 charges for pull beyond L1's limit; without L2, the slopes shrink until none is beyond.
     charge = ((pull - l1).clamp_min(0).square() / (2 * l2)).sum((1, 2))
@@ -69,7 +83,7 @@ def _dual_value(problem: Problem, slopes: Tensor) -> Tensor:
     if not problem.sparse:
         return charged
     shrink = (l1 / pull.amax((1, 2), keepdim=True)).clamp_max(1)
-    return torch.maximum(charged, dual_loss(shrink[:, 0] * slopes))
+    return torch.maximum(charged, dual_loss(shrink * own for own in slopes))
 
 
 def _gap_without_decay(problem: Problem, point: Tensor, gradient: Tensor) -> Tensor:
@@ -86,11 +100,11 @@ def _gap_without_decay(problem: Problem, point: Tensor, gradient: Tensor) -> Ten
 
 def relative_gap(problem: Problem, point: Tensor) -> Tensor:
     """One bound a trial, from 0 to 1."""
-    loss, slopes = problem.loss_and_slopes(problem.scores(point).double())
-    value = loss + problem.penalty(point)
+    loss, slopes = problem.precise_loss_and_slopes(point)
+    value, undecayed = loss + problem.penalty(point), problem.undecayed
+    gradient = problem.pull_back(slopes) if problem.some_undecayed else torch.zeros_like(point)
     gap = value - _dual_value(problem, slopes)
-    undecayed = problem.undecayed
-    gap = torch.where(undecayed, _gap_without_decay(problem, point, problem.pull_back(slopes)), gap)
+    gap = torch.where(undecayed, _gap_without_decay(problem, point, gradient), gap)
     # No objective is negative, so none is farther from its optimum than from zero.
     gap = problem.by_trial(torch.minimum(gap.nan_to_num(nan=torch.inf), value).clamp_min(0))
     scale = problem.by_trial(value)

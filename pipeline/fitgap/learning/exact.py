@@ -3,7 +3,9 @@
 import torch
 
 from fitgap.learning.certificate import relative_gap
-from fitgap.learning.convex import Coordinates, Problem
+from fitgap.learning.checkpoint import State
+from fitgap.learning.convex import Problem
+from fitgap.learning.coordinates import Coordinates
 from fitgap.learning.lbfgs import Solver
 from fitgap.learning.member import Member
 from fitgap.learning.stack import Stack
@@ -27,23 +29,36 @@ def _cannot_converge(member: Member) -> bool:
 class ExactStack(Stack):
     """A Lightning epoch is a stretch of iterations; a history's `epoch` counts iterations."""
 
+    stretch_end = 0
+
     def train_dataloader(self) -> range:
         return range(1)
 
-    def configure_optimizers(self) -> None:
-        """The solver takes an optimizer's place."""
-
-    def on_train_start(self) -> None:
-        inputs = self.standardiser(self.sides["train"].inputs).flatten(1)
-        self.coordinates = Coordinates(inputs, rotate=not self.shared.l1)
+    def begin(self) -> None:
+        rotate = not self.shared.l1
+        self.coordinates = Coordinates(self.sides["train"], self.standardiser, rotate)
         recipes = [member.recipe for member in self.members]
         self.solver = Solver(Problem(self.coordinates, self.members[0].fitted_loss, recipes))
 
+    def progress_state(self) -> State:
+        return {"stretch_end": self.stretch_end, "solver": self.solver.state()}
+
+    def restore_progress(self, state: State) -> None:
+        self._drop_finished(self.members)
+        self.stretch_end = state["stretch_end"]
+        self.solver.restore(state["solver"])
+
+    def _drop_finished(self, members: list[Member]) -> None:
+        going_on = [member.status == "training" for member in members]
+        self.solver.keep(torch.tensor(going_on, device=self.device))
+
     @torch.no_grad()
     def training_step(self, _: int) -> None:
-        done = self.solver.iterations
-        budget = min(member.recipe.iteration_budget for member in self.active)
-        for _ in range(min(max(1, int(STRETCH_GROWTH * done)), budget - done)):
+        if (done := self.solver.iterations) == self.stretch_end:
+            budget = min(member.recipe.iteration_budget for member in self.active)
+            self.stretch_end = min(done + max(1, int(STRETCH_GROWTH * done)), budget)
+        while self.solver.iterations < self.stretch_end:
+            self.save_if_due()
             self.solver.iterate()
             self.advance(self.solver.iterations)
         point = self.solver.point.view(len(self.active), self.solver.problem.outputs, -1)
@@ -64,6 +79,5 @@ class ExactStack(Stack):
                 member.finish("finished")
             elif iterations == member.recipe.iteration_budget or _cannot_converge(member):
                 member.finish("unconverged")
-        going_on = [member.status == "training" for member in members]
-        self.solver.keep(torch.tensor(going_on, device=self.device))
+        self._drop_finished(members)
         self.trainer.should_stop = not self.active

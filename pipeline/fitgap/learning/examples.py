@@ -1,4 +1,4 @@
-"""A trial's data, held on the device and read by whole batches."""
+"""A trial's data, read by whole batches: from the device, or from disk where they are too large."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,27 @@ from torch import Tensor, nn
 SHIFT_PIXELS = 2
 # Small batches stay in a CPU's cache; large ones keep a GPU busy.
 VALUES_A_PASS = {"cpu": 2**17, "cuda": 2**22}
+# Beyond this, a copy would only double what the system's file cache already holds.
+ROOM_ON_A_CPU = 2**30
+
+
+def room_for_data(device: torch.device) -> int:
+    """In bytes. It never depends on what is free, so that a run repeats itself."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 4
+    return ROOM_ON_A_CPU
+
+
+class Streamed:
+    """Some rows of a memory-mapped array, which stand in for a tensor."""
+
+    def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
+        self.array, self.rows = array, rows
+        self.shape = torch.Size([len(rows), *array.shape[1:]])
+
+    def __getitem__(self, which: slice | Tensor) -> Tensor:
+        rows = self.rows[which if isinstance(which, slice) else which.numpy()]
+        return torch.from_numpy(np.asarray(self.array[rows]))
 
 
 class Examples(nn.Module):
@@ -18,20 +39,23 @@ class Examples(nn.Module):
     scored against; `clean_labels` is given where noise has changed some of them.
     """
 
-    inputs: Tensor
+    inputs: Tensor | Streamed
     labels: Tensor
     clean_labels: Tensor | None
     soft_labels: Tensor | None
 
     def __init__(
         self,
-        inputs: Tensor,
+        inputs: Tensor | Streamed,
         labels: Tensor,
         clean_labels: Tensor | None = None,
         soft_labels: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.register_buffer("inputs", inputs)
+        if isinstance(inputs, Streamed):
+            self.inputs = inputs
+        else:
+            self.register_buffer("inputs", inputs)
         self.register_buffer("labels", labels)
         self.register_buffer("clean_labels", clean_labels)
         self.register_buffer("soft_labels", soft_labels)
@@ -45,10 +69,17 @@ class Examples(nn.Module):
         *image, channels = self.inputs.shape[1:]
         return (channels, *image)
 
+    def read(self, which: slice | Tensor) -> Tensor:
+        """On the device. A tensor of rows must lie where the inputs do."""
+        return self.inputs[which].to(self.labels.device, non_blocking=True)
 
-def in_passes(inputs: Tensor) -> Iterator[Tensor]:
-    values = VALUES_A_PASS.get(inputs.device.type, VALUES_A_PASS["cpu"])
-    return iter(inputs.split(max(8, values // inputs.shape[1:].numel())))
+    def slices(self, rows: int | None = None) -> Iterator[slice]:
+        values = VALUES_A_PASS.get(self.labels.device.type, VALUES_A_PASS["cpu"])
+        rows = rows or max(8, values // self.inputs.shape[1:].numel())
+        return (slice(start, start + rows) for start in range(0, len(self), rows))
+
+    def passes(self, rows: int | None = None) -> Iterator[Tensor]:
+        return map(self.read, self.slices(rows))
 
 
 class Standardiser(nn.Module):
@@ -63,14 +94,16 @@ class Standardiser(nn.Module):
         self.register_buffer("deviation", deviation)
 
     @classmethod
-    def fitted_to(cls, inputs: Tensor) -> "Standardiser":
+    def fitted_to(cls, examples: Examples) -> "Standardiser":
+        inputs = examples.inputs
+
         def rows() -> Iterator[Tensor]:
-            return (part.reshape(-1, inputs.shape[-1]).double() for part in in_passes(inputs))
+            return (part.reshape(-1, inputs.shape[-1]).double() for part in examples.passes())
 
         count = inputs.shape[:-1].numel()
         mean = torch.stack([part.sum(0) for part in rows()]).sum(0) / count
         squares = torch.stack([(part - mean).square().sum(0) for part in rows()]).sum(0)
-        scale = 255 if inputs.dtype == torch.uint8 else 1
+        scale = 255 if len(inputs.shape) == 4 else 1
         mean, deviation = mean / scale, (squares / count).sqrt() / scale
         constant = deviation <= 1e-7 * mean.abs()
         return cls(mean.float(), deviation.masked_fill(constant, 1).float())
@@ -78,7 +111,12 @@ class Standardiser(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != torch.uint8:
             return (inputs - self.mean) / self.deviation
-        return inputs.float().div_(255).sub_(self.mean).div_(self.deviation).permute(0, 3, 1, 2)
+        # Spelt out along a row of pixels: a CPU is slow to repeat three numbers by itself.
+        width = inputs.shape[2]
+        mean, deviation = (255 * one.expand(width, -1) for one in (self.mean, self.deviation))
+        return (
+            inputs.float().sub_(mean.contiguous()).div_(deviation.contiguous()).permute(0, 3, 1, 2)
+        )
 
 
 def derived_seed(*numbers: int) -> int:
@@ -91,11 +129,14 @@ class Epoch:
     def __init__(
         self, examples: Examples, steps: int, augment: tuple[str, ...], seed: int, number: int
     ) -> None:
-        self.inputs, self.augment = examples.inputs, augment
-        count, device = len(examples), examples.inputs.device
+        self.examples, self.augment, self.number = examples, augment, number
+        count, device = len(examples), examples.labels.device
         random = np.random.default_rng([seed, number])
         # Near-equal batches: a last batch of one image would break batch norm.
-        self.rows = torch.tensor(random.permutation(count)).to(device).tensor_split(steps)
+        order = torch.tensor(random.permutation(count))
+        self.rows = order.to(device).tensor_split(steps)
+        streamed = isinstance(examples.inputs, Streamed)
+        self.stored_rows = order.tensor_split(steps) if streamed else self.rows
         reach = SHIFT_PIXELS if "shift" in augment else 0
         self.shifts = torch.tensor(random.integers(-reach, reach + 1, (count, 2))).to(device)
         # Mirroring each image every other epoch shows both views sooner than a coin would.
@@ -104,14 +145,15 @@ class Epoch:
 
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """The step's rows, and their inputs."""
-        rows = self.rows[step]
+        rows, inputs = self.rows[step], self.examples.read(self.stored_rows[step])
         if not self.augment:
-            return rows, self.inputs[rows]
+            return rows, inputs
         down, across = (
             (torch.arange(size, device=rows.device) + self.shifts[rows][:, axis, None]).clamp(
                 0, size - 1
             )
-            for axis, size in enumerate(self.inputs.shape[1:3])
+            for axis, size in enumerate(inputs.shape[1:3])
         )
         across = torch.where(self.mirrored[rows][:, None], across.flip(1), across)
-        return rows, self.inputs[rows[:, None, None], down[:, :, None], across[:, None, :]]
+        images = torch.arange(len(rows), device=rows.device)
+        return rows, inputs[images[:, None, None], down[:, :, None], across[:, None, :]]

@@ -13,9 +13,11 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from fitgap.learning.checkpoint import Checkpoint
 from fitgap.learning.descent import DescentStack
 from fitgap.learning.exact import ExactStack
 from fitgap.learning.examples import Examples
+from fitgap.learning.lanes import lanes
 from fitgap.learning.measures import per_image
 from fitgap.learning.member import Member, Record
 from fitgap.learning.stack import Listener, Stack
@@ -47,6 +49,7 @@ def fit(
     advance: Callable[[float], None] | None = None,
     last_epoch: int | None = None,
     probes: dict[str, Examples] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> list[Outcome]:
     """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured."""
     stack: Stack
@@ -55,11 +58,12 @@ def fit(
     else:
         stack = DescentStack(recipes, sides, classes, seed, listener)
         stack.last_epoch = last_epoch
-    stack.advance = advance or stack.advance
-    _run_lightning(stack, device)
-    stack.to(device)
-    predicted = stack.sides | {name: probe.to(device) for name, probe in (probes or {}).items()}
-    return [_outcome(stack, member, predicted) for member in stack.members]
+    stack.advance, stack.checkpoint = advance or stack.advance, checkpoint
+    with lanes(recipes, device) as stack.lanes:
+        _run_lightning(stack, device)
+        stack.to(device)
+        predicted = stack.sides | {name: one.to(device) for name, one in (probes or {}).items()}
+        return [_outcome(stack, member, predicted) for member in stack.members]
 
 
 def _run_lightning(stack: Stack, device: str) -> None:
@@ -93,7 +97,7 @@ def _outcome(stack: Stack, member: Member, sides: dict[str, Examples]) -> Outcom
     recipe, predictions = member.recipe, {}
     if member.status != "diverged":
         for side, examples in sides.items():
-            (scores,) = stack.score([member], examples.inputs)
+            (scores,) = stack.score([member], examples)
             predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
             predictions[side] = _arrays(predicted)
     weights = member.network.state_dict(prefix="network.")

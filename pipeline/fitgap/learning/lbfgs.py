@@ -7,10 +7,12 @@ halves its step, so line searches need no inner loop and never wait for the host
 import torch
 from torch import Tensor
 
+from fitgap.learning.checkpoint import State
 from fitgap.learning.convex import Problem
 
 MEMORY = 20
 SUFFICIENT_DECREASE = 1e-4
+BY_TRIAL = ("point", "value", "gradient", "moves", "changes", "step", "scaling")
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -35,8 +37,14 @@ class Solver:
         """Goes on with only the trials that this mask marks."""
         parts = trials.repeat_interleave(self.problem.parts)
         self.problem.keep(parts)
-        for name in ("point", "value", "gradient", "moves", "changes", "step", "scaling"):
+        for name in BY_TRIAL:
             setattr(self, name, getattr(self, name)[parts])
+
+    def state(self) -> State:
+        return {name: getattr(self, name) for name in (*BY_TRIAL, "iterations")}
+
+    def restore(self, state: State) -> None:
+        vars(self).update(state)
 
     def iterate(self) -> None:
         point, l1 = self.point, self.problem.l1

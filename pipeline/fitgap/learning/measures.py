@@ -22,21 +22,33 @@ def probabilities(loss: str, scores: Tensor) -> Tensor:
 
 def losses(loss: str, scores: Tensor, labels: Tensor) -> Tensor:
     """Against plain labels, so that it compares across smoothing and class weights."""
-    return LOSSES[loss](scores, encode(loss, labels, max(2, scores.shape[1])))
+    targets = encode(loss, labels, max(2, scores.shape[1]))
+    return LOSSES[loss](scores, targets if scores.ndim == 2 else targets.T.contiguous())
+
+
+def answers(scores: Tensor) -> Tensor:
+    """The first of the best classes, as argmax gives it, but several times faster on a CPU."""
+    if scores.shape[1] == 1:
+        return (scores[:, 0] > 0).long()
+    classes = scores.shape[1]
+    ranks = torch.arange(classes, 0, -1, device=scores.device, dtype=scores.dtype)
+    best = (scores - scores.amax(1, keepdim=True)).sign_().add_(1)
+    return classes - best.mul_(ranks.view(-1, *[1] * (scores.ndim - 2))).amax(1).long()
 
 
 def side_measures(loss: str, scores: Tensor, examples: Examples) -> dict[str, Tensor]:
-    labels = examples.labels
-    predicted = class_scores(scores).argmax(1)
-    per_example = {"error": predicted != labels, "loss": losses(loss, scores, labels)}
-    by_class = dict.fromkeys(per_example, labels)
+    """From scores (trials, outputs, examples), one value a trial."""
+    labels, predicted = examples.labels, answers(scores)
+    per_example = {"error": (predicted != labels, labels)}
+    per_example["loss"] = losses(loss, scores, labels), labels
     if (clean := examples.clean_labels) is not None:
-        per_example["error_clean"], by_class["error_clean"] = predicted != clean, clean
+        per_example["error_clean"] = predicted != clean, clean
     measured = {}
-    for name, values in per_example.items():
-        members = encode("cross_entropy", by_class[name], max(2, scores.shape[1])).double()
-        measured[name] = values.double().mean()
-        measured[f"balanced_{name}"] = (values.double() @ members / members.sum(0)).nanmean()
+    for name, (values, classes) in per_example.items():
+        members = encode("cross_entropy", classes, max(2, scores.shape[1])).double()
+        sums = values.double() @ members
+        measured[name] = sums.sum(1) / len(labels)
+        measured[f"balanced_{name}"] = (sums / members.sum(0)).nanmean(1)
     return measured
 
 
@@ -50,7 +62,7 @@ def per_image(loss: str, scores: Tensor, labels: Tensor, probable: bool) -> dict
     first, second = by_class.topk(2).values.unbind(1)
     return {
         "label": labels.int(),
-        "predicted": by_class.argmax(1).int(),
+        "predicted": answers(scores).int(),
         "confidence": probabilities(loss, scores).amax(1) if probable else first - second,
         "loss": losses(loss, scores, labels),
         "margin": by_class.gather(1, labels[:, None])[:, 0] - rival,

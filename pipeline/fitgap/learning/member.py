@@ -6,14 +6,15 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fitgap.learning.checkpoint import State
 from fitgap.learning.examples import Examples
-from fitgap.learning.measures import side_measures
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import FittedLoss, flatten, output_count, penalised_weights, penalty
 from fitgap.recipe import Recipe
 
 # Ending this many times worse than not training at all counts as divergence, even if finite.
 BLOW_UP = 10
+PROGRESS = ("status", "history", "kept", "_kept_state")
 
 Record = dict[str, float]
 
@@ -26,7 +27,7 @@ class Member(nn.Module):
         self.network = build_network(recipe, train.shape, outputs, seed)
         self.fitted_loss = FittedLoss(recipe, train.labels, classes, train.soft_labels)
         with torch.no_grad():
-            untrained = self.fitted_loss(torch.zeros(len(train), outputs))
+            untrained = self.fitted_loss.on_all(torch.zeros(len(train), outputs))
             self.untrained_objective = float(untrained + penalty(recipe, flatten(self.weights)))
         self.status = "training"
         self.history: list[Record] = []
@@ -38,20 +39,13 @@ class Member(nn.Module):
     def weights(self) -> list[nn.Parameter]:
         return penalised_weights(self.network)
 
-    def measure(self, scores: dict[str, Tensor], sides: dict[str, Examples]) -> dict[str, Tensor]:
-        measured = {
-            f"{side}_{name}": value
-            for side, examples in sides.items()
-            for name, value in side_measures(self.recipe.loss, scores[side], examples).items()
-        }
-        if "test" in sides:
-            measured["gap"] = measured["test_error"] - measured["train_error"]
+    def measure(self, train_scores: Tensor) -> dict[str, Tensor]:
+        """The objective, and the size of the weights."""
+        measured = {}
         weights = flatten(self.weights).double()
         measured["penalty_term"] = penalty(self.recipe, weights)
-        measured["objective"] = (
-            self.fitted_loss(scores["train"].double()) + measured["penalty_term"]
-        )
-        measured["weight_norm"] = weights.norm()
+        measured["objective"] = self.fitted_loss.on_all(train_scores) + measured["penalty_term"]
+        measured["weight_norm"] = weights.square().sum().sqrt()
         measured["sparsity"] = (weights == 0).double().mean()
         return measured
 
@@ -75,3 +69,12 @@ class Member(nn.Module):
             self.network.load_state_dict(self._kept_state)
         blown_up = self.kept["objective"] > BLOW_UP * self.untrained_objective
         self.status = "diverged" if blown_up else status
+
+    def state(self) -> State:
+        own = {name: getattr(self, name) for name in PROGRESS}
+        return own | {"network": self.network.state_dict()}
+
+    def restore(self, state: State) -> None:
+        self.network.load_state_dict(state["network"])
+        for name in PROGRESS:
+            setattr(self, name, state[name])

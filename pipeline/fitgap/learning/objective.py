@@ -1,7 +1,7 @@
 """What every trial minimises: mean loss + weight_decay * R(w). See docs/objective.md.
 
-A loss takes scores and targets, both (..., outputs), and gives one value an example. The targets
-of cross-entropy are class probabilities; those of the other losses are +1 or -1.
+A loss takes scores and targets, (examples, outputs) or (trials, outputs, examples), and gives one
+value an example. The targets of cross-entropy are class probabilities; the others' are +1 or -1.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,23 +14,23 @@ from fitgap.recipe import Recipe
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
-    return -(targets * scores.log_softmax(-1)).sum(-1)
+    return -(targets * scores.log_softmax(1)).sum(1)
 
 
 def logistic(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.softplus(-targets * scores).sum(-1)
+    return F.softplus(-targets * scores).sum(1)
 
 
 def hinge(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.relu(1 - targets * scores).sum(-1)
+    return F.relu(1 - targets * scores).sum(1)
 
 
 def squared_hinge(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.relu(1 - targets * scores).square().sum(-1)
+    return F.relu(1 - targets * scores).square().sum(1)
 
 
 def squared(scores: Tensor, targets: Tensor) -> Tensor:
-    return (1 - targets * scores).square().sum(-1) / 2
+    return (1 - targets * scores).square().sum(1) / 2
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -64,7 +64,7 @@ class FittedLoss(nn.Module):
         super().__init__()
         self.name = recipe.loss
         targets = encode(recipe.loss, labels, classes)
-        if recipe.soft_labels and soft is not None:
+        if soft is not None and recipe.can_fit_soft_labels:
             targets = soft
         smoothing = recipe.label_smoothing
         self.register_buffer("targets", (1 - smoothing) * targets + smoothing / classes)
@@ -76,6 +76,11 @@ class FittedLoss(nn.Module):
 
     def forward(self, scores: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         return (self.weights[rows] * LOSSES[self.name](scores, self.targets[rows])).mean()
+
+    def on_all(self, scores: Tensor) -> Tensor:
+        """In float64, and with the examples last, where a CPU takes many at once."""
+        losses = LOSSES[self.name](scores.T[None].double(), self.targets.T[None].contiguous())
+        return (self.weights * losses).mean()
 
 
 def penalised_weights(network: nn.Module) -> list[nn.Parameter]:

@@ -1,43 +1,43 @@
 """A stack: trials that see the same batches and train in lockstep in one LightningModule."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fitgap.learning.examples import Examples, Standardiser, in_passes
+from fitgap.learning.checkpoint import Checkpoint, State
+from fitgap.learning.examples import Examples, Standardiser
+from fitgap.learning.lanes import Inline
+from fitgap.learning.measures import side_measures
 from fitgap.learning.member import Member, Record
 from fitgap.recipe import Recipe
 
 # Told a member's position in the stack and its newest record.
 Listener = Callable[[int, Record], None]
+# One product is cheap beside the calls that make it, so linear members take more rows at a time.
+VALUES_A_LINEAR_PASS = 2**20
 
 
 def stack_key(recipe: Recipe) -> tuple[Any, ...]:
     """Recipes with equal keys can share a stack, given the same images and seed."""
     shared = ["optimizer", "features", "encoder_size", "train_size", "label_noise", "dimensions"]
+    shared += ["soft_labels"]
     if recipe.optimizer == "exact":
-        shared += ["loss", "label_smoothing", "soft_labels", "class_weight"]
+        shared += ["loss", "label_smoothing", "class_weight"]
     else:
         shared += ["batch_size", "epochs", "evaluate_every", "schedule", "augment", "precision"]
     in_raw_coordinates = recipe.optimizer == "exact" and recipe.l1 > 0
     return (in_raw_coordinates, *(getattr(recipe, key) for key in shared))
 
 
-def scores_of(members: Sequence[Member], batch: Tensor) -> Iterable[Tensor]:
-    """In eval mode. Linear members share one matrix product."""
-    if any(member.recipe.model != "linear" for member in members):
-        return (member.network(batch) for member in members)
-    return linear_scores(members, batch)
-
-
 def linear_scores(members: Sequence[Member], batch: Tensor) -> Sequence[Tensor]:
     weights, biases = zip(*(member.network.parameters() for member in members), strict=True)
-    scores = F.linear(batch.flatten(1), torch.cat(weights), torch.cat(biases))
-    return scores.split([len(bias) for bias in biases], dim=1)
+    scores = torch.addmm(torch.cat(biases)[:, None], torch.cat(weights), batch.flatten(1).T)
+    return scores.T.split([len(bias) for bias in biases], dim=1)
 
 
 class Stack(LightningModule):
@@ -57,8 +57,10 @@ class Stack(LightningModule):
         self.seed, self.listener = seed, listener
         # Told how many epochs or iterations are done, more often than they are measured.
         self.advance: Callable[[float], None] = lambda _: None
+        self.checkpoint: Checkpoint | None = None
+        self.lanes: Executor = Inline()
         self.sides = {side: examples for side, examples in sides.items() if len(examples)}
-        self.standardiser = Standardiser.fitted_to(sides["train"].inputs)
+        self.standardiser = Standardiser.fitted_to(sides["train"])
         self.members = [Member(recipe, sides["train"], classes, seed) for recipe in recipes]
         self.on_device = nn.ModuleList([*self.sides.values(), *self.members])
 
@@ -66,21 +68,71 @@ class Stack(LightningModule):
     def active(self) -> list[Member]:
         return [member for member in self.members if member.status == "training"]
 
+    def configure_optimizers(self) -> None:
+        """Subclasses step by themselves."""
+
+    def begin(self) -> None:
+        """Prepares to train, once the data and the members are on the device."""
+
+    @abstractmethod
+    def progress_state(self) -> State: ...
+
+    @abstractmethod
+    def restore_progress(self, state: State) -> None: ...
+
+    def on_train_start(self) -> None:
+        self.begin()
+        if state := self.checkpoint and self.checkpoint.load(self.device):
+            for position, member in enumerate(self.members):
+                member.restore(state["members"][position])
+                for record in member.history:
+                    self._tell(member, record)
+            self.restore_progress(state["progress"])
+
+    def save_if_due(self) -> None:
+        if self.checkpoint and self.checkpoint.due:
+            progress = self.progress_state()
+            members = [member.state() for member in self.members]
+            self.checkpoint.save({"members": members, "progress": progress})
+
+    def _tell(self, member: Member, record: Record) -> None:
+        if self.listener:
+            self.listener(self.members.index(member), record)
+
     @torch.no_grad()
-    def score(self, members: Sequence[Member], inputs: Tensor) -> list[Tensor]:
-        """Each member's scores for these inputs: in eval mode, in float32, with no augmentation."""
-        self.eval()
-        passes = [list(scores_of(members, self.standardiser(part))) for part in in_passes(inputs)]
-        self.train()
-        return [torch.cat(parts) for parts in zip(*passes, strict=True)]
+    def score(self, members: Sequence[Member], examples: Examples) -> list[Tensor]:
+        """Each member's scores (examples, outputs): in eval mode, in float32, unaugmented."""
+        if all(member.recipe.model == "linear" for member in members):
+            rows = max(8, VALUES_A_LINEAR_PASS // examples.inputs.shape[1:].numel())
+            passes = [linear_scores(members, self.standardiser(x)) for x in examples.passes(rows)]
+        else:
+
+            @torch.no_grad()
+            def one_pass(rows: slice) -> list[Tensor]:
+                batch = self.standardiser(examples.read(rows))
+                return [member.network(batch) for member in members]
+
+            self.eval()
+            passes = list(self.lanes.map(one_pass, examples.slices()))
+            self.train()
+        return [torch.cat([part.T for part in parts], 1).T for parts in zip(*passes, strict=True)]
 
     @torch.no_grad()
     def measure(self, members: Sequence[Member]) -> list[dict[str, Tensor]]:
-        scores = {side: self.score(members, data.inputs) for side, data in self.sides.items()}
-        return [
-            member.measure({side: scores[side][position] for side in scores}, self.sides)
-            for position, member in enumerate(members)
-        ]
+        measured: list[dict[str, Tensor]] = [{} for _ in members]
+        scores = {side: self.score(members, examples) for side, examples in self.sides.items()}
+        for loss in dict.fromkeys(member.recipe.loss for member in members):
+            alike = [at for at, member in enumerate(members) if member.recipe.loss == loss]
+            for side, examples in self.sides.items():
+                together = torch.stack([scores[side][at].T for at in alike])
+                for name, values in side_measures(loss, together, examples).items():
+                    for at, value in zip(alike, values, strict=True):
+                        measured[at][f"{side}_{name}"] = value
+        for own, member, on_train in zip(measured, members, scores["train"], strict=True):
+            if "test" in scores:
+                own["gap"] = own["test_error"] - own["train_error"]
+            own |= member.measure(on_train)
+        return measured
 
     def record(self, epoch: int, extras: Sequence[Record] | None = None) -> None:
         """Measures the active members and adds the epoch, with any extras, to their histories."""
@@ -91,5 +143,5 @@ class Stack(LightningModule):
             record = {"epoch": epoch, **dict(zip(measured, values, strict=True))}
             record |= extras[position] if extras else {}
             member.record(record)
-            if self.listener and member.history and member.history[-1] is record:
-                self.listener(self.members.index(member), record)
+            if member.history and member.history[-1] is record:
+                self._tell(member, record)

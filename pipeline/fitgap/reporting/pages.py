@@ -1,26 +1,13 @@
 """Fills the HTML and Markdown templates from one description of the page."""
 
 import base64
-import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from fitgap.files import write_text
-
-# An underscore inside a word is plain in Markdown, so weight_decay stays readable as source.
-_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
-
-
-class Verbatim(str):
-    """Text of fitgap's own that Markdown must get as it is: a path, or code."""
-
-
-def markdown_text(value: Any) -> str:
-    if isinstance(value, Verbatim):
-        return value
-    return _MARKDOWN_SIGNS.sub(lambda sign: "\\" + sign[0], " ".join(str(value).split()))
+from fitgap.markdown import Verbatim, markdown_text
 
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:

@@ -1,20 +1,23 @@
 """Writes everything under reports/."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fitgap.data import splitting
-from fitgap.data.dataset import Dataset
+from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.files import write_json
-from fitgap.reporting import figures, notes, tables, verdict
-from fitgap.reporting.figures import style
+from fitgap.markdown import markdown_text
+from fitgap.reporting import figures, leaks, notes, tables, verdict
+from fitgap.reporting.figures import sheets, style
 from fitgap.reporting.figures.studies import overview, studies_compared
-from fitgap.reporting.pages import markdown_text, write_pages
+from fitgap.reporting.pages import write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import FORMAT_VERSION, StudyResults
+from fitgap.spreadsheet import write_csv
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ def _saved(plate: style.Plate, reports: Path, folder: str) -> Picture:
     return Picture(f"{folder}/{plate.name}.svg", title, plate.caption, wide)
 
 
-def _study_page(view: StudyView, reports: Path) -> dict[str, Any]:
+def _study_page(view: StudyView, restated: dict[str, float], reports: Path) -> dict[str, Any]:
     sections: dict[str, list[Picture]] = {}
     for section, plate in figures.study_figures(view):
         sections.setdefault(section, []).append(_saved(plate, reports, f"figures/{view.name}"))
@@ -48,19 +51,18 @@ def _study_page(view: StudyView, reports: Path) -> dict[str, Any]:
         "sweep_figures": sections.pop(figures.SWEEP, []),
         "test_figures": sections.pop(figures.TEST, []),
         "sections": sections,
-        "test_results": notes.test_results(view),
+        "test_results": notes.test_results(view) + leaks.restated_in_words(view, restated),
         "classes": tables.classes_table(view),
     }
 
 
 def _write_tables(views: Sequence[StudyView], folder: Path) -> None:
     trials = tables.trial_rows(views)
-    tables.write_csv(folder / "trials.csv", list(trials[0]), trials)
+    write_csv(folder / "trials.csv", list(trials[0]), trials)
     by_class = [row for view in views for row in tables.class_rows(view)]
-    tables.write_csv(folder / "classes.csv", tables.CLASS_COLUMNS, by_class)
+    write_csv(folder / "classes.csv", tables.CLASS_COLUMNS, by_class)
     mistakes = [row for view in views for row in tables.mistake_rows(view)]
-    tables.write_csv(folder / "mistakes.csv", tables.MISTAKE_COLUMNS, mistakes)
-    write_json(folder / "metrics.json", {view.name: view.metrics for view in views})
+    write_csv(folder / "mistakes.csv", tables.MISTAKE_COLUMNS, mistakes)
 
 
 def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
@@ -75,13 +77,23 @@ def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
 
 
 def write_report(
-    folder: Path, studies: Sequence[StudyResults], dataset: Dataset, sides: Sides
+    folder: Path, studies: Sequence[StudyResults], copies: Copies, sides: Sides
 ) -> None:
+    dataset = copies.dataset
     folder.mkdir(parents=True, exist_ok=True)
     views = [StudyView(stored, dataset, sides) for stored in studies]
     _write_tables(views, folder)
+    write_csv(folder / "leaks.csv", leaks.COLUMNS, leaks.rows(copies, sides))
+    restated = {view.name: leaks.restated(view, copies) for view in views}
+    write_json(
+        folder / "metrics.json", {one.name: one.metrics | restated[one.name] for one in views}
+    )
     with style.house_style([*dataset.classes, *dataset.names]):
-        pages = [_study_page(view, folder) for view in views]
+        pages = [_study_page(view, restated[view.name], folder) for view in views]
+        plates = itertools.chain(sheets.samples(dataset, sides), sheets.copies_found(copies, sides))
+        pictures = (
+            [_saved(plate, folder, "figures") for plate in plates] if dataset.is_images else []
+        )
         summary = _saved(overview(views), folder, "figures")
         compared = _saved(studies_compared(views), folder, "figures")
     summaries = {
@@ -91,11 +103,19 @@ def write_report(
     pairs = tables.Table(
         ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
     )
+    warnings = splitting.warnings(splitting.summarise(dataset, sides))
+    if leaks.are_alarming(copies, sides):
+        warnings += copies.warnings(sides)
+        for view in views:
+            told = leaks.restated_in_words(view, restated[view.name])
+            warnings += [f"{view.name}: {sentence}" for sentence in told]
     page = {
         "title": dataset.title,
         "data": notes.data(dataset, sides),
         "digest": dataset.digest,
-        "warnings": splitting.warnings(splitting.summarise(dataset, sides)),
+        "warnings": warnings,
+        "data_notes": leaks.data_notes(copies, sides),
+        "data_figures": pictures,
         "studies": pages,
         "overview": summary,
         "compared": compared,

@@ -34,6 +34,7 @@ class StudyView:
         self.balanced = self.protocol.metric == "balanced_error"
         self.metric_words = self.protocol.metric.replace("_", " ")
         self.loss_measure = "balanced_loss" if self.balanced else "loss"
+        self.delivered = stored.delivered
         self.nested = not len(sides.test)
         self.barred = choice.diverged_settings(stored.results)
 
@@ -82,11 +83,6 @@ class StudyView:
         line = self.decay_line(self.chosen) if self.chosen else []
         sound = [one for one in line if one.id not in self.barred]
         return sound[0] if len(sound) > 1 else None
-
-    @cached_property
-    def delivered(self) -> Result | None:
-        refits = [result for result in self.in_role("refit") if not result.diverged]
-        return refits[0] if refits else self.first_trial(self.chosen) if self.chosen else None
 
     @cached_property
     def tested(self) -> list[Result]:

@@ -1,10 +1,8 @@
 """The report's tables: as CSV for programs and spreadsheets, and as text for the pages."""
 
-import csv
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,23 +27,6 @@ MOST_LISTED_MISTAKES = 100
 MOST_ROWS = 20
 
 Row = dict[str, Any]
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.12g}"
-    # A spreadsheet would run such text as a formula.
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
-
-
-def write_csv(path: Path, columns: Sequence[str], rows: list[Row]) -> None:
-    # Excel reads UTF-8 only after a byte-order mark; plain ASCII needs none.
-    plain = all(str(value).isascii() for row in rows for value in row.values())
-    with path.open("w", newline="", encoding="ascii" if plain else "utf-8-sig") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([_cell(row[column]) for column in columns] for row in rows)
 
 
 def _one_cell(setting: Any) -> Any:

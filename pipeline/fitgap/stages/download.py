@@ -12,3 +12,7 @@ def run(params: Params) -> None:
     dataset.save(project.DECODED)
     kind = "images" if dataset.is_images else "points"
     say(f"{dataset.title}: {len(dataset):,} {kind} of {listing(dataset.classes)}")
+    if dataset.ignored:
+        say(f"Files ignored as hidden, not images or in no class folder: {dataset.ignored:,}")
+    if dataset.skipped:
+        say(f"Skipped as unreadable: {listing(dataset.skipped)}")

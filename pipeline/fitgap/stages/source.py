@@ -7,12 +7,18 @@ from fitgap import fingerprints, project
 from fitgap.data import sources
 from fitgap.errors import UserError, listing
 from fitgap.files import write_json
+from fitgap.kept import Kept
 from fitgap.params import Params, Study
 from fitgap.progress import say
 
 
 def run(params: Params) -> None:
-    if params.run.device == "cuda":
+    if params.run.ray_address and importlib.util.find_spec("ray") is None:
+        raise UserError(
+            "params.yaml: run.ray_address needs an extra package. "
+            "Install it: pip install 'ray[client]'"
+        )
+    if params.run.device == "cuda" and not params.run.ray_address:
         from fitgap.training.machine import choose_device
 
         choose_device(params.run)
@@ -36,6 +42,7 @@ def run(params: Params) -> None:
     for study in params.studies.values():
         if study.idle:
             say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
+    Kept.in_project().harvest(project.MODELS)
     for stage, fingerprint in stages.items():
         write_json(project.FINGERPRINTS / f"{stage}.json", fingerprint)
 

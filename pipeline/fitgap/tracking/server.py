@@ -12,9 +12,11 @@ from collections.abc import Sequence
 
 import psutil
 
+from fitgap.credentials import without_credentials
 from fitgap.errors import UserError
 from fitgap.tracking import views
-from fitgap.tracking.store import Store, explained_failures, tracking_uri, without_passwords
+from fitgap.tracking.address import tracking_uri
+from fitgap.tracking.store import Store, explained_failures
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
@@ -26,7 +28,7 @@ def show(experiment: str, studies: Sequence[str], port: int | None) -> None:
         store = Store(experiment)
         views.save_views(store, studies)
     if tracking_uri().startswith(("http://", "https://")):
-        _print_links(without_passwords(tracking_uri()), store, studies)
+        _print_links(without_credentials(tracking_uri()), store, studies)
         return
     port = _free_port(port)
     server = _start(port)

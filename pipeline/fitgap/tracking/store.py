@@ -1,12 +1,10 @@
 """The MLflow store, and the project's experiment in it."""
 
-import os
-import re
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
@@ -15,28 +13,22 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from fitgap import project
+from fitgap.credentials import without_credentials
 from fitgap.errors import UserError
+from fitgap.tracking import local
+from fitgap.tracking.address import artifact_folder, store_file, tracking_uri
 
-STORE_ERRORS = (MlflowException, SQLAlchemyError, OSError)
-
-
-def named_uri() -> str | None:
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
+STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
 
 
-def tracking_uri() -> str:
-    # SQLAlchemy takes these two characters for a query and an escape.
-    path = re.sub("[?%]", lambda sign: quote(sign[0]), (project.home() / "mlflow.db").as_posix())
-    return named_uri() or f"sqlite:///{path}"
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+def turn(name: str) -> FileLock:
+    """Keeps two processes of one project from doing the same thing at once."""
+    return FileLock(project.workspace() / f"{name}.lock")
 
 
 def failure(error: Exception) -> str:
-    reason = str(error).partition("\n")[0][:200]
-    return without_passwords(f"MLflow at {tracking_uri()} failed: {reason}")
+    reason = without_credentials(str(error)).partition("\n")[0][:200]
+    return f"MLflow at {without_credentials(tracking_uri())} failed: {reason}"
 
 
 @contextmanager
@@ -52,8 +44,11 @@ def explained_failures() -> Iterator[None]:
 
 class Store:
     def __init__(self, experiment: str) -> None:
+        self.name, file = experiment, store_file()
         # Two processes that create one store at the same time would race.
-        with FileLock(project.home() / "mlflow.db.lock"):
+        with turn("store"):
+            if file and not file.exists():
+                local.create(file)
             self.client = MlflowClient(tracking_uri())
             self.experiment_id = self._open(experiment)
 
@@ -61,13 +56,22 @@ class Store:
         found = self.client.get_experiment_by_name(name)
         if found is None:
             served = tracking_uri().startswith(("http", "databricks"))
-            artifacts = None if served else (project.home() / "mlartifacts").as_uri()
+            artifacts = None if served else artifact_folder().as_uri()
             # Without this tag the UI opens the experiment in its GenAI view, which shows no runs.
             kind = {"mlflow.experimentKind": "custom_model_development"}
             return self.client.create_experiment(name, artifacts, kind)
         if found.lifecycle_stage == "deleted":
             self.client.restore_experiment(found.experiment_id)
+        file, old, new = store_file(), found.artifact_location, artifact_folder().as_uri()
+        moved = old != new and old.startswith("file:") and old.endswith("/mlartifacts")
+        if moved and file and file.is_relative_to(project.home()):
+            local.move_artifacts(file, old, new)
         return found.experiment_id
+
+    def discard(self, run_id: str) -> None:
+        """Ended first, so that it is not shown as running even among the deleted runs."""
+        self.client.set_terminated(run_id, "KILLED")
+        self.client.delete_run(run_id)
 
     def runs(self) -> list[Run]:
         """fitgap's own runs, oldest first."""

@@ -1,5 +1,7 @@
 """Makes MLflow agree with the files. Safe to repeat, and never deletes a finished run."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,12 @@ from mlflow.entities import Run
 from fitgap.files import digest, file_digest, read_json
 from fitgap.progress import progress
 from fitgap.results import StudyResults
+from fitgap.tracking.model import log_model
 from fitgap.tracking.store import Store
 from fitgap.tracking.trials import (
     CURRENT,
+    DELIVERED,
+    MODEL,
     RESULT,
     STUDY,
     TRIAL,
@@ -21,6 +26,7 @@ from fitgap.tracking.trials import (
     recipe_params,
 )
 from fitgap.tracking.views import save_views
+from fitgap.tracking.writers import abandoned
 
 REPORT = "fitgap.report"
 
@@ -30,33 +36,36 @@ class Sync:
         self.store, self.reports = store, reports
         self.verdicts = read_json(reports / "verdicts.json")["studies"]
         self.metrics = read_json(reports / "metrics.json")
-        self.existing = store.runs()
+        runs = store.runs()
+        unfinished = [run for run in runs if RESULT not in run.data.tags]
+        for run in abandoned(unfinished):
+            store.discard(run.info.run_id)
+            runs.remove(run)
         # By study and trial, where a summary has no trial.
-        self.by_trial: dict[tuple[str, str | None], list[Run]] = {}
-        for run in self.existing:
-            self.by_trial.setdefault((run.data.tags[STUDY], run.data.tags.get(TRIAL)), []).append(
-                run
-            )
-        self.settled: set[str] = set()
+        self.by_trial: dict[tuple[str, str | None], list[Run]] = defaultdict(list)
+        for run in runs:
+            self.by_trial[run.data.tags[STUDY], run.data.tags.get(TRIAL)].append(run)
 
     def run(self, studies: Sequence[StudyResults]) -> None:
         for study in studies:
             self._trials(study)
             self._summary(study)
-        for run in self.existing:
-            if run.info.run_id not in self.settled:
+        for run in itertools.chain(*self.by_trial.values()):
+            if RESULT in run.data.tags:
                 self._retag(run, {CURRENT: "false"})
         save_views(self.store, [study.name for study in studies])
 
     def _find(self, study: str, trial: str | None, result: str) -> Run | None:
-        """The whole run of this result. Runs of the trial that were cut short are removed."""
-        runs = self.by_trial.get((study, trial), [])
+        """Takes the run of this result out of `by_trial`, which ends up holding the history."""
+        runs = self.by_trial[study, trial]
         whole = next((run for run in runs if run.data.tags.get(RESULT) == result), None)
-        for run in runs:
-            if RESULT not in run.data.tags:
-                self.store.client.delete_run(run.info.run_id)
-            if RESULT not in run.data.tags or run is whole:
-                self.settled.add(run.info.run_id)
+        # Begun elsewhere and overtaken, or the same curves again from a simultaneous experiment.
+        spare = (None, result) if trial else ()
+        for run in list(runs):
+            if run is whole or run.data.tags.get(RESULT) in spare:
+                runs.remove(run)
+                if run is not whole:
+                    self.store.discard(run.info.run_id)
         return whole
 
     def _retag(self, run: Run, tags: Mapping[str, str]) -> None:
@@ -103,18 +112,20 @@ class Sync:
         if found:
             self._retag(found, tags)
         else:
+            if study.delivered:
+                log_model(self.store, run_id, study)
             self.store.client.set_terminated(run_id)
             self.store.tag(run_id, tags | {RESULT: result})
 
     def _start_summary(self, study: StudyResults, metrics: dict[str, float]) -> str:
-        trial = self.verdicts[study.name]["delivered"]
-        recipe = next((one.recipe for one in study.results if one.trial.id == trial), None)
+        model = study.delivered
         tags = origin_tags(study.name, study.data_digest, "summary")
-        tags["fitgap.delivered"] = trial or "none"
+        tags[DELIVERED] = model.trial.id if model else "none"
+        tags[MODEL] = model.digest if model else "none"
         run_id = self.store.start(
             f"{study.name} summary {commit()[:7]}".strip(),
             tags,
-            recipe_params(recipe) if recipe else {},
+            recipe_params(model.recipe) if model else {},
         )
         self.store.log(run_id, ((name, amount, 0) for name, amount in metrics.items()))
         return run_id

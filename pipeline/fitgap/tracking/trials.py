@@ -11,11 +11,14 @@ from fitgap.params import Protocol
 from fitgap.recipe import Recipe
 from fitgap.results import Result, Trial
 from fitgap.tracking.store import Store
+from fitgap.tracking.writers import WRITER, this_writer
 
 STUDY, TRIAL, KIND = "fitgap.study", "fitgap.trial", "fitgap.kind"
 # Set last, so a run that has it is whole.
 RESULT = "fitgap.result"
 CURRENT = "fitgap.current"
+# Of a summary run or a registered version: the delivered trial's id, and its result's digest.
+DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
 
 
 @cache
@@ -27,6 +30,7 @@ def commit() -> str:
 def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:
     source = {"mlflow.source.git.commit": commit()} if commit() else {}
     own = {STUDY: study, KIND: kind, CURRENT: "true", "fitgap.data": data_digest}
+    own[WRITER] = this_writer()
     return own | source | {"fitgap.commit": commit() or "none", "mlflow.source.name": "fitgap"}
 
 

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from fitgap import user_code
 from fitgap.errors import UserError
-from fitgap.progress import progress
 from fitgap.recipe import Recipe
 
 IMAGES_A_CALL = 32
@@ -64,22 +63,26 @@ def encoder(name: str, size: int | None, device: str) -> Extractor:
     return extract
 
 
-def compute_features(recipe: Recipe, inputs: np.ndarray, device: str) -> np.ndarray:
-    """Floats (n, d). Each row depends on its own image alone, so nothing leaks between sides."""
+def extractor(recipe: Recipe, device: str) -> Extractor:
+    """Gives floats (n, d). A row depends on its own image alone, so nothing leaks between sides."""
     name = recipe.features
     if recipe.uses_encoder:
         extract = encoder(name, recipe.encoder_size, device)
     else:
         extract = hog if name == "hog" else user_code.load_function(name)
-    parts: list[np.ndarray] = []
-    with progress(f"Features ({name})", len(inputs), "images") as advance:
-        for start in range(0, len(inputs), IMAGES_A_CALL):
-            batch = np.array(inputs[start : start + IMAGES_A_CALL])
-            parts.append(_checked(name, extract, batch))
-            if parts[-1].shape[1] != parts[0].shape[1]:
-                raise UserError(f"features: {name} must give equally many numbers for every image.")
-            advance(start + len(batch))
-    return np.concatenate(parts)
+
+    def in_batches(inputs: np.ndarray) -> np.ndarray:
+        batches = (inputs[at : at + IMAGES_A_CALL] for at in range(0, len(inputs), IMAGES_A_CALL))
+        parts = [_checked(name, extract, np.array(batch)) for batch in batches]
+        check_widths(name, {part.shape[1] for part in parts})
+        return np.concatenate(parts)
+
+    return in_batches
+
+
+def check_widths(name: str, widths: set[int]) -> None:
+    if len(widths) > 1:
+        raise UserError(f"features: {name} must give equally many numbers for every image.")
 
 
 def _checked(name: str, extract: Extractor, batch: np.ndarray) -> np.ndarray:

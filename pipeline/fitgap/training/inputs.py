@@ -1,13 +1,14 @@
-"""Turns rows of the data set into the tensors that a recipe trains on."""
+"""What a recipe trains on: a table of pixels or features, and each side's rows and labels."""
 
 import numpy as np
-import torch
 
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides, noisy_labels
-from fitgap.learning.examples import Examples
+from fitgap.kept import Kept
 from fitgap.recipe import Recipe
-from fitgap.training.features import compute_features
+from fitgap.training.feature_table import feature_table
+from fitgap.training.features import extractor
+from fitgap.training.job import Side
 
 GRID_POINTS = {1: 400, 2: 121}
 
@@ -15,32 +16,41 @@ GRID_POINTS = {1: 400, 2: 121}
 class Inputs:
     """Lives as long as a study, so each image's features are computed at most once in it."""
 
-    def __init__(self, dataset: Dataset, noise_seed: int, device: str) -> None:
-        self.dataset, self.noise_seed, self.device = dataset, noise_seed, device
-        self._features: dict[tuple[object, ...], dict[int, np.ndarray]] = {}
+    def __init__(
+        self, dataset: Dataset, used: np.ndarray, noise_seed: int, device: str, kept: Kept
+    ) -> None:
+        """`used` holds, in order, every row that the study can ask for."""
+        self.dataset, self.used, self.noise_seed = dataset, used, noise_seed
+        self.device, self.kept = device, kept
+        self._tables: dict[tuple[object, ...], np.ndarray] = {}
 
-    def examples(self, recipe: Recipe, sides: Sides) -> dict[str, Examples]:
-        dataset, rows = self.dataset, list(sides.by_name().values())
-        train, validation, test = torch.from_numpy(self._of(recipe, np.concatenate(rows))).split(
-            [len(part) for part in rows]
-        )
-        clean, validation_labels, test_labels = (
-            torch.tensor(dataset.labels[part]) for part in rows
-        )
-        fitted = noisy_labels(dataset, sides.train, recipe.label_noise, self.noise_seed)
-        soft = dataset.soft_labels
-        return {
-            "train": Examples(
-                train,
-                torch.tensor(fitted),
-                clean_labels=clean if recipe.label_noise else None,
-                soft_labels=None if soft is None else torch.tensor(soft[sides.train]),
-            ),
-            "validation": Examples(validation, validation_labels),
-            "test": Examples(test, test_labels),
-        }
+    def table(self, recipe: Recipe) -> np.ndarray:
+        kind = (recipe.features, recipe.encoder_size, recipe.dimensions)
+        if kind not in self._tables:
+            table = np.asarray(self.dataset.inputs[..., : recipe.dimensions])
+            if recipe.features != "pixels":
+                table = feature_table(recipe, table, self.used, self.device, self.kept)
+            self._tables[kind] = np.asarray(table)
+        return self._tables[kind]
 
-    def grid(self, recipe: Recipe) -> tuple[np.ndarray, Examples] | None:
+    def sides(self, recipe: Recipe, sides: Sides) -> dict[str, Side]:
+        dataset, made = self.dataset, {}
+        for name, rows in sides.by_name().items():
+            in_table = rows if recipe.features == "pixels" else np.searchsorted(self.used, rows)
+            made[name] = Side(in_table, {"labels": np.array(dataset.labels[rows])})
+        train = made["train"].targets
+        if recipe.label_noise:
+            train["clean_labels"] = train["labels"]
+            train["labels"] = noisy_labels(
+                dataset, sides.train, recipe.label_noise, self.noise_seed
+            )
+        # A manifest's probabilities are its labels. A generated source's are the true answer,
+        # which a model is told only on request.
+        if dataset.soft_labels is not None and (dataset.is_images or recipe.soft_labels):
+            train["soft_labels"] = np.array(dataset.soft_labels[sides.train])
+        return made
+
+    def grid_points(self, recipe: Recipe) -> np.ndarray | None:
         """Points that cover one- or two-dimensional data, for drawing the decision boundary."""
         if self.dataset.is_images:
             return None
@@ -48,19 +58,10 @@ class Inputs:
         if data.shape[1] not in GRID_POINTS:
             return None
         axes = np.linspace(data.min(0), data.max(0), GRID_POINTS[data.shape[1]]).T
-        points = np.stack(np.meshgrid(*axes), -1).reshape(-1, len(axes)).astype(np.float32)
-        plain = recipe.features == "pixels"
-        inputs = points if plain else compute_features(recipe, points, self.device)
-        return points, Examples(torch.tensor(inputs), torch.zeros(len(points), dtype=torch.long))
+        return np.stack(np.meshgrid(*axes), -1).reshape(-1, len(axes)).astype(np.float32)
 
-    def _of(self, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
-        raw = self.dataset.inputs[..., : recipe.dimensions]
-        if recipe.features == "pixels":
-            return np.asarray(raw[rows])
-        kind = (recipe.features, recipe.encoder_size, recipe.dimensions)
-        known = self._features.setdefault(kind, {})
-        missing = [row for row in rows.tolist() if row not in known]
-        if missing:
-            computed = compute_features(recipe, raw[missing], self.device)
-            known.update(zip(missing, computed, strict=True))
-        return np.stack([known[row] for row in rows.tolist()])
+    def grid(self, recipe: Recipe) -> np.ndarray | None:
+        points = self.grid_points(recipe)
+        if points is None or recipe.features == "pixels":
+            return points
+        return extractor(recipe, self.device)(points)

@@ -4,7 +4,9 @@ import dataclasses
 import hashlib
 from dataclasses import dataclass
 
-from fitgap import fingerprints
+import numpy as np
+
+from fitgap import fingerprints, user_code
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import NO_ROWS, Sides
@@ -12,7 +14,7 @@ from fitgap.errors import UserError
 from fitgap.files import digest
 from fitgap.params import Split, Study
 from fitgap.recipe import Recipe
-from fitgap.results import Role, Trial
+from fitgap.results import FORMAT_VERSION, Role, Trial
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Planner:
         self.protocol = study.protocol
         self.code = fingerprints.package_code(fingerprints.LEARNING_CODE)
         self.users_code = fingerprints.users_code(study.settings)
+        self.users_files = {
+            name: content
+            for reference in self.users_code
+            for name, content in user_code.project_files(reference).items()
+        }
 
     @property
     def nested(self) -> bool:
@@ -41,6 +48,14 @@ class Planner:
         if self.protocol.refit is not None:
             return self.protocol.refit
         return self.nested and any(recipe.train_size is None for recipe in self.study.settings)
+
+    @property
+    def used_rows(self) -> np.ndarray:
+        """Every row that a trial of the study can train on or be measured on."""
+        sizes = [recipe.train_size or len(self.dataset) for recipe in self.study.settings]
+        whole = self.refits or self.protocol.cross_validates
+        sides = self.sides if whole else self.cut(self.sides, max(sizes))
+        return np.union1d(sides.non_test, sides.test)
 
     def folds(self, within: Sides) -> list[Sides]:
         if self.protocol.folds:
@@ -82,7 +97,7 @@ class Planner:
         code = [self.code, *(self.users_code.get(name) for name in (recipe.model, recipe.features))]
         place = [self.dataset.digest, self.split.seed, role, fold, outer_fold]
         trial = Trial(
-            id="t" + digest(place, lockstep, setting, code),
+            id="t" + digest(place, lockstep, setting, code, FORMAT_VERSION),
             setting=setting,
             role=role,
             fold=fold,

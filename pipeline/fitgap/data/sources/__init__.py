@@ -1,14 +1,19 @@
 """From `data` in params.yaml to a decoded data set."""
 
 import dataclasses
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from fitgap import project
+from fitgap.data import images
 from fitgap.data.dataset import Dataset
-from fitgap.data.sources import denoised, folder, generated, images, public
-from fitgap.errors import UserError, suggestion
-from fitgap.files import digest, file_digest
+from fitgap.data.sources import denoised, generated, own, public
+from fitgap.errors import UserError, listing, suggestion
+from fitgap.files import digest
 from fitgap.params import Data
 
 NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
@@ -23,32 +28,43 @@ NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
 }
 
 
-def source_folder(source: str, home: Path) -> Path:
-    path = (home / Path(source).expanduser()).resolve()
-    if not path.is_dir():
+def source_path(source: str, home: Path) -> Path:
+    # Not resolved further: a link may bear the ending that says what kind of file it is.
+    path = Path(os.path.normpath(home / Path(source).expanduser()))
+    if not path.exists():
         raise UserError(
-            f"data.source: {source} is neither a folder nor a known data set. "
+            f"data.source: {source} is neither a path nor a known data set. "
             + suggestion(source, NAMED_SOURCES)
         )
+    if not path.is_dir() and not path.name.lower().endswith(own.FILE_SUFFIXES):
+        raise UserError(
+            f"data.source: {source} should be a folder, or end in {listing(own.FILE_SUFFIXES)}."
+        )
     for output in project.STAGE_OUTPUTS:
-        if path.is_relative_to(home / output):
+        if path.resolve().is_relative_to(home / output):
             raise UserError(
                 f"data.source: {source} lies in {output}, which DVC empties. Move it elsewhere."
             )
+    if home.is_relative_to(path.resolve()):
+        raise UserError(
+            f"data.source: the project lies within {source}, which must not be written to. "
+            "Keep the images in a folder of their own."
+        )
     return path
 
 
 def fingerprint(data: Data) -> str:
-    """Changes when the decoded data would: a named source by its name, a folder by its content."""
+    """Changes when the decoded data would: a named source by its name, a path by its content."""
     if data.source in NAMED_SOURCES:
         return digest(data.model_dump())
-    root = source_folder(data.source, project.home())
-    files = [(file.name, file_digest(root / file.name)) for file in folder.scan(root, data.classes)]
-    return digest(data.model_dump() | {"source": root.name}, files)
+    path = source_path(data.source, project.home())
+    return digest(data.model_dump() | {"source": path.name}, own.fingerprint(path, data))
 
 
 def read(data: Data) -> Dataset:
     if data.source in NAMED_SOURCES:
+        if data.group:
+            raise UserError(f"data.group reads file paths, and {data.source} has none. Remove it.")
         dataset = NAMED_SOURCES[data.source](data)
         if data.classes:
             dataset = dataset.with_classes(data.classes)
@@ -57,11 +73,24 @@ def read(data: Data) -> Dataset:
             resized = images.resize_all(dataset.inputs, data.image_size)
             dataset = dataclasses.replace(dataset, inputs=resized)
     else:
-        dataset = folder.read(source_folder(data.source, project.home()), data)
+        dataset = own.read(source_path(data.source, project.home()), data)
     if data.task == "denoised":
         _require_images(dataset, "data.task: denoised")
         dataset = denoised.real_or_denoised(dataset, data.noise)
     return dataset
+
+
+@contextmanager
+def originals(data: Data) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yields a function from an image's name to its pixels before any resizing."""
+    if data.source in NAMED_SOURCES or data.task == "denoised":
+        # Denoised copies are made after resizing, so they have no other size.
+        size = data.image_size if data.task == "denoised" else None
+        whole = read(data.model_copy(update={"image_size": size}))
+        yield dict(zip(whole.names, whole.inputs, strict=True)).__getitem__
+    else:
+        with own.opened(source_path(data.source, project.home()), data) as collection:
+            yield collection.pixels
 
 
 def _require_images(dataset: Dataset, key: str) -> None:

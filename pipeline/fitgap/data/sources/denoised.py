@@ -23,6 +23,8 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         names=[*source.names, *(f"{name} (denoised)" for name in source.names)],
         # A copy shares its original's key, so the pair stays on one side.
         groups=np.tile(source.split_keys, 2),
+        ignored=source.ignored,
+        skipped=source.skipped,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fitgap.data.dataset import TEST, TRAIN, Dataset
 from fitgap.data.identity import identities
+from fitgap.data.sources.arrays import read_idx
 from fitgap.data.sources.downloads import RemoteFile, fetch
 from fitgap.params import Data
 
@@ -105,12 +106,6 @@ def _fetch_idx(dataset: str, hosts: tuple[str, ...], checksums: Sequence[str]) -
         fetch(RemoteFile(dataset, name, hosts, checksum, unpacked_checksum))
         for name, checksum in zip(IDX_FILES, checksums, strict=True)
     ]
-
-
-def read_idx(path: Path) -> np.ndarray:
-    raw = gzip.decompress(path.read_bytes())
-    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-    return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
 def _from_idx(title: str, classes: Sequence[str], paths: Sequence[Path]) -> Dataset:

@@ -1,0 +1,130 @@
+"""Copies and near-copies of images, which flatter an error when they lie on two sides."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import Sides
+from fitgap.files import load_arrays, save_arrays
+from fitgap.progress import progress
+
+# docs/own-data.md says what these find and miss.
+MOST_DIFFERING_BITS = 8
+MOST_DIFFERENCE = 0.1
+ORDERINGS, NEIGHBOURS = 24, 6
+THUMBNAIL = 16
+PAIRS_A_PASS = 20_000
+
+
+def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Slow to import, and only the split stage needs them.
+    import imagehash
+    from PIL import Image
+
+    from fitgap.data.images import as_image
+
+    bits = np.empty((len(rows), 64), bool)
+    thumbnails = np.empty((len(rows), THUMBNAIL**2), np.uint8)
+    with progress("Looking for near-copies", len(rows), "images") as advance:
+        for at, row in enumerate(rows):
+            grey = as_image(np.asarray(dataset.inputs[row])).convert("L")
+            bits[at] = imagehash.phash(grey).hash.ravel()
+            small = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)
+            thumbnails[at] = np.asarray(small).ravel()
+            advance(at)
+    return bits, thumbnails
+
+
+def _similar_hashes(bits: np.ndarray) -> np.ndarray:
+    """Pairs. Near hashes lie side by side when sorted, in one order of their bits or another."""
+    random, count = np.random.default_rng(0), len(bits)
+    found = np.empty(0, np.int64)
+    for _ in range(ORDERINGS):
+        packed = np.ascontiguousarray(np.packbits(bits[:, random.permutation(64)], axis=1))
+        hashes = packed.view(">u8").ravel().astype(np.uint64)
+        order = np.argsort(hashes, kind="stable")
+        codes = [found]
+        for gap in range(1, NEIGHBOURS + 1):
+            one, other = order[:-gap], order[gap:]
+            near = np.bitwise_count(hashes[one] ^ hashes[other]) <= MOST_DIFFERING_BITS
+            codes.append((np.minimum(one, other) * count + np.maximum(one, other))[near])
+        found = np.unique(np.concatenate(codes))
+    return np.column_stack(np.divmod(found, count))
+
+
+def _look_alike(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Simple pictures, such as two different shirts, often share a hash. Their pixels decide."""
+    one, other = thumbnails[pairs.T].astype(np.float32)
+    contrast = np.minimum(one.std(1), other.std(1))
+    return np.sqrt(np.square(one - other).mean(1)) <= MOST_DIFFERENCE * contrast
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    dataset: Dataset
+    # Pairs of identities (pairs, 2) whose images look the same.
+    near: np.ndarray
+
+    @classmethod
+    def found_in(cls, dataset: Dataset) -> Self:
+        if not dataset.is_images:
+            return cls(dataset, np.empty((0, 2), np.uint64))
+        rows = np.sort(np.unique(dataset.identities, return_index=True)[1])
+        bits, thumbnails = _hashes_and_thumbnails(dataset, rows)
+        pairs = _similar_hashes(bits)
+        parts = np.array_split(pairs, 1 + len(pairs) // PAIRS_A_PASS)
+        pairs = np.concatenate([part[_look_alike(thumbnails, part)] for part in parts])
+        return cls(dataset, dataset.identities[rows[pairs]])
+
+    def save(self, folder: Path) -> None:
+        save_arrays(folder / "copies", {"near": self.near})
+
+    @classmethod
+    def load(cls, folder: Path, dataset: Dataset) -> Self:
+        return cls(dataset, load_arrays(folder / "copies")["near"])
+
+    def leaks(self, rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """Pairs: each of `rows` that has a copy among `seen`, and that copy, an exact one first."""
+        keys = self.dataset.identities
+        row_of = dict(zip(keys[seen].tolist(), seen.tolist(), strict=True))
+        both_ways = np.concatenate([self.near, self.near[:, ::-1]]).tolist()
+        twin_of = {one: row_of[other] for one, other in both_ways if other in row_of} | row_of
+        pairs = zip(rows.tolist(), keys[rows].tolist(), strict=True)
+        found = [(row, twin_of[key]) for row, key in pairs if key in twin_of]
+        return np.array(found, np.int64).reshape(-1, 2)
+
+    def conflicts(self) -> np.ndarray:
+        """Pairs of identical images with different labels."""
+        keys, labels = self.dataset.identities, self.dataset.labels
+        order = np.lexsort((labels, keys))
+        one, other = order[:-1], order[1:]
+        return np.column_stack([one, other])[
+            (keys[one] == keys[other]) & (labels[one] != labels[other])
+        ]
+
+    def by_kind(self, sides: Sides) -> dict[tuple[str, str], np.ndarray]:
+        """Pairs of rows, by kind (copy, near-copy or conflict) and the leaking side."""
+        found = {}
+        for side, seen in (("test", sides.non_test), ("validation", sides.train)):
+            pairs = self.leaks(getattr(sides, side), seen)
+            exact = np.equal(*self.dataset.identities[pairs.T])
+            found["copy", side], found["near-copy", side] = pairs[exact], pairs[~exact]
+        found["conflict", ""] = self.conflicts()
+        return {kind: pairs for kind, pairs in found.items() if len(pairs)}
+
+    def warnings(self, sides: Sides) -> list[str]:
+        found, sentences = self.by_kind(sides), []
+        for side in ("test", "validation"):
+            exact, near = (len(found.get((kind, side), ())) for kind in ("copy", "near-copy"))
+            if exact or near:
+                sentences.append(
+                    f"{side.capitalize()} images that repeat one the model has seen: "
+                    f"{exact + near:,} of {len(getattr(sides, side)):,} ({exact:,} exactly, "
+                    f"{near:,} nearly). They can flatter the {side} error."
+                )
+        if conflicts := len(found.get(("conflict", ""), ())):
+            sentences.append(f"Pairs of identical images with different labels: {conflicts:,}.")
+        return sentences

@@ -1,0 +1,147 @@
+"""Images that come as arrays: an .npz file, or a folder of IDX files."""
+
+import gzip
+import math
+import re
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from fitgap.data import images
+from fitgap.data.dataset import SIDES, TEST, TRAIN
+from fitgap.data.sources import archive
+from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, normal
+from fitgap.errors import UserError, listing
+
+IDX_NAME = re.compile(r"[^.].*[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
+PART_WORDS = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
+
+# The name and content of each side's images and labels.
+Parts = dict[tuple[int, str], tuple[str, np.ndarray]]
+
+
+def _place(name: str) -> tuple[int, str] | None:
+    """Reads names such as x_train, val_labels and t10k-images-idx3-ubyte."""
+    words = re.split(r"[-._]", name.lower())
+    side = next((SIDE_WORDS[word] for word in words if word in SIDE_WORDS), TRAIN)
+    part = next((PART_WORDS[word] for word in words if word in PART_WORDS), None)
+    return (TEST if "t10k" in words else side, part) if part else None
+
+
+def idx_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if IDX_NAME.fullmatch(path.name))
+
+
+def read_idx(path: Path) -> np.ndarray:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            *kind, dimensions = file.read(4)
+            shape = np.frombuffer(file.read(4 * dimensions), ">u4").tolist()
+            if kind != [0, 0, 8] or math.prod(shape) > archive.MOST_BYTES:
+                raise ValueError
+            return np.frombuffer(file.read(), np.uint8).reshape(shape)
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
+        raise UserError(f"data.source: {path.name} is not a whole IDX file of bytes.") from None
+
+
+def collect_idx(folder: Path) -> Collection:
+    return _collect({path.name: read_idx(path) for path in idx_files(folder)})
+
+
+def collect_npz(path: Path) -> Collection:
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            infos = zipped.infolist()
+        archive.check_size(path, len(infos), sum(info.file_size for info in infos))
+        with np.load(path, allow_pickle=False) as stored:
+            return _collect({key: stored[key] if _place(key) else np.empty(0) for key in stored})
+    except (*archive.DAMAGE, ValueError) as error:
+        raise UserError(
+            f"data.source: {path.name} cannot be read as arrays of numbers: {error}. "
+            "Save it again with numpy.savez."
+        ) from None
+
+
+def _parts(arrays: dict[str, np.ndarray]) -> Parts:
+    parts: Parts = {}
+    for name, array in arrays.items():
+        if place := _place(name):
+            other, content = parts.setdefault(place, (name, array))
+            # An IDX file often lies beside its own .gz.
+            if content is not array and not np.array_equal(content, array):
+                raise UserError(
+                    f"data.source: {other} and {name} could be the same part. Keep one."
+                )
+    for side in sorted({TRAIN, *(side for side, _ in parts)}):
+        for part in ("images", "labels"):
+            if (side, part) not in parts:
+                raise UserError(
+                    f"data.source: there are no {SIDES[side]} {part} among {listing(arrays)}. Use "
+                    "names such as x_train and y_train, or train_images and train_labels."
+                )
+    return parts
+
+
+def _channels_last(name: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "buif" and array.ndim == 3:
+        return array[..., None]
+    if array.dtype.kind in "buif" and array.ndim == 4:
+        if array.shape[3] in (1, 3, 4):
+            return array
+        if array.shape[1] in (1, 3, 4):
+            return np.moveaxis(array, 1, 3)
+    raise UserError(
+        f"data.source: {name} holds {array.dtype} of shape {array.shape}. It should hold numbers "
+        "shaped (images, height, width), with or without 1, 3 or 4 channels."
+    )
+
+
+def _white(arrays: list[np.ndarray]) -> int:
+    """One scale for all sides, so that a dark test set is not stretched."""
+    if all(array.dtype == np.uint8 for array in arrays):
+        return 255
+    low = np.min([array.min(initial=0) for array in arrays])
+    high = np.max([array.max(initial=0) for array in arrays])
+    if not (low >= 0 and high < 2**16):
+        raise UserError(
+            f"data.source: the pixels run from {low:.3g} to {high:.3g}. Save them before any "
+            "standardising: from 0 to 1, to 255 or to 65,535."
+        )
+    return 1 if high <= 1 else 255 if high <= 255 else 2**16 - 1
+
+
+def _labels(name: str, array: np.ndarray, count: int) -> list[str]:
+    one_hot = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
+    if one_hot and (array.sum(1) == 1).all():
+        array = array.argmax(1)
+    if array.shape not in ((count,), (count, 1)):
+        raise UserError(
+            f"data.source: {name} has the shape {array.shape}. It should give exactly one class "
+            f"for each of {count:,} images."
+        )
+    if array.dtype.kind == "f":
+        if not (np.isfinite(array) & (array == array.round())).all():
+            raise UserError(f"data.source: {name} should hold whole numbers or names.")
+        array = array.astype(np.int64)
+    return [normal(label) for label in array.ravel().astype(str).tolist()]
+
+
+def _collect(arrays: dict[str, np.ndarray]) -> Collection:
+    parts = _parts(arrays)
+    sides = sorted({side for side, _ in parts})
+    stacks = {SIDES[side]: _channels_last(*parts[side, "images"]) for side in sides}
+    white = _white(list(stacks.values()))
+
+    def pixels(name: str) -> np.ndarray:
+        side, row = name.split()
+        scaled = images.to_bytes(stacks[side][int(row)], white)
+        return images.plain_pixels(images.as_image(scaled))
+
+    entries = [
+        Entry(f"{SIDES[side]} {row}", label, side)
+        for side in sides
+        for row, label in enumerate(_labels(*parts[side, "labels"], len(stacks[SIDES[side]])))
+    ]
+    return Collection(entries, pixels)

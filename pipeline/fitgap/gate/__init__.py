@@ -1,0 +1,1 @@
+"""Decides whether a newly trained model replaces the champion in MLflow's registry."""

@@ -1,0 +1,101 @@
+"""Scores models afresh, on the original images that none of them was trained on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fitgap import project
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.promotion import Duel
+from fitgap.data import images, sources
+from fitgap.data.dataset import Dataset
+from fitgap.data.leaks import Copies
+from fitgap.data.sources.packing import in_parallel
+from fitgap.data.splitting import Sides
+from fitgap.errors import UserError
+from fitgap.files import read_json
+from fitgap.params import Data
+from fitgap.results import StudyResults
+from fitgap.serving.classifier import Classifier
+
+# After a refit, a few validation images can be left by chance; they could decide nothing.
+FEWEST_TO_VALIDATE = 20
+IMAGES_AT_ONCE = 4096
+
+
+class Contest:
+    """The candidate against the champion or, where there is none, the majority class."""
+
+    def __init__(self, data: Data, candidate: StudyResults, champion: StudyResults | None) -> None:
+        self.data, self.candidate, self.champion = data, candidate, champion
+        self.dataset, sides = Dataset.load(project.DECODED), Sides.load(project.SPLIT)
+        decoded_from = read_json(project.FINGERPRINTS / "download.json")["source"]
+        if (
+            candidate.data_digest != self.dataset.digest
+            or sources.fingerprint(data) != decoded_from
+        ):
+            raise UserError("The data have changed since the model was trained. Run dvc repro.")
+        self.models = [candidate, champion] if champion else [candidate]
+        unseen = self._unseen()
+        validation, self.test = (rows[unseen[rows]] for rows in (sides.validation, sides.test))
+        self.left_out = len(sides.validation) + len(sides.test) - len(validation) - len(self.test)
+        enough = min(FEWEST_TO_VALIDATE, max(1, len(sides.validation)), len(self.test))
+        self.test_serves_for_both = len(validation) < enough
+        self.validation = self.test if self.test_serves_for_both else validation
+
+    def _unseen(self) -> np.ndarray:
+        """A mask. The copies and the group of an image that was trained on count as seen."""
+        dataset = self.dataset
+        trained = [study.model().predictions("train")["identity"] for study in self.models]
+        seen = np.isin(dataset.identities, np.concatenate(trained))
+        near = Copies.load(project.SPLIT, dataset).leaks(*map(np.flatnonzero, (~seen, seen)))
+        if dataset.groups is not None:
+            seen = np.isin(dataset.groups, dataset.groups[seen])
+        seen[near[:, 0]] = True
+        return ~seen
+
+    def _answers(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Each model's, numbered as the data set numbers its classes; -1 for one that it lacks."""
+        dataset, classifiers = self.dataset, [Classifier(study) for study in self.models]
+        answers: list[list[np.ndarray]] = [[] for _ in classifiers]
+        with sources.originals(self.data) as pixels_of:
+
+            def prepared(row: int) -> list[np.ndarray]:
+                try:
+                    original = pixels_of(dataset.names[row])
+                except images.Unreadable as reason:
+                    raise UserError(f"{dataset.names[row]} {reason}. Run dvc repro.") from None
+                return [classifier.prepare(original) for classifier in classifiers]
+
+            for part in np.array_split(rows, 1 + len(rows) // IMAGES_AT_ONCE):
+                by_model = zip(*in_parallel(prepared, part.tolist(), "Scoring"), strict=True)
+                for own, classifier, inputs in zip(answers, classifiers, by_model, strict=True):
+                    own.append(classifier.predict(np.stack(inputs))[0])
+        numbers = {name: number for number, name in enumerate(dataset.classes)}
+        return [
+            np.array([numbers.get(name, -1) for name in classifier.classes])[np.concatenate(own)]
+            for classifier, own in zip(classifiers, answers, strict=True)
+        ]
+
+    def duels(self) -> Sequence[Duel | None]:
+        """On the validation images, and on the test images. None for a side that has none."""
+        dataset, rows = self.dataset, np.union1d(self.validation, self.test)
+        if not len(rows):
+            return None, None
+        answers = self._answers(rows)
+        if not self.champion:
+            trained = dataset.labels[self.candidate.model().predictions("train")["row"]]
+            answers.append(np.full(len(rows), np.bincount(trained).argmax()))
+
+        def mistakes(side: np.ndarray, said: np.ndarray) -> Mistakes:
+            return Mistakes.of(
+                dataset.labels[side],
+                said[np.searchsorted(rows, side)],
+                balanced=self.candidate.protocol.metric == "balanced_error",
+                groups=None if dataset.groups is None else dataset.groups[side],
+            )
+
+        return [
+            Duel.between(*(mistakes(side, said) for said in answers)) if len(side) else None
+            for side in (self.validation, self.test)
+        ]

@@ -1,0 +1,122 @@
+"""`fitgap gate`: from a study's delivered model to a verdict, and maybe a new champion."""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+
+from fitgap import labels, project
+from fitgap.analysis.promotion import Duel, Outcome, decide
+from fitgap.errors import UserError, listing
+from fitgap.gate.contest import Contest
+from fitgap.gate.verdict import Verdict, changed_data, changed_settings
+from fitgap.labels import percent
+from fitgap.params import Params
+from fitgap.results import StudyResults
+from fitgap.tracking.registry import Registry
+from fitgap.tracking.store import explained_failures, turn
+
+NOTHING_HELD_OUT = (
+    "Every image was trained on, so there is nothing to compare on. Set split.test above 0."
+)
+
+
+def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: bool) -> Verdict:
+    candidate = StudyResults.load(project.MODELS / study)
+    with explained_failures(), turn("gate"), tempfile.TemporaryDirectory() as downloads:
+        registry = Registry(params.run.experiment, study)
+        verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
+        if verdict.outcome == "promoted" and not dry_run:
+            sides = {"validation": verdict.validation, "test": verdict.test}
+            errors = {f"{side}_{verdict.metric}": at.candidate for side, at in sides.items() if at}
+            version = registry.promote(candidate, errors, verdict.previous_version)
+            verdict = dataclasses.replace(verdict, version=version)
+    verdict.save(project.gate_folder())
+    return verdict
+
+
+def _judge(
+    params: Params,
+    candidate: StudyResults,
+    registry: Registry,
+    downloads: Path,
+    margin: float,
+    new_classes: bool,
+    dry_run: bool,
+) -> Verdict:
+    version, metric = registry.champion(), candidate.protocol.metric
+    verdict = functools.partial(
+        Verdict,
+        candidate.name,
+        registry.name,
+        dry_run,
+        metric,
+        previous_version=version,
+        version=version,
+    )
+    if candidate.delivered is None:
+        return verdict("regression", "Training diverged, so there is no model.")
+    if rolled_back := registry.rolled_back(candidate.delivered):
+        reason = f"This model was version {rolled_back}, which was rolled back."
+        return verdict("kept", f"{reason} To restore it: fitgap rollback --to {rolled_back}")
+    if version and registry.holds(version, candidate.delivered):
+        return verdict("kept", "This model is the champion already.")
+
+    champion = registry.download(version, downloads) if version else None
+    if champion:
+        settings, data = changed_settings(champion, candidate), changed_data(champion, candidate)
+        verdict = functools.partial(verdict, settings=settings, data=data)
+        if not _comparable(champion, candidate, new_classes):
+            champion = None
+    contest = Contest(params.data, candidate, champion)
+    validation, test = contest.duels()
+    if validation is None:
+        return verdict("not gated", NOTHING_HELD_OUT)
+    rival = "champion" if champion else "majority class"
+    outcome = decide(validation, test, margin)
+    if outcome == "kept" and not champion:
+        outcome = "regression"
+    side = "test" if contest.test_serves_for_both else "validation"
+    return verdict(
+        outcome,
+        _reason(outcome, rival, metric.replace("_", " "), side, validation, test, margin),
+        rival=rival,
+        validation=validation,
+        test=test,
+        test_serves_for_both=contest.test_serves_for_both,
+        left_out=contest.left_out,
+    )
+
+
+def _comparable(champion: StudyResults, candidate: StudyResults, new_classes: bool) -> bool:
+    old, new = set(champion.classes), set(candidate.classes)
+    if old != new and not new_classes:
+        changes = {"added": new - old, "removed": old - new}
+        told = "; ".join(f"{word} {listing(sorted(own))}" for word, own in changes.items() if own)
+        raise UserError(
+            f"The classes differ from the champion's ({told}), so their errors do not compare. "
+            "To judge the new model as a first champion, add --new-classes."
+        )
+    return old == new
+
+
+def _reason(
+    outcome: Outcome,
+    rival: str,
+    metric: str,
+    side: str,
+    validation: Duel,
+    test: Duel | None,
+    margin: float,
+) -> str:
+    def errors(name: str, duel: Duel) -> str:
+        return (
+            f"The {name} {metric} is {percent(duel.candidate)}, against {percent(duel.rival)} "
+            f"for the {rival}"
+        )
+
+    if test and test.significantly_worse:
+        return f"{errors('test', test)}: significantly higher ({labels.p_value(test.p_value)})."
+    needed = labels.points(margin * validation.standard_error)
+    lower = "lower" if outcome == "promoted" else "not lower"
+    return f"{errors(side, validation)}: {lower} by more than the margin of {needed}."

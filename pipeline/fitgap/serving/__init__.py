@@ -1,0 +1,1 @@
+"""Using a delivered model. Needs neither Lightning nor DVC."""

@@ -1,0 +1,29 @@
+"""CSV that programs read exactly, and that spreadsheets show as text."""
+
+import csv
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+# A spreadsheet would run such text as a formula. A class such as -1 is only a number.
+FORMULA = re.compile(r"\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@]")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.12g}"
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+
+def write_rows(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: list[dict[str, Any]]) -> None:
+    # Excel reads UTF-8 only after a byte-order mark; plain ASCII needs none.
+    plain = all(str(value).isascii() for row in rows for value in row.values())
+    encoding = "ascii" if plain else "utf-8-sig"
+    with path.open("w", newline="", encoding=encoding, errors="replace") as file:
+        write_rows(file, [columns, *([row[column] for column in columns] for row in rows)])

@@ -1,0 +1,65 @@
+"""A study's delivered model as an MLflow model: code and safetensors, and no pickle."""
+
+import importlib.metadata
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+import mlflow.pyfunc
+import numpy as np
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema, TensorSpec
+
+from fitgap import fingerprints
+from fitgap.results import StudyResults
+from fitgap.tracking.store import Store
+
+ARTIFACT = "model"
+# Within the model, the folder that `StudyResults.load` reads.
+STUDY_FOLDER = "artifacts/study"
+ENTRY = Path(__file__).with_name("served.py")
+PACKAGES = ("mlflow", "torch", "numpy", "pillow", "pydantic", "safetensors")
+
+
+def _signature(study: StudyResults) -> ModelSignature:
+    measure = study.model().recipe.answer_measure
+    numbers = [ColSpec("double", name) for name in (measure, *study.class_columns())]
+    images = len(study.input_shape) == 3
+    inputs = ColSpec("binary") if images else TensorSpec(np.dtype(float), (-1, *study.input_shape))
+    return ModelSignature(Schema([inputs]), Schema([ColSpec("string", "label"), *numbers]))
+
+
+def _requirements(study: StudyResults) -> list[str]:
+    recipe = study.model().recipe
+    wanted = {"pillow-heif": True, "scikit-image": recipe.features == "hog"}
+    wanted["timm"] = recipe.uses_encoder
+    pinned = []
+    for name in (*PACKAGES, *(name for name, needed in wanted.items() if needed)):
+        for found in list(importlib.metadata.distributions(name=name))[:1]:
+            # A build's own suffix, as in 2.14.1+cpu, is on no index.
+            pinned.append(f"{name}=={found.version.partition('+')[0]}")
+    return pinned
+
+
+def _zip_fitgap(path: Path) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in sorted(fingerprints.PACKAGE.rglob("*.py")):
+            archive.write(file, file.relative_to(fingerprints.PACKAGE.parent))
+
+
+def log_model(store: Store, run_id: str, study: StudyResults) -> None:
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
+        # MLflow asks for an example and for type hints; the signature says all that they would.
+        warnings.filterwarnings("ignore", category=UserWarning)
+        folder = Path(name)
+        study.export_model(folder / "study")
+        _zip_fitgap(folder / "fitgap.zip")
+        mlflow.pyfunc.save_model(
+            folder / ARTIFACT,
+            python_model=str(ENTRY),
+            artifacts={"study": str(folder / "study"), "fitgap": str(folder / "fitgap.zip")},
+            signature=_signature(study),
+            pip_requirements=_requirements(study),
+        )
+        store.client.log_artifacts(run_id, str(folder / ARTIFACT), ARTIFACT)

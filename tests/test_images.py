@@ -1,0 +1,64 @@
+"""Image files as people have them."""
+
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image
+
+from fitgap.data import images
+from support import fashion
+
+PIXELS = fashion(size=28).inputs[0]
+GREY = Image.fromarray(PIXELS[..., 0])
+TURNED = Image.Exif()
+TURNED[274] = 6
+MORE_FRAMES = {"save_all": True, "append_images": [GREY.rotate(90)]}
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "options"),
+    [
+        ("colour.PNG", GREY.convert("RGB"), {}),
+        ("opaque.png", GREY.convert("RGBA"), {}),
+        ("palette.png", GREY.convert("P"), {}),
+        ("turned.png", GREY.rotate(90), {"exif": TURNED}),
+        ("deep.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
+        ("deep.tif", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
+        ("ink.tiff", GREY.convert("CMYK"), {}),
+        ("pages.tiff", GREY, MORE_FRAMES),
+        ("frames.gif", GREY, MORE_FRAMES),
+        ("plain.bmp", GREY, {}),
+        ("plain.webp", GREY, {"lossless": True}),
+    ],
+)
+def test_how_a_picture_is_stored_does_not_change_its_pixels(name, image, options):
+    image.save(name, **options)
+    assert np.array_equal(images.decode(Path(name)), PIXELS)
+
+
+def test_lossy_formats_come_out_upright_and_near_the_picture():
+    GREY.rotate(90).save("turned.JPG", exif=TURNED, quality=95)
+    GREY.convert("CMYK").save("ink.jpeg", quality=95)
+    pillow_heif.from_pillow(GREY.convert("RGB")).save("phone.heic", quality=95)
+    for name in ("turned.JPG", "ink.jpeg", "phone.heic"):
+        assert abs(images.decode(Path(name)) - PIXELS.astype(int)).mean() < 3, name
+
+
+def test_transparency_lies_on_white():
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save("clear.png")
+    Image.new("P", (2, 2)).save("clear.gif", transparency=0)
+    assert {images.decode(Path(name)).min() for name in ("clear.png", "clear.gif")} == {255}
+
+
+def test_a_wide_picture_keeps_its_middle():
+    wide = np.zeros((40, 120, 1), np.uint8)
+    wide[:, 30:90] = 200
+    assert (images.prepare(wide, (8, 8, 3)) == np.full((8, 8, 3), 200)).all()
+
+
+def test_a_huge_picture_is_refused_from_its_header():
+    Path("huge.pgm").write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(images.Unreadable, match="more than 250,000,000 pixels"):
+        images.decode(Path("huge.pgm"))

@@ -1,0 +1,137 @@
+"""Wherever and however stacks train, the answers are those of the plain run."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from fitgap.data import splitting
+from fitgap.learning import coordinates
+from fitgap.params import Split
+from fitgap.params_file import parse_study
+from fitgap.training import job, stacking
+from fitgap.training.plan import Planner
+from fitgap.training.processes import one_process_each
+from fitgap.training.workers import ThisProcess
+from projects import Project, run_stages
+from servers import free_port, kill_tree, listening, wait_until
+from support import fashion, run_study
+
+SWEEP = {"sweep": {"weight_decay": [1e-3, 0.01, 0.1]}}
+CONVNET = SWEEP | {"model": "convnet", "channels": 4, "epochs": 2, "augment": True}
+
+
+def results(keys, **options):
+    return run_study(fashion(), parse_study("study", keys), Split(), **options).stored.results
+
+
+def digests(keys, **options):
+    return [result.digest for result in results(keys, **options)]
+
+
+def test_networks_side_by_side_learn_the_same_bytes():
+    alone = digests(CONVNET)
+    torch.set_num_threads(2)
+    try:
+        assert digests(CONVNET) == alone
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("keys", [CONVNET, SWEEP, SWEEP | {"penalty": "elastic_net"}])
+def test_data_too_large_to_hold_are_streamed(monkeypatch, keys):
+    held = results(keys)
+    for module in (job, coordinates):
+        monkeypatch.setattr(module, "room_for_data", lambda _: 0)
+    for one, streamed in zip(held, results(keys), strict=True):
+        assert streamed.status == "finished"
+        assert streamed.measure("objective") == pytest.approx(one.measure("objective"), rel=1e-4)
+        assert streamed.digest == one.digest or one.recipe.optimizer == "exact"
+
+
+@pytest.mark.parametrize(
+    ("slots", "room", "sizes"),
+    [(1, 1000, [32, 8]), (4, 1000, [10] * 4), (1, 150, [15, 15, 10]), (1, 1, [1] * 40)],
+)
+def test_a_sweep_is_cut_to_fit_the_memory_and_the_workers(slots, room, sizes):
+    study, dataset = parse_study("a", {"sweep": {"weight_decay": list(range(40))}}), fashion()
+    planner = Planner(study, dataset, splitting.plain_split(dataset, Split()), Split())
+    plan = planner.sweep("holdout", planner.sides)
+    assert [len(stack) for stack in stacking.stacks(plan, slots, room, lambda _: 10)] == sizes
+
+
+def test_a_study_with_little_room_trains_in_several_stacks(capsys):
+    cramped = ThisProcess("cpu")
+    cramped.room = 100_000
+    assert digests(CONVNET, workers=cramped) == digests(CONVNET)
+    assert "stack 3 of 3" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_process_for_each_card_shares_the_stacks(capsys):
+    with one_process_each("cpu", ["", ""]) as workers:
+        assert digests(CONVNET, workers=workers) == digests(CONVNET)
+    assert "stack 2 of 2: 1 trial" in capsys.readouterr().err
+
+
+NETWORK = """\
+import os, pathlib, time
+from torch import nn
+
+class Witness(nn.Flatten):
+    def forward(self, batch):
+        # On the doomed node, a stack says that it is under way, and waits to be killed.
+        if self.training and (sign := os.environ.get("DOOMED")):
+            pathlib.Path(sign).touch()
+            time.sleep(600)
+        return super().forward(batch)
+
+def build(shape, outputs):
+    return nn.Sequential(Witness(), nn.Linear(shape[0], 8), nn.ReLU(), nn.Linear(8, outputs))
+"""
+PARAMS = """\
+data: {source: xor, samples: 400}
+studies: {own: {model: "spread_code:build", epochs: 3, sweep: {weight_decay: [0, 0.01, 0.1, 1]}}}
+"""
+
+
+@pytest.fixture
+def cluster():
+    """Two nodes, which cannot see the project's code. Yields the address and the second node."""
+    port, worker_port = free_port(), free_port()
+    # Its sockets need a short path.
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        # Without this file Ray asks cloud metadata addresses where it runs, statistics on or off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        start = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
+        start += ["--node-ip-address=127.0.0.1", "--disable-usage-stats"]
+        head = [f"--port={port}", "--head", "--include-dashboard=false", f"--temp-dir={home}"]
+        head += [f"--ray-client-server-port={free_port()}"]
+        second = [f"--address=127.0.0.1:{port}", f"--node-manager-port={worker_port}"]
+        doomed = {"HOME": home, "DOOMED": str(Path("under way").resolve())}
+        with (
+            listening(start + head, port, {"HOME": home}, cwd=home),
+            listening(start + second, worker_port, doomed, cwd=home) as node,
+        ):
+            yield f"127.0.0.1:{port}", node
+
+
+@pytest.mark.slow
+def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
+    address, node = cluster
+    project = Project(Path("spread").resolve(), PARAMS + f"run: {{ray_address: '{address}'}}\n")
+    for folder in (Path(), project.root):
+        (folder / "spread_code.py").write_text(NETWORK)
+    Path("params.yaml").write_text(PARAMS)
+    local = run_stages(tracked=False).trials()
+    with ThreadPoolExecutor() as background:
+        repro = background.submit(project.repro)
+        wait_until(lambda: Path("under way").exists() or repro.done())
+        kill_tree(node)
+        repro.result()
+    assert Path("under way").exists()
+    assert project.trials() == local
+    assert sorted(run.info.status for run in project.runs()) == ["FINISHED"] * 5

@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint requirements.lock --editabl
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: run ui test quick lint lock
+.PHONY: run ui test quick lint bench lock
 
 run: .venv/installed .git
 	$(BIN)/dvc repro
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(CASES)
 
 lock: .venv/installed-dev
 	echo "# pip constraints, written by make lock." > requirements.lock

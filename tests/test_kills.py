@@ -18,7 +18,12 @@ EPOCHS = 60
 PARAMS = f"""\
 data: {{source: xor, samples: 1000}}
 studies:
-  mlp: {{model: mlp, hidden: 8, batch_size: 20, epochs: {EPOCHS}, sweep: {{weight_decay: [0, 1e-3]}}}}
+  mlp:
+    model: mlp
+    hidden: 8
+    batch_size: 20
+    epochs: {EPOCHS}
+    sweep: {{weight_decay: [0, 1e-3]}}
 run: {{checkpoint_seconds: 0.05}}
 """
 # As `dvc exp run --queue` runs them: in a copy, with DVC_ROOT naming the project.

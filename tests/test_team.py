@@ -52,9 +52,8 @@ class Team:
         self.output = done.stdout + done.stderr
         self.log += self.output
         verdict = project.root / "gate/verdict.json"
-        return done.returncode, json.loads(verdict.read_text())[
-            "outcome"
-        ] if verdict.exists() else None
+        outcome = json.loads(verdict.read_text())["outcome"] if verdict.exists() else None
+        return done.returncode, outcome
 
     def runs(self):
         experiment = self.client.get_experiment_by_name("fitgap").experiment_id

@@ -188,7 +188,7 @@ def test_each_channel_is_standardised_and_a_constant_one_is_left_finite():
     images = torch.randint(256, (50, 4, 4, 3), generator=torch.Generator().manual_seed(0)).byte()
     images[..., 1] //= 4
     images[..., 2] = 7
-    batch = Standardiser.fitted_to(images)(images)
+    batch = Standardiser.fitted_to(Examples(images, torch.zeros(50)))(images)
     assert batch.mean((0, 2, 3)).tolist() == pytest.approx([0, 0, 0], abs=1e-5)
     assert batch.std((0, 2, 3), correction=0).tolist() == pytest.approx([1, 1, 0], abs=1e-5)
 

@@ -1,8 +1,8 @@
 # What to train. Edit, then run `dvc repro`: only the studies that you changed are trained again.
 
 data:
-  # The sample ships with fitgap. Others: mnist, fashion-mnist, cifar10, or the path of a folder
-  # laid out as train/CLASS/ and test/CLASS/.
+  # The sample ships with fitgap. Others: mnist, fashion-mnist, cifar10, or the path of your own
+  # images: a folder with a subfolder a class, an archive of one, a CSV manifest or an .npz file.
   source: fashion-mnist-sample
   classes: null       # keep only these, e.g. [shirt, coat]
   image_size: null    # side in pixels; null keeps a uniform size of up to 64, else uses 64

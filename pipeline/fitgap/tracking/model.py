@@ -1,6 +1,7 @@
 """A study's delivered model as an MLflow model: code and safetensors, and no pickle."""
 
 import importlib.metadata
+import shutil
 import tempfile
 import warnings
 import zipfile
@@ -57,7 +58,8 @@ def log_model(store: Store, run_id: str, study: StudyResults) -> None:
         _zip_fitgap(folder / "fitgap.zip")
         mlflow.pyfunc.save_model(
             folder / ARTIFACT,
-            python_model=str(ENTRY),
+            # A copy, since MLflow records the path and the installation's is private.
+            python_model=str(shutil.copyfile(ENTRY, folder / ENTRY.name)),
             artifacts={"study": str(folder / "study"), "fitgap": str(folder / "fitgap.zip")},
             signature=_signature(study),
             pip_requirements=_requirements(study),

@@ -10,7 +10,7 @@ from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
 with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", ".*[Tt]ype hint")
+    warnings.filterwarnings("ignore", "(?s).*[Tt]ype hint")
 
     class Model(PythonModel):
         def load_context(self, context: Any) -> None:

@@ -63,9 +63,8 @@ class Packer:
                 return str(reason)
             # Small images keep their size for now, in case all turn out to share it.
             small = self.size is None and max(pixels.shape[:2]) <= self.side
-            return pixels if small else images.resize(pixels, self.side, self.side), identity(
-                pixels
-            )
+            kept = pixels if small else images.resize(pixels, self.side, self.side)
+            return kept, identity(pixels)
 
         unreadable = {}
         for name, decoded in zip(names, in_parallel(one, names, "Decoding"), strict=True):

@@ -1,0 +1,33 @@
+"""Training and evaluation alone: one stack, from arrays in memory, on the sides that are named."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fitgap.learning.examples import Examples
+from fitgap.learning.fit import fit
+from fitgap.params_file import parse_study
+from fitgap.training.machine import use_threads
+
+
+def main(names: list[str]) -> None:
+    use_threads(None)
+    study = parse_study("study", json.loads(Path("study.json").read_text()))
+    data = dict(np.load("data.npz"))
+    # The first optimizer imports PyTorch's compiler, which is no part of training.
+    torch.optim.SGD([torch.zeros(1)])
+    start = time.perf_counter()
+    sides = {
+        name: Examples(*(torch.tensor(data[part][data[name]]) for part in ("images", "labels")))
+        for name in names
+    }
+    trials = [outcome.measures for outcome in fit(study.settings, sides, classes=10)]
+    print(json.dumps({"seconds": time.perf_counter() - start, "trials": trials}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -57,7 +57,9 @@ class Project:
 
     def repro(self, **environment):
         """The stages that ran, apart from the two that always do."""
-        self.output = self.run("dvc", "repro", **environment).stdout
+        done = self.run("dvc", "repro", **environment)
+        assert "Warning: " not in done.stderr
+        self.output = done.stdout
         return set(re.findall(r"Running stage '(.+)'", self.output)) - {"source", "track"}
 
     def commit(self):

@@ -25,7 +25,7 @@ GOOD, POOR = {"weight_decay": 0.01}, {"weight_decay": 0.01, "train_size": 8}
 
 @pytest.fixture(autouse=True)
 def photos():
-    return write_folder(fashion(train=300, test=150, size=16), Path("photos"))
+    return write_folder(fashion(train=600, test=150, size=16), Path("photos"))
 
 
 def trained(study, tracked=True, split=None, **data):

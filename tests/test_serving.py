@@ -86,6 +86,7 @@ def test_predict_and_the_loaded_model_agree_with_training(trained, study):
     assert list(loaded) == model.metadata.get_output_schema().input_names()
     assert list(printed.label) == [label.replace("=", "'=") for label in labels]
     assert list(loaded.label) == labels
+    assert model.predict([base64.encodebytes(file.read_bytes()) for file in files]).equals(loaded)
     assert list(printed[measure]) == pytest.approx(list(loaded[measure]), abs=1e-5)
     by_class = np.sort(loaded.filter(like=f"{measure}_"))
     sure = by_class[:, -1] - by_class[:, -2] if study == "hinge" else by_class[:, -1]

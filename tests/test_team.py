@@ -66,7 +66,7 @@ class Team:
 @pytest.mark.slow
 def test_the_story(team):
     first = Project(Path("first").resolve(), PARAMS)
-    write_folder(fashion(train=18, test=90), first.root / "photos")
+    write_folder(fashion(None, train=70, test=90), first.root / "photos")
     first.run("dvc", "remote", "add", "--default", "team", "s3://bucket/fitgap")
     first.run("dvc", "remote", "modify", "team", "endpointurl", team.s3)
     first.run("dvc", "add", "photos")
@@ -80,7 +80,7 @@ def test_the_story(team):
     assert "Running stage 'train" not in team.output
     assert team.runs().keys() == runs.keys()
 
-    write_folder(fashion(train=300, test=0), second.root / "photos")
+    write_folder(fashion(None, train=600, test=0), second.root / "photos")
     second.run("dvc", "add", "photos")
     second.run("dvc", "push", "photos.dvc", **team.secrets)
     commit = team.share(second)

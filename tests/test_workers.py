@@ -1,5 +1,6 @@
 """Wherever and however stacks train, the answers are those of the plain run."""
 
+import contextlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +17,7 @@ from fitgap.training.plan import Planner
 from fitgap.training.processes import one_process_each
 from fitgap.training.workers import ThisProcess
 from projects import Project, run_stages
-from servers import free_port, kill_tree, listening, wait_until
+from servers import wait_until
 from support import fashion, run_study
 
 SWEEP = {"sweep": {"weight_decay": [1e-3, 0.01, 0.1]}}
@@ -99,30 +100,33 @@ studies: {own: {model: "spread_code:build", epochs: 3, sweep: {weight_decay: [0,
 
 
 @pytest.fixture
-def cluster():
-    """Two nodes, which cannot see the project's code. Yields the address and the second node."""
-    port, worker_port = free_port(), free_port()
+def cluster(monkeypatch):
+    """Two nodes, which cannot see the project's code. Yields the cluster and its second node."""
+    # `ray start` would move a second node from 127.0.0.1 to the machine's own address.
+    from ray.cluster_utils import Cluster
+
+    doomed = {"DOOMED": str(Path("under way").resolve())}
     # Its sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray") as home:
+        for name in ("HOME", "RAY_TMPDIR"):
+            monkeypatch.setenv(name, home)
         # Without this file Ray asks cloud metadata addresses where it runs, statistics on or off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        start = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
-        start += ["--node-ip-address=127.0.0.1", "--disable-usage-stats"]
-        head = [f"--port={port}", "--head", "--include-dashboard=false", f"--temp-dir={home}"]
-        head += [f"--ray-client-server-port={free_port()}"]
-        second = [f"--address=127.0.0.1:{port}", f"--node-manager-port={worker_port}"]
-        doomed = {"HOME": home, "DOOMED": str(Path("under way").resolve())}
-        with (
-            listening(start + head, port, {"HOME": home}, cwd=home),
-            listening(start + second, worker_port, doomed, cwd=home) as node,
-        ):
-            yield f"127.0.0.1:{port}", node
+        cluster = Cluster(shutdown_at_exit=False)
+        try:
+            with contextlib.chdir(home):
+                cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+                second = cluster.add_node(node_ip_address="127.0.0.1", env_vars=doomed)
+            yield cluster, second
+        finally:
+            cluster.shutdown()
 
 
 @pytest.mark.slow
 def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
-    address, node = cluster
-    project = Project(Path("spread").resolve(), PARAMS + f"run: {{ray_address: '{address}'}}\n")
+    nodes, second = cluster
+    spread = PARAMS + f"run: {{ray_address: '{nodes.address}'}}\n"
+    project = Project(Path("spread").resolve(), spread)
     for folder in (Path(), project.root):
         (folder / "spread_code.py").write_text(NETWORK)
     Path("params.yaml").write_text(PARAMS)
@@ -130,7 +134,7 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
     with ThreadPoolExecutor() as background:
         repro = background.submit(project.repro)
         wait_until(lambda: Path("under way").exists() or repro.done())
-        kill_tree(node)
+        nodes.remove_node(second, allow_graceful=False)
         repro.result()
     assert Path("under way").exists()
     assert project.trials() == local

@@ -4,7 +4,7 @@ data:
   source: cifar10
   classes: [cat, ship]
   task: denoised
-  noise: 0.05
+  noise: 0.1
 
 split:
   validation: 0.05

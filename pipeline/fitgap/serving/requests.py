@@ -1,6 +1,8 @@
 """Answers a call to the MLflow model."""
 
 import base64
+import binascii
+import contextlib
 import io
 from typing import Any
 
@@ -12,15 +14,15 @@ from fitgap.errors import UserError
 from fitgap.serving.classifier import Classifier
 
 
-def _pixels(number: int, file: bytes | str) -> np.ndarray:
+def _pixels(number: int, file: bytes) -> np.ndarray:
+    # A server is sent base64, which MLflow decodes for some shapes of request and not for others.
+    with contextlib.suppress(binascii.Error):
+        file = base64.b64decode(file.replace(b"\n", b""), validate=True)
     try:
-        # JSON has no bytes, so a server is sent base64.
-        content = base64.b64decode(file) if isinstance(file, str) else file
-        return images.decode(io.BytesIO(content))
-    except (images.Unreadable, ValueError, TypeError) as reason:
-        said = reason if isinstance(reason, images.Unreadable) else "is no file"
+        return images.decode(io.BytesIO(file))
+    except images.Unreadable as reason:
         raise UserError(
-            f"Input {number}, counted from 0, {said}. Send an image file's bytes, or their base64."
+            f"Input {number}, counted from 0, {reason}. Send an image file's bytes, or its base64."
         ) from None
 
 

@@ -51,7 +51,7 @@ def _zip_fitgap(path: Path) -> None:
 
 def log_model(store: Store, run_id: str, study: StudyResults) -> None:
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
-        # MLflow asks for an example and for type hints; the signature says all that they would.
+        # MLflow asks for an example; the signature says all that one would.
         warnings.filterwarnings("ignore", category=UserWarning)
         folder = Path(name)
         study.export_model(folder / "study")

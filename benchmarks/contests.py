@@ -24,7 +24,7 @@ Trials = Sequence[dict[str, float]]
 SAME_ERROR = {"linear": 0.01, "convnet": 0.02}
 SAME_OBJECTIVE = 1e-3
 # The quickest ways that reach the same result; docs/speed.md lists the others.
-SCIKIT_LEARN = ("newton-cg", 1e-4)
+SCIKIT_LEARN = ("newton-cg", 5e-5)
 LOADER_WORKERS = 2
 
 

@@ -11,6 +11,7 @@ from sklearn.svm import SVC, LinearSVC
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitgap.data.images import resize_all
+from fitgap.learning.lbfgs import Solver
 from support import TOPS, fashion, generated, take, training_set, trials
 
 DECAYS = [1e-5, 1e-3, 0.1, 10]
@@ -228,3 +229,14 @@ def test_wide_data_never_make_a_features_by_features_matrix(penalty):
         (result,) = trials(dataset, penalty=penalty, weight_decay=0.1, max_iterations=25)
     assert result.measure("objective") < 0.6
     assert 64 * 64 * 3 < largest.size < 100 * 64 * 64 * 3
+
+
+def test_the_classes_own_curvature_saves_iterations(monkeypatch):
+    def iterations():
+        (solved,) = trials(fashion(None, train=3000, test=20), weight_decay=1e-4)
+        assert solved.status == "finished"
+        return solved.measure("epoch")
+
+    with_it = iterations()
+    monkeypatch.setattr(Solver, "learn_class_curvature", lambda _: None)
+    assert with_it < 0.7 * iterations()

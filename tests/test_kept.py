@@ -67,7 +67,7 @@ def spoil(path):
 def test_an_interrupted_study_ends_with_the_bytes_of_an_unbroken_one(name):
     unbroken = run(STUDIES[name], Kept(Path("unbroken")), whole := Watcher())
     # The last point lies between the saving of two trials.
-    for stop in [*random.Random(0).sample(range(1, whole.events), 2), whole.events - 2]:
+    for stop in [*random.Random(0).sample(range(1, whole.events - 2), 2), whole.events - 2]:
         kept = Kept(Path(f"broken at {stop}"))
         with pytest.raises(Interrupted):
             run(STUDIES[name], kept, Watcher(stop))

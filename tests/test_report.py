@@ -90,7 +90,8 @@ def test_the_tables_hold_the_promised_columns_and_agree(awkward):
     )
 
 
-def test_the_closing_table_copes_with_a_study_that_has_no_model(awkward, capsys):
+def test_the_closing_table_copes_with_a_study_that_has_no_model(awkward, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     print_results(awkward)
     assert re.search(r"lost .* No model: training diverged", capsys.readouterr().out)
 

@@ -16,7 +16,7 @@ from benchmarks.peers.recipe import network, optimizer_and_schedule
 Sides = dict[str, tuple[Tensor, Tensor]]
 
 # The quickest of 100, 200, 500, 1,000 and all, for each model.
-EVALUATION_BATCH = {"linear": 10_000, "convnet": 200}
+EVALUATION_BATCH = {"linear": 10_000, "convnet": 500}
 
 
 def train(study: dict[str, Any], decay: float, sides: Sides) -> dict[str, float]:

@@ -15,6 +15,11 @@ from fitgap.learning.objective import LOSSES, FittedLoss
 from fitgap.recipe import Recipe
 
 
+def _scores(weights: Tensor, design: Tensor) -> Tensor:
+    # A CPU multiplies faster with the long matrix first.
+    return (design @ weights.T).T.contiguous()
+
+
 class Problem:
     """The objectives of several trials that differ only in their penalties.
 
@@ -70,7 +75,7 @@ class Problem:
         weights = self.at.for_blocks(point.flatten(0, 1))
         losses, slopes = zip(
             *(
-                self.loss_and_slopes((weights @ design.T).double(), block)
+                self.loss_and_slopes(_scores(weights, design).double(), block)
                 for block, design in enumerate(self.at.blocks())
             ),
             strict=True,
@@ -84,6 +89,17 @@ class Problem:
             gradient.flatten(0, 1).addmm_(self._weighted(slopes[block], block), design)
         return self.at.from_blocks(gradient)
 
+    def class_curvature(self, point: Tensor) -> Tensor:
+        """Cross-entropy's mean Hessian by the scores, from a few thousand examples."""
+        weights, stride = self.at.for_blocks(point.flatten(0, 1)), 1 + len(self.shares) // 3
+        total = point.new_zeros(len(point), self.outputs, self.outputs)
+        for design, shares in zip(self.at.blocks(), self.shares, strict=True):
+            scores = _scores(weights, design[::stride]).view(len(point), self.outputs, -1)
+            probabilities = scores.softmax(1)
+            weighted = (stride * shares[::stride]).to(point.dtype) * probabilities
+            total += torch.diag_embed(weighted.sum(2)) - weighted @ probabilities.mT
+        return total
+
     def penalty(self, point: Tensor) -> Tensor:
         return (self.l1 * point.abs() + self.l2 * point.square() / 2).double().sum((1, 2))
 
@@ -93,7 +109,7 @@ class Problem:
         weights = self.at.for_blocks(point.flatten(0, 1))
         # Both products of a block at once, while it lies in the cache.
         for block, design in enumerate(self.at.blocks()):
-            loss, slopes = self.loss_and_slopes(weights @ design.T, block)
+            loss, slopes = self.loss_and_slopes(_scores(weights, design), block)
             value += loss
             gradient.flatten(0, 1).addmm_(self._weighted(slopes, block), design)
         return value, self.at.from_blocks(gradient) + self.l2 * point

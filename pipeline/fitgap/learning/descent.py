@@ -3,7 +3,7 @@
 import math
 
 from fitgap.learning.checkpoint import State
-from fitgap.learning.examples import Epoch, derived_seed
+from fitgap.learning.examples import Epoch
 from fitgap.learning.fused import FusedSteps, can_fuse
 from fitgap.learning.stack import Stack
 from fitgap.learning.steps import Steps
@@ -47,7 +47,7 @@ class DescentStack(Stack):
             self.save_if_due()
             rows, inputs = self.epoch.batch(step - start)
             share = linear_schedule(step, self.shared.epochs * count) if scheduled else 1.0
-            self.steps.take(rows, self.standardiser(inputs), share, derived_seed(self.seed, step))
+            self.steps.take(rows, self.standardiser(inputs), share, (self.seed, step))
             self.steps_done = step + 1
             self.advance(self.steps_done / count)
 

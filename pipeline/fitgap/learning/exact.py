@@ -1,5 +1,7 @@
 """Training by solving: linear models taken to a certified optimum, all decays together."""
 
+import math
+
 import torch
 
 from fitgap.learning.certificate import relative_gap
@@ -56,12 +58,14 @@ class ExactStack(Stack):
     def training_step(self, _: int) -> None:
         if (done := self.solver.iterations) == self.stretch_end:
             budget = min(member.recipe.iteration_budget for member in self.active)
-            self.stretch_end = min(done + max(1, int(STRETCH_GROWTH * done)), budget)
+            self.stretch_end = min(done + max(1, math.ceil(STRETCH_GROWTH * done)), budget)
+            self.solver.learn_class_curvature()
         while self.solver.iterations < self.stretch_end:
             self.save_if_due()
             self.solver.iterate()
             self.advance(self.solver.iterations)
-        point = self.solver.point.view(len(self.active), self.solver.problem.outputs, -1)
+        self.point = self.solver.flattest_point()
+        point = self.point.view(len(self.active), self.solver.problem.outputs, -1)
         weights, biases = self.coordinates.weights_and_biases(point)
         for position, member in enumerate(self.active):
             weight, bias = member.network.parameters()
@@ -70,7 +74,7 @@ class ExactStack(Stack):
 
     def on_train_epoch_end(self) -> None:
         members, iterations = self.active, self.solver.iterations
-        gaps = relative_gap(self.solver.problem, self.solver.point).tolist()
+        gaps = relative_gap(self.solver.problem, self.point).tolist()
         self.record(iterations, [{"optimality_gap": gap} for gap in gaps])
         for member, gap in zip(members, gaps, strict=True):
             if member.status != "training":

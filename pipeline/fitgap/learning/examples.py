@@ -1,6 +1,7 @@
 """A trial's data, read by whole batches: from the device, or from disk where they are too large."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -97,12 +98,14 @@ class Standardiser(nn.Module):
     def fitted_to(cls, examples: Examples) -> "Standardiser":
         inputs = examples.inputs
 
-        def rows() -> Iterator[Tensor]:
-            return (part.reshape(-1, inputs.shape[-1]).double() for part in examples.passes())
+        def total(term: Callable[[Tensor], Tensor]) -> Tensor:
+            # Down the rows first: a CPU is slow to sum a few channels by themselves.
+            sums = (term(part.double()).sum(0) for part in examples.passes())
+            return functools.reduce(torch.add, sums).reshape(-1, inputs.shape[-1]).sum(0)
 
         count = inputs.shape[:-1].numel()
-        mean = torch.stack([part.sum(0) for part in rows()]).sum(0) / count
-        squares = torch.stack([(part - mean).square().sum(0) for part in rows()]).sum(0)
+        mean = total(lambda part: part) / count
+        squares = total(lambda part: (part - mean).square_())
         scale = 255 if len(inputs.shape) == 4 else 1
         mean, deviation = mean / scale, (squares / count).sqrt() / scale
         constant = deviation <= 1e-7 * mean.abs()

@@ -63,7 +63,8 @@ def fit(
         _run_lightning(stack, device)
         stack.to(device)
         predicted = stack.sides | {name: one.to(device) for name, one in (probes or {}).items()}
-        return [_outcome(stack, member, predicted) for member in stack.members]
+        predictions = _predictions(stack, predicted)
+    return [_outcome(stack, member, predictions.get(member, {})) for member in stack.members]
 
 
 def _run_lightning(stack: Stack, device: str) -> None:
@@ -93,13 +94,18 @@ def _run_lightning(stack: Stack, device: str) -> None:
             sys.exit(128 + signal.SIGTERM)
 
 
-def _outcome(stack: Stack, member: Member, sides: dict[str, Examples]) -> Outcome:
-    recipe, predictions = member.recipe, {}
-    if member.status != "diverged":
-        for side, examples in sides.items():
-            (scores,) = stack.score([member], examples)
+def _predictions(stack: Stack, sides: dict[str, Examples]) -> dict[Member, dict[str, Arrays]]:
+    sound = [member for member in stack.members if member.status != "diverged"]
+    predictions: dict[Member, dict[str, Arrays]] = {member: {} for member in sound}
+    for side, examples in sides.items() if sound else ():
+        for member, scores in zip(sound, stack.score(sound, examples), strict=True):
+            recipe = member.recipe
             predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
-            predictions[side] = _arrays(predicted)
+            predictions[member][side] = _arrays(predicted)
+    return predictions
+
+
+def _outcome(stack: Stack, member: Member, predictions: dict[str, Arrays]) -> Outcome:
     weights = member.network.state_dict(prefix="network.")
     weights |= stack.standardiser.state_dict(prefix="standardiser.")
     return Outcome(

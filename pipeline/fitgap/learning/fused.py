@@ -11,6 +11,7 @@ from torch import Tensor
 from fitgap.learning.checkpoint import State
 from fitgap.learning.member import Member
 from fitgap.learning.objective import LOSSES
+from fitgap.learning.steps import Seed
 
 
 def can_fuse(members: Sequence[Member]) -> bool:
@@ -35,7 +36,7 @@ class FusedSteps:
         by_row = torch.tensor(rates).repeat_interleave(outputs, 0).to(weight.device)
         self.learning_rate, self.momentum, self.decay = by_row.T.contiguous()[..., None]
 
-    def take(self, rows: Tensor, batch: Tensor, share: float, seed: int) -> None:
+    def take(self, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         inputs, point = batch.flatten(1), self.point
         scores = torch.addmm(point[:, -1:], point[:, :-1], inputs.T).requires_grad_()
         by_member = scores.view(len(self.members), -1, len(rows))

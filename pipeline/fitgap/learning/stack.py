@@ -36,8 +36,8 @@ def stack_key(recipe: Recipe) -> tuple[Any, ...]:
 
 def linear_scores(members: Sequence[Member], batch: Tensor) -> Sequence[Tensor]:
     weights, biases = zip(*(member.network.parameters() for member in members), strict=True)
-    scores = torch.addmm(torch.cat(biases)[:, None], torch.cat(weights), batch.flatten(1).T)
-    return scores.T.split([len(bias) for bias in biases], dim=1)
+    scores = torch.addmm(torch.cat(biases), batch.flatten(1), torch.cat(weights).T)
+    return scores.split([len(bias) for bias in biases], dim=1)
 
 
 class Stack(LightningModule):

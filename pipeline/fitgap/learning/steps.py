@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from fitgap.learning.checkpoint import State
+from fitgap.learning.examples import derived_seed
 from fitgap.learning.member import Member
 from fitgap.learning.stack import linear_scores
+
+# The trial's seed and the step's number.
+Seed = tuple[int, int]
 
 
 class CumulativeL1:
@@ -77,7 +81,7 @@ class Steps:
         self.l1_pulls = {member: CumulativeL1(member) for member in members if member.recipe.l1}
         self._under_way: dict[Member, Future[None]] = {}
 
-    def take(self, rows: Tensor, batch: Tensor, share: float, seed: int) -> None:
+    def take(self, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         """`share` is the schedule's share of each learning rate; `seed` decides dropout."""
         members = [member for member in self.members if member.status == "training"]
         if all(member.recipe.model == "linear" and not member.recipe.dropout for member in members):
@@ -100,8 +104,8 @@ class Steps:
         for member in members:
             self._update(member, share)
 
-    def _step(self, member: Member, rows: Tensor, batch: Tensor, share: float, seed: int) -> None:
-        _generator(batch.device).manual_seed(seed)
+    def _step(self, member: Member, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
+        _generator(batch.device).manual_seed(derived_seed(*seed))
         with _precision(member, batch.device):
             scores = member.network(batch)
         member.fitted_loss(scores.float(), rows).backward()

@@ -18,9 +18,12 @@ def start_up(root: Path, repeats: int) -> None:
 
 
 def tracking(root: Path, repeats: int) -> None:
+    """The store exists already, as it does for all but a project's first study."""
+    make_store = "from fitgap.tracking.store import Store; Store('fitgap')"
     folder, tracked, untracked = work.ready_to_train(root / "project", work.CONVNET), [], []
     for _ in range(repeats):
         work.forget_training(folder)
+        timed(sys.executable, "-c", make_store, cwd=folder)
         tracked.append(work.stage("train", folder))
         work.forget_training(folder)
         untracked.append(timed_module("benchmarks.ours.untracked", cwd=folder))

@@ -1,5 +1,6 @@
 """The gate and the registry, on a real MLflow store."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -89,6 +90,9 @@ def test_a_champions_life():
 
     assert "now version 1" in registry().roll_back(None)
     assert (gated().outcome, registry().champion()) == ("kept", "1")
+    upgraded = StudyResults.load(Path("models/a")).delivered
+    upgraded = dataclasses.replace(upgraded, trial=upgraded.trial.model_copy(update={"id": "new"}))
+    assert registry().rolled_back(upgraded) == "2"
     with pytest.raises(UserError, match="Name one of 2 with --to"):
         registry().roll_back(None)
     registry().roll_back("2")
@@ -118,6 +122,26 @@ def test_images_that_either_model_was_trained_on_are_left_out():
     refitted = gated(dry_run=True)
     assert (refitted.left_out, refitted.validation) == (first.validation.images, refitted.test)
     assert "both decide and veto" in refitted.markdown()
+
+
+@pytest.mark.slow
+def test_the_verdict_says_where_its_evidence_is_weak(photos):
+    trained(GOOD)
+    first = gated()
+    for path in photos.glob("train/*/*.png"):
+        Image.open(path).resize((20, 20)).save(path)
+    trained(GOOD, tracked=False)
+    resaved = gated(dry_run=True)
+    assert (first.vanished, resaved.vanished) == (0, 600 - first.validation.images)
+    assert "flatter the champion" in resaved.markdown()
+    few = dataclasses.replace(first, test=dataclasses.replace(first.test, groups=5))
+    assert "5 groups, too few ever to veto" in few.markdown()
+
+    for path in photos.glob("train/*/*0.png"):
+        (photos / "val" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        path.rename(photos / "val" / path.parent.name / path.name)
+    trained(GOOD, tracked=False, group=r"^val|\d+")
+    assert "all of one group" in gated().reason
 
 
 @pytest.mark.slow

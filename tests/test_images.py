@@ -1,5 +1,6 @@
 """Image files as people have them."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,10 @@ PIXELS = fashion(size=28).inputs[0]
 GREY = Image.fromarray(PIXELS[..., 0])
 TURNED = Image.Exif()
 TURNED[274] = 6
+# Turned, and with text where the resolution's number belongs.
+ODD_TAGS = b"Exif\0\0II*\0" + struct.pack(
+    "<IH HHIHH HHI4s I", 8, 2, 274, 3, 1, 6, 0, 282, 2, 4, b"abc", 0
+)
 MORE_FRAMES = {"save_all": True, "append_images": [GREY.rotate(90)]}
 
 
@@ -24,6 +29,8 @@ MORE_FRAMES = {"save_all": True, "append_images": [GREY.rotate(90)]}
         ("opaque.png", GREY.convert("RGBA"), {}),
         ("palette.png", GREY.convert("P"), {}),
         ("turned.png", GREY.rotate(90), {"exif": TURNED}),
+        ("odd.png", GREY.rotate(90), {"exif": ODD_TAGS}),
+        ("turned.tif", GREY.rotate(90), {"exif": TURNED}),
         ("deep.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
         ("deep.tif", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
         ("ink.tiff", GREY.convert("CMYK"), {}),

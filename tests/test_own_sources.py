@@ -170,6 +170,19 @@ def test_a_doubtful_manifest_is_refused_with_its_row_and_cause(content, message)
         read("list.csv")
 
 
+def test_a_manifest_finds_files_whose_accents_came_from_a_mac(folder):
+    text = as_csv([HEADER, *manifest_rows(folder)]).replace("photos/", "\u00e9t\u00e9/")
+    Path("list.csv").write_text(text, "utf-8")
+    folder.rename("e\u0301te\u0301")
+    assert sorted(read("list.csv").identities) == sorted(SMALL.identities)
+
+
+def test_images_where_fitgap_keeps_its_own_data_are_refused(folder):
+    folder.rename("data")
+    with pytest.raises(UserError, match="such as data/photos"):
+        read("data")
+
+
 def test_editing_an_image_of_a_manifest_changes_its_fingerprint(folder):
     rows, data = manifest_rows(folder), Data(source="list.csv")
     Path("list.csv").write_text(as_csv([HEADER, *rows]))
@@ -208,6 +221,13 @@ def test_arrays_read_alike_from_keras_medmnist_and_idx():
     expected = [(key, str(SMALL.classes.index(at)), side) for key, at, side in named_labels(SMALL)]
     for source in ("keras.npz", "med.npz", "idx"):
         assert named_labels(read(source)) == expected, source
+
+
+def test_floats_a_little_above_one_are_white():
+    x, y = arrays("train")
+    np.savez("exact.npz", x_train=x / 255, y_train=y)
+    np.savez("over.npz", x_train=np.where(x == 255, 1.02, x / 255), y_train=y)
+    assert np.array_equal(read("over.npz").inputs, read("exact.npz").inputs)
 
 
 def test_pickled_arrays_are_never_opened():

@@ -48,6 +48,7 @@ def study(keys):
         ("optimizer: adamw, penalty: l1", "adamw decays weights without a penalty"),
         ("loss: squared, label_smoothing: 0.1", "need loss: cross_entropy"),
         ("model: convnet, features: hog", "learns its own features"),
+        ("seeds: 1000, folds: 100", "makes 100,000 trials; the most is 50,000"),
         ("folds: 3, random_splits: 3", "Keep one of them"),
     ],
 )

@@ -93,6 +93,9 @@ def test_the_story(team):
     lost = {"MLFLOW_TRACKING_URI": f"http://ci:{PASSWORD}@127.0.0.1:{free_port()}"}
     assert team.retrain(runner, **lost, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0") == (2, None)
     assert "the next dvc repro fills the gap" in team.output
+    # The next job has neither this one's disk nor its dvc.lock.
+    runner = team.clone("next runner")
+    runner.edit("params.yaml", "0.01", "1000000")
     assert team.retrain(runner) == (3, "regression"), team.output
     assert "Running stage 'train" not in team.output
     assert (team.champion().version, len(team.runs())) == ("2", 6)

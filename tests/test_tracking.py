@@ -2,7 +2,9 @@
 
 import http.server
 import socket
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +16,7 @@ from fitgap.tracking import live
 from fitgap.tracking.store import Store, explained_failures
 from fitgap.tracking.stream import Stream
 from fitgap.tracking.sync import Sync
+from fitgap.tracking.writers import WRITER, abandoned
 from servers import wait_until
 from support import fashion, run_study, serving
 
@@ -94,3 +97,9 @@ def test_a_server_that_never_answers_does_not_hold_training(monkeypatch):
             for _ in range(2000):
                 tracker.epoch(result.trial, result.history[0])
     assert result.status == "finished"
+
+
+@pytest.mark.parametrize(("days", "gone"), [(6, False), (8, True)])
+def test_another_machines_unfinished_run_is_given_a_week(days, gone):
+    tags = {WRITER: f"elsewhere 1 {time.time() - days * 24 * 3600:.0f}"}
+    assert bool(abandoned([SimpleNamespace(data=SimpleNamespace(tags=tags))])) == gone

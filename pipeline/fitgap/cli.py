@@ -22,7 +22,7 @@ app = typer.Typer(
 
 FULL_DISK = (
     "The disk is full. Free some space and run the command again: finished trials are kept. "
-    "fitgap prune and dvc gc remove old results."
+    "dvc gc removes old results."
 )
 
 Stage = Literal["source", "download", "split", "train", "report", "track"]

@@ -16,7 +16,7 @@ from fitgap.errors import UserError, suggestion
 from fitgap.params import Data, Params, Protocol, Run, Split, Study
 from fitgap.recipe import Recipe, Section
 
-MOST_SETTINGS = 2000
+MOST_SETTINGS, MOST_TRIALS = 2000, 50_000
 # A study's name becomes a folder, a DVC stage, a command's argument and an MLflow filter.
 STUDY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -74,7 +74,11 @@ def parse_study(name: Any, tree: Any) -> Study:
                 "alike. Remove it, or change those",
             )
     idle = tuple(key for key in keys if key not in read)
-    return Study(name, _section(Protocol, protocol, where), tuple(sweep), settings, idle)
+    repeats = _section(Protocol, protocol, where)
+    trials = len(settings) * repeats.seeds * (repeats.folds or repeats.random_splits or 1)
+    if trials > MOST_TRIALS:
+        raise _refusal(where, f"makes {trials:,} trials; the most is {MOST_TRIALS:,}")
+    return Study(name, repeats, tuple(sweep), settings, idle)
 
 
 def _sweep(tree: Any, where: str, fixed: Collection[str]) -> dict[str, list[Any]]:

@@ -63,8 +63,9 @@ def _pull(summary: list[str]) -> bool:
     return True
 
 
-def _reproduce_and_gate(gate_options: list[str], summary: list[str]) -> int:
-    if _run("dvc", "repro"):
+def _reproduce_and_gate(gate_options: list[str], summary: list[str], remote: bool) -> int:
+    # DVC's run cache finds what an earlier job trained, even if its dvc.lock was never merged.
+    if _run("dvc", "repro", *(["--pull"] if remote else [])):
         summary.append("**Failed:** `dvc repro` stopped, so the model is not gated. See the log.")
         return FAILURE
     summary.append(_results())
@@ -85,12 +86,12 @@ def retrain(gate_options: list[str], dry_run: bool) -> int:
     remote = _asked(sys.executable, "-P", "-m", "dvc", "config", "core.remote").strip()
     status = FAILURE
     if not remote or _pull(summary):
-        status = _reproduce_and_gate(gate_options, summary)
+        status = _reproduce_and_gate(gate_options, summary, bool(remote))
         if not remote:
             summary.append(NO_REMOTE)
         elif dry_run:
             summary.append("This was a dry run, so nothing was pushed.")
-        elif _run("dvc", "push"):
+        elif _run("dvc", "push", "--run-cache"):
             summary.append("**Failed:** the results could not be pushed to the DVC remote.")
             status = status or FAILURE
     text = without_credentials("\n\n".join(summary)) + "\n"

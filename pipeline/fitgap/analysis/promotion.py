@@ -20,6 +20,8 @@ class Duel:
     standard_error: float
     p_value: float
     significantly_worse: bool
+    # None where images are independent.
+    groups: int | None = None
 
     @classmethod
     def between(cls, candidate: Mistakes, rival: Mistakes) -> "Duel":
@@ -31,6 +33,7 @@ class Duel:
             standard_error=candidate.paired_standard_error(rival),
             p_value=test.p_value,
             significantly_worse=test.measurable and test.difference > 0,
+            groups=None if candidate.groups is None else len(set(candidate.groups.tolist())),
         )
 
     def is_won(self, margin: float) -> bool:

@@ -41,6 +41,10 @@ def decode(file: Path | IO[bytes]) -> np.ndarray:
         raise UserError(f"{file.name} needs an extra package. Install it: pip install pillow-heif")
     try:
         with Image.open(file) as stored:
+            # Once read, the tags are dropped: turning would write them back, and fail on odd ones.
+            stored.load()
+            stored.getexif()
+            stored.info.pop("exif", None)
             return plain_pixels(ImageOps.exif_transpose(stored))
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MOST_PIXELS:,} pixels") from None

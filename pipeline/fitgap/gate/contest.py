@@ -37,6 +37,8 @@ class Contest:
             raise UserError("The data have changed since the model was trained. Run dvc repro.")
         self.models = [candidate, champion] if champion else [candidate]
         unseen = self._unseen()
+        known = self.models[-1].model().predictions("train")["identity"]
+        self.vanished = int(np.isin(known, self.dataset.identities, invert=True).sum())
         validation, self.test = (rows[unseen[rows]] for rows in (sides.validation, sides.test))
         self.left_out = len(sides.validation) + len(sides.test) - len(validation) - len(self.test)
         enough = min(FEWEST_TO_VALIDATE, max(1, len(sides.validation)), len(self.test))

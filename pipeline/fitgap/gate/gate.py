@@ -19,6 +19,10 @@ from fitgap.tracking.store import explained_failures, turn
 NOTHING_HELD_OUT = (
     "Every image was trained on, so there is nothing to compare on. Set split.test above 0."
 )
+ONE_GROUP = (
+    "The validation images are all of one group, so luck cannot be told from a gain. Add groups, "
+    "or raise split.validation."
+)
 
 
 def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: bool) -> Verdict:
@@ -72,6 +76,8 @@ def _judge(
     validation, test = contest.duels()
     if validation is None:
         return verdict("not gated", NOTHING_HELD_OUT)
+    if validation.groups == 1:
+        return verdict("not gated", ONE_GROUP)
     rival = "champion" if champion else "majority class"
     outcome = decide(validation, test, margin)
     if outcome == "kept" and not champion:
@@ -85,6 +91,7 @@ def _judge(
         test=test,
         test_serves_for_both=contest.test_serves_for_both,
         left_out=contest.left_out,
+        vanished=contest.vanished,
     )
 
 

@@ -16,6 +16,8 @@ from fitgap.markdown import markdown_table, markdown_text
 from fitgap.results import FORMAT_VERSION, StudyResults
 
 REGRESSION_STATUS = 3
+# With fewer, a paired test cannot reach p < 0.05.
+GROUPS_FOR_A_VETO = 6
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Verdict:
     test: Duel | None = None
     test_serves_for_both: bool = False
     left_out: int = 0
+    # The champion's training images that the data no longer hold.
+    vanished: int = 0
     # Each is a champion's value and the candidate's.
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     data: dict[str, tuple[Any, Any]] = field(default_factory=dict)
@@ -62,6 +66,16 @@ class Verdict:
             )
         if self.left_out:
             parts.append(f"Left out as seen in training: {count(self.left_out, 'image')}.")
+        if self.vanished:
+            parts.append(
+                f"The data no longer hold {count(self.vanished, 'image')} that the champion was "
+                "trained on. If such files were only saved anew, they cannot be left out, and they "
+                "flatter the champion. Then remove its alias in MLflow, to start afresh."
+            )
+        if self.test and self.test.groups and self.test.groups < GROUPS_FOR_A_VETO:
+            parts.append(
+                f"The test images are of {count(self.test.groups, 'group')}, too few ever to veto."
+            )
         for name, changes in (("Changed setting", self.settings), ("Changed data", self.data)):
             rows = [[key, *map(_shown, both)] for key, both in changes.items()]
             parts += _table([name, "champion", "candidate"], rows)

@@ -52,9 +52,11 @@ class Registry:
         return (tags.get(DELIVERED), tags.get(MODEL)) == (model.trial.id, model.digest)
 
     def rolled_back(self, model: Result) -> str | None:
-        """By trial, since another machine would train the same model to other bytes."""
+        """Another machine gives the same trial other bytes, and an upgrade gives it another id."""
         for number, version in self.versions.items():
-            if version.tags.get(DELIVERED) == model.trial.id and ROLLED_BACK in version.tags:
+            tags = version.tags
+            same = tags.get(DELIVERED) == model.trial.id or tags.get(MODEL) == model.digest
+            if same and ROLLED_BACK in tags:
                 return None if number == self.champion() else number
         return None
 

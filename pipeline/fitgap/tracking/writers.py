@@ -1,6 +1,7 @@
 """Tells a run that is still being written from one whose writer was killed."""
 
 import socket
+import time
 from collections.abc import Iterable
 
 import psutil
@@ -9,6 +10,8 @@ from mlflow.entities import Run
 from fitgap.files import digest
 
 WRITER = "fitgap.writer"
+# With another machine's process, which cannot be asked whether it lives.
+SECONDS_OF_PATIENCE = 7 * 24 * 3600
 
 
 def _name(process: psutil.Process) -> str:
@@ -22,7 +25,7 @@ def this_writer() -> str:
 def _is_gone(writer: str) -> bool:
     machine, pid, began = writer.split()
     if machine != digest(socket.gethostname()):
-        return False
+        return time.time() - float(began) > SECONDS_OF_PATIENCE
     try:
         process = psutil.Process(int(pid))
         # A process id is used again in time, and the clock that dates processes can shift.
@@ -35,5 +38,5 @@ def _is_gone(writer: str) -> bool:
 
 
 def abandoned(unfinished: Iterable[Run]) -> list[Run]:
-    """Those that were being written on this machine, by a process that has ended."""
+    """Those whose writer has ended."""
     return [run for run in unfinished if _is_gone(run.data.tags[WRITER])]

@@ -50,6 +50,11 @@ def source_path(source: str, home: Path) -> Path:
             f"data.source: the project lies within {source}, which must not be written to. "
             "Keep the images in a folder of their own."
         )
+    if (home / project.DECODED).is_relative_to(path.resolve()):
+        raise UserError(
+            f"data.source: fitgap writes its own files to {source}. Move the images to a folder "
+            "such as data/photos."
+        )
     return path
 
 

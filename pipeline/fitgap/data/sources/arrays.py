@@ -109,7 +109,8 @@ def _white(arrays: list[np.ndarray]) -> int:
             f"data.source: the pixels run from {low:.3g} to {high:.3g}. Save them before any "
             "standardising: from 0 to 1, to 255 or to 65,535."
         )
-    return 1 if high <= 1 else 255 if high <= 255 else 2**16 - 1
+    # Resizing or a conversion to grey can leave floats a little above 1.
+    return 1 if high < 2 else 255 if high <= 255 else 2**16 - 1
 
 
 def _labels(name: str, array: np.ndarray, count: int) -> list[str]:
@@ -136,7 +137,7 @@ def _collect(arrays: dict[str, np.ndarray]) -> Collection:
 
     def pixels(name: str) -> np.ndarray:
         side, row = name.split()
-        scaled = images.to_bytes(stacks[side][int(row)], white)
+        scaled = images.to_bytes(np.minimum(stacks[side][int(row)], float(white)), white)
         return images.plain_pixels(images.as_image(scaled))
 
     entries = [

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -110,6 +111,14 @@ def _entries(lines: list[str]) -> list[Entry]:
     return entries
 
 
+def _as_on_disk(folder: Path, name: str) -> str:
+    """A file from a Mac has its accents in another form than a spreadsheet types them."""
+    if name.isascii():
+        return name
+    forms = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+    return next((form for form in forms if (folder / form).exists()), name)
+
+
 def collect(manifest: Path) -> Collection:
     """Relative paths start at the manifest's folder."""
     try:
@@ -117,5 +126,6 @@ def collect(manifest: Path) -> Collection:
     except BadRow as bad:
         number, cause = bad.args
         raise UserError(f"{manifest.name}: row {number} {cause}.") from None
+    entries = [one._replace(name=_as_on_disk(manifest.parent, one.name)) for one in entries]
     classes = frozenset(entries[0].soft or ())
     return Collection(entries, lambda name: images.decode(manifest.parent / name), classes)

@@ -62,6 +62,7 @@ CASES = [
     ({"chosen": point(curve=(0.5, 0.2, 0.25, 0.3), early_stopping=2)}, []),
     ({"chosen": point(curve=(0.5, 0.4, 0.3, 0.2))}, ["not_converged"]),
     ({"chosen": dataclasses.replace(point(), converged=False)}, ["not_converged"]),
+    ({"chosen": point(0, 0, curve=(0.5, 0.4, 0.3, 0.2)), "swept": {"width": [1, 2]}}, []),
     ({"diverged": ["learning_rate 9"]}, ["diverged"]),
     ({"test_units": 40}, ["test_set_too_small"]),
     ({"less_data": point(0.03, 0.08, images=4000)}, ["more_data_would_help"]),
@@ -91,6 +92,12 @@ def test_the_upturn_and_the_edge_are_named():
     edge, upturn = diagnosis.diagnose(evidence)
     assert edge.change == "sweep: {weight_decay: [0, 0.01, 0.1]}"
     assert upturn.headline == "Validation loss turned upward at epoch 2"
+
+
+def test_overfitting_at_the_strongest_decay_is_first_told_to_widen_the_sweep():
+    points = {"chosen": point(0, 0.1), "weakest": point(0, 0.2, weight_decay=0)}
+    evidence = dataclasses.replace(HEALTHY, **points, swept={"weight_decay": [0, 0.01]})
+    assert next(one.key for one in diagnosis.diagnose(evidence) if one.change) == "edge_of_range"
 
 
 def test_a_network_that_learned_nothing_is_told_to_take_smaller_steps():

@@ -92,8 +92,9 @@ def fit(evidence: Evidence) -> Findings:
         )
     if _overfits(evidence, chosen):
         words = f"With {_decay(chosen)}, {_gap_in_words(evidence, chosen)}"
-        # Restraint would only deepen the underfitting, which is the larger fault.
-        cure = ("", "") if _underfits(evidence) else remedies.more_restraint(evidence)
+        # Underfitting is the larger fault, and a winner at the edge has advice of its own.
+        at_edge = chosen.recipe.weight_decay == max(evidence.swept.get("weight_decay", [-1]))
+        cure = ("", "") if _underfits(evidence) or at_edge else remedies.more_restraint(evidence)
         yield Finding("overfits", "Overfits", words, *cure)
     elif weakest and _overfits(evidence, weakest):
         yield Finding(
@@ -133,6 +134,8 @@ def decay(evidence: Evidence) -> Findings:
 
 
 def edges(evidence: Evidence) -> Findings:
+    if not evidence.chosen.validation.error:
+        return
     for key, factor in (("weight_decay", 10), ("learning_rate", 3), ("width", 2)):
         values, chosen = evidence.swept.get(key, []), getattr(evidence.chosen.recipe, key)
         if len(values) < 2 or chosen == 0 or min(values) < chosen < max(values):
@@ -185,7 +188,7 @@ def convergence(evidence: Evidence) -> Findings:
                 else ("Allow more iterations", f"max_iterations: {5 * recipe.iteration_budget}")
             ),
         )
-    if len(chosen.curve) < 2 or _overfits(evidence, chosen):
+    if len(chosen.curve) < 2 or _overfits(evidence, chosen) or not chosen.validation.error:
         return
     last = max(chosen.curve)
     earlier = max((at for at in chosen.curve if at <= 2 * last / 3), default=min(chosen.curve))

@@ -86,8 +86,8 @@ def time_cifar(source: str, device: str, epochs: int) -> None:
     recipe = params.studies["convnet"].settings[0].model_copy(update=longer)
     dataset = sources.read(Data(source=source))
     seconds, (outcome,) = train([recipe], dataset, params.split, device)
-    accuracy = 1 - outcome.measures.get("test_error", np.nan)
-    print(f"{dataset.title}: {accuracy:.1%} in {seconds:.0f} s, target 92% within 60 s")
+    reached = f"{1 - outcome.measures['test_error']:.1%}" if outcome.measures else outcome.status
+    print(f"{dataset.title}: {reached} in {seconds:.0f} s, target 92% within 60 s")
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
-# A simpler model as a cure: networks of 2 to 512 hidden units, with no decay, on 1,000 images.
+# Networks of 2 to 512 hidden units, with no decay, on 1,000 images. A simpler model has a
+# narrower gap, which need not mean a lower test error.
 data:
   source: fashion-mnist-sample
 

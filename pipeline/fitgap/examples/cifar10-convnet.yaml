@@ -1,4 +1,4 @@
-# A convnet of 0.3 M parameters on CIFAR-10. About an hour on one CPU core.
+# A convnet of 0.3 M parameters on CIFAR-10. About half an hour on one CPU core.
 data:
   source: cifar10
 

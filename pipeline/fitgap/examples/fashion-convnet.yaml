@@ -1,4 +1,4 @@
-# A convnet of 0.3 M parameters on Fashion-MNIST. About half an hour on one CPU core.
+# A convnet of 0.3 M parameters on Fashion-MNIST. Ten minutes or more on one CPU core.
 data:
   source: fashion-mnist
 

@@ -1,4 +1,4 @@
-# A convnet of 0.3 M parameters on MNIST. About twenty minutes on one CPU core.
+# A convnet of 0.3 M parameters on MNIST. About a quarter of an hour on one CPU core.
 data:
   source: mnist
 

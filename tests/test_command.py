@@ -1,6 +1,7 @@
 """The fitgap command, short of training."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,17 @@ def test_telemetry_is_off_by_default():
 def test_the_checkout_and_a_new_project_share_their_files(name):
     scaffold.create_project(Path("new"))
     assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes()
+
+
+def test_dvc_finds_one_pipeline_in_a_project_that_holds_the_package():
+    scaffold.create_project(Path("new"))
+    shutil.copytree(scaffold.TEMPLATES, "new/fitgap/templates")
+    listed = subprocess.check_output(["dvc", "stage", "list", "--all", "--name-only"], cwd="new")
+    assert listed.decode().split() == [
+        *("source", "download", "split"),
+        *("train@linear", "train@convnet", "train@noisy-labels"),
+        *("report", "track"),
+    ]
 
 
 def test_init_overwrites_nothing():

@@ -14,9 +14,9 @@ from fitgap.fingerprints import PACKAGE
 
 TEMPLATES = PACKAGE / "templates"
 EXAMPLES = PACKAGE / "examples"
-# Templates have plain names, since tools skip or obey files whose names begin with a dot.
+# Templates go by other names, since git, DVC and pip would obey or skip them by these.
 PROJECT_FILES = {
-    "dvc.yaml": "dvc.yaml",
+    "dvc.yaml": "stages.yaml",
     ".dvc/config": "dvc-config",
     ".dvc/.gitignore": "dvc-gitignore",
     ".dvcignore": "dvcignore",

@@ -16,6 +16,7 @@ from benchmarks import work
 from benchmarks.timing import Timing, show, timed, timed_module
 from fitgap.data.dataset import SIDES, Dataset
 from fitgap.data.sources.public import IDX_FILES, SAMPLE_FOLDER
+from fitgap.learning.products import row_products
 from fitgap.results import StudyResults
 
 Trials = Sequence[dict[str, float]]
@@ -88,7 +89,8 @@ def usual_recipe(root: Path, repeats: int) -> None:
 
 def _best_product_rate(side: int = 3072) -> float:
     square = torch.rand(side, side)
-    return 2 * side**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
+    ways = (lambda: square @ square, lambda: row_products(square, square))
+    return 2 * side**3 / min(min(timeit.repeat(way, number=1, repeat=5)) for way in ways)
 
 
 def solver(root: Path, repeats: int) -> None:

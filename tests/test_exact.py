@@ -1,6 +1,7 @@
 """The exact solver against scikit-learn, on real images."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitgap.data.images import resize_all
 from fitgap.learning.lbfgs import Solver
+from fitgap.learning.products import row_products
 from support import TOPS, fashion, generated, take, training_set, trials
 
 DECAYS = [1e-5, 1e-3, 0.1, 10]
@@ -240,3 +242,14 @@ def test_the_classes_own_curvature_saves_iterations(monkeypatch):
     with_it = iterations()
     monkeypatch.setattr(Solver, "learn_class_curvature", lambda _: None)
     assert with_it < 0.7 * iterations()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_row_products_are_the_plain_product_in_every_shape(transposed):
+    generator = torch.Generator().manual_seed(0)
+    for few, many, width in itertools.product((1, 3, 70), repeat=3):
+        left = torch.randn(few, width, generator=generator)
+        right = torch.randn(many, width, generator=generator)
+        right = right.flatten().view(width, many).T if transposed else right
+        expected = (left.double() @ right.double().T).float()
+        torch.testing.assert_close(row_products(left, right), expected)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import fitgap
+from fitgap.results import StudyResults
 from projects import Project
 from support import browser_page
 
@@ -75,6 +76,8 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
     runs = {run.data.tags["fitgap.trial"]: run for run in current(project, "trial")}
     assert runs.keys() == {row["trial"] for row in project.trials()}
     curves = project.curves()
+    studies = map(StudyResults.load, (project.root / "models").glob("*/"))
+    histories = {one.trial.id: one.history for study in studies for one in study.results}
     for row in project.trials():
         run = runs[row["trial"]]
         tags = run.data.tags
@@ -85,7 +88,8 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
         for name in ("train_error", "validation_loss", "test_error", "gap", "weight_norm"):
             steps, values = zip(*curves[tags["fitgap.result"], name], strict=True)
             assert values[-1] == pytest.approx(float(row[name]))
-            assert steps[:3] == (1, 2, 3)
+            assert steps == tuple(record["epoch"] for record in histories[row["trial"]])
+            assert steps[:2] == (1, 2)
     assert "decay=0.1 linear" in {run.info.run_name for run in runs.values()}
     summaries = {run.data.tags["fitgap.study"]: run for run in current(project, "summary")}
     assert summaries["linear"].data.metrics == project.metrics()["linear"]

@@ -12,12 +12,8 @@ from torch.nn import functional as F
 
 from fitgap.learning.coordinates import ROWS_A_BLOCK, Coordinates
 from fitgap.learning.objective import LOSSES, FittedLoss
+from fitgap.learning.products import row_products
 from fitgap.recipe import Recipe
-
-
-def _scores(weights: Tensor, design: Tensor) -> Tensor:
-    # A CPU multiplies faster with the long matrix first.
-    return (design @ weights.T).T.contiguous()
 
 
 class Problem:
@@ -62,20 +58,28 @@ class Problem:
 
     def loss_and_slopes(self, scores: Tensor, block: int) -> tuple[Tensor, Tensor]:
         """The block's share of each mean loss, and each example's loss differentiated by scores."""
-        with torch.enable_grad():
-            scores = scores.view(len(self.l1), -1, scores.shape[-1]).requires_grad_()
-            losses = LOSSES[self.loss](scores, self.targets(block).to(scores.dtype))
-            (slopes,) = torch.autograd.grad(losses.sum(), scores)
+        scores = scores.view(len(self.l1), -1, scores.shape[-1])
+        targets = self.targets(block).to(scores.dtype)
+        if self.loss == "cross_entropy":
+            # Written out, since autograd would make several more passes over the scores.
+            logs = scores.log_softmax(1)
+            losses = -(targets * logs).sum(1)
+            slopes = torch.addcmul(-targets, logs.exp_(), targets.sum(1, keepdim=True))
+        else:
+            with torch.enable_grad():
+                losses = LOSSES[self.loss](scores.requires_grad_(), targets)
+                (slopes,) = torch.autograd.grad(losses.sum(), scores)
         return losses.detach().double() @ self.shares[block], slopes
 
-    def _weighted(self, slopes: Tensor, block: int) -> Tensor:
-        return (self.shares[block].to(slopes.dtype) * slopes).to(self.l2.dtype).flatten(0, 1)
+    def _pull(self, slopes: Tensor, block: int, design: Tensor) -> Tensor:
+        weighted = (self.shares[block].to(slopes.dtype) * slopes).to(design.dtype)
+        return row_products(weighted.flatten(0, 1), design.T).view(*slopes.shape[:2], -1)
 
     def precise_loss_and_slopes(self, point: Tensor) -> tuple[Tensor, list[Tensor]]:
         weights = self.at.for_blocks(point.flatten(0, 1))
         losses, slopes = zip(
             *(
-                self.loss_and_slopes(_scores(weights, design).double(), block)
+                self.loss_and_slopes(row_products(weights, design).double(), block)
                 for block, design in enumerate(self.at.blocks())
             ),
             strict=True,
@@ -86,7 +90,7 @@ class Problem:
         """The mean loss's gradient at a point, from the slopes at its scores."""
         gradient = self.origin()
         for block, design in enumerate(self.at.blocks()):
-            gradient.flatten(0, 1).addmm_(self._weighted(slopes[block], block), design)
+            gradient += self._pull(slopes[block], block, design)
         return self.at.from_blocks(gradient)
 
     def class_curvature(self, point: Tensor) -> Tensor:
@@ -94,8 +98,8 @@ class Problem:
         weights, stride = self.at.for_blocks(point.flatten(0, 1)), 1 + len(self.shares) // 3
         total = point.new_zeros(len(point), self.outputs, self.outputs)
         for design, shares in zip(self.at.blocks(), self.shares, strict=True):
-            scores = _scores(weights, design[::stride]).view(len(point), self.outputs, -1)
-            probabilities = scores.softmax(1)
+            scores = row_products(weights, design[::stride].contiguous())
+            probabilities = scores.view(len(point), self.outputs, -1).softmax(1)
             weighted = (stride * shares[::stride]).to(point.dtype) * probabilities
             total += torch.diag_embed(weighted.sum(2)) - weighted @ probabilities.mT
         return total
@@ -109,7 +113,7 @@ class Problem:
         weights = self.at.for_blocks(point.flatten(0, 1))
         # Both products of a block at once, while it lies in the cache.
         for block, design in enumerate(self.at.blocks()):
-            loss, slopes = self.loss_and_slopes(_scores(weights, design), block)
+            loss, slopes = self.loss_and_slopes(row_products(weights, design), block)
             value += loss
-            gradient.flatten(0, 1).addmm_(self._weighted(slopes, block), design)
+            gradient += self._pull(slopes, block, design)
         return value, self.at.from_blocks(gradient) + self.l2 * point

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fitgap.learning.examples import Examples, Standardiser, room_for_data
+from fitgap.learning.products import row_products
 
 # Directions with less variance than this, relative to the greatest, hold only rounding error.
 NO_VARIANCE = 1e-12
@@ -54,7 +55,7 @@ class Coordinates:
         else:
             variances, vectors = self._axes(self._centred())
             axes = (vectors * (variances > 0)).float()
-            design, self._way_back = (block @ axes for block in design), [axes.T]
+            design, self._way_back = (row_products(block, axes.T) for block in design), [axes.T]
             self._turn = None if fits else torch.block_diag(axes, axes.new_ones(1, 1))
         self.variances = F.pad((variances / count).to(self._dtype), (0, 1), value=1)
         if fits:

@@ -14,6 +14,7 @@ from fitgap.learning.examples import Examples, Standardiser
 from fitgap.learning.lanes import Inline
 from fitgap.learning.measures import side_measures
 from fitgap.learning.member import Member, Record
+from fitgap.learning.products import row_products
 from fitgap.recipe import Recipe
 
 # Told a member's position in the stack and its newest record.
@@ -34,10 +35,10 @@ def stack_key(recipe: Recipe) -> tuple[Any, ...]:
     return (in_raw_coordinates, *(getattr(recipe, key) for key in shared))
 
 
-def linear_scores(members: Sequence[Member], batch: Tensor) -> Sequence[Tensor]:
+def joined_layers(members: Sequence[Member]) -> tuple[Tensor, Tensor, list[int]]:
+    """Linear members' weights and biases as one layer's, and how many outputs each has."""
     weights, biases = zip(*(member.network.parameters() for member in members), strict=True)
-    scores = torch.addmm(torch.cat(biases), batch.flatten(1), torch.cat(weights).T)
-    return scores.split([len(bias) for bias in biases], dim=1)
+    return torch.cat(weights), torch.cat(biases), [len(bias) for bias in biases]
 
 
 class Stack(LightningModule):
@@ -103,19 +104,23 @@ class Stack(LightningModule):
     def score(self, members: Sequence[Member], examples: Examples) -> list[Tensor]:
         """Each member's scores (examples, outputs): in eval mode, in float32, unaugmented."""
         if all(member.recipe.model == "linear" for member in members):
-            rows = max(8, VALUES_A_LINEAR_PASS // examples.inputs.shape[1:].numel())
-            passes = [linear_scores(members, self.standardiser(x)) for x in examples.passes(rows)]
-        else:
+            return self._score_linear(members, examples)
 
-            @torch.no_grad()
-            def one_pass(rows: slice) -> list[Tensor]:
-                batch = self.standardiser(examples.read(rows))
-                return [member.network(batch) for member in members]
+        @torch.no_grad()
+        def one_pass(rows: slice) -> list[Tensor]:
+            batch = self.standardiser(examples.read(rows))
+            return [member.network(batch) for member in members]
 
-            self.eval()
-            passes = list(self.lanes.map(one_pass, examples.slices()))
-            self.train()
+        self.eval()
+        passes = list(self.lanes.map(one_pass, examples.slices()))
+        self.train()
         return [torch.cat([part.T for part in parts], 1).T for parts in zip(*passes, strict=True)]
+
+    def _score_linear(self, members: Sequence[Member], examples: Examples) -> list[Tensor]:
+        weights, biases, outputs = joined_layers(members)
+        passes = examples.passes(max(8, VALUES_A_LINEAR_PASS // weights.shape[1]))
+        products = [row_products(weights, self.standardiser(part).flatten(1)) for part in passes]
+        return [own.T for own in torch.cat(products, 1).add_(biases[:, None]).split(outputs)]
 
     @torch.no_grad()
     def measure(self, members: Sequence[Member]) -> list[dict[str, Tensor]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fitgap.learning.checkpoint import State
 from fitgap.learning.examples import derived_seed
 from fitgap.learning.member import Member
-from fitgap.learning.stack import linear_scores
+from fitgap.learning.stack import joined_layers
 
 # The trial's seed and the step's number.
 Seed = tuple[int, int]
@@ -98,8 +98,10 @@ class Steps:
     def _step_together(
         self, members: list[Member], rows: Tensor, batch: Tensor, share: float
     ) -> None:
+        weights, biases, outputs = joined_layers(members)
         with _precision(members[0], batch.device):
-            pairs = zip(members, linear_scores(members, batch), strict=True)
+            scores = torch.addmm(biases, batch.flatten(1), weights.T)
+        pairs = zip(members, scores.split(outputs, dim=1), strict=True)
         torch.stack([one.fitted_loss(own.float(), rows) for one, own in pairs]).sum().backward()
         for member in members:
             self._update(member, share)

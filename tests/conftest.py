@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
 for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR", "FITGAP_FRESH"):
     os.environ.pop(name, None)
+# A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"] = "fitgap tests"
     os.environ[f"GIT_{role}_EMAIL"] = "tests@example.invalid"
@@ -21,9 +24,10 @@ for role in ("AUTHOR", "COMMITTER"):
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-import fitgap  # noqa: E402
+import fitgap.garbage  # noqa: E402
 
 os.environ.update(fitgap.NO_TELEMETRY)
+fitgap.garbage.collect_seldom()
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -1,6 +1,7 @@
 """Wherever and however stacks train, the answers are those of the plain run."""
 
 import contextlib
+import gc
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -69,6 +70,21 @@ def test_a_study_with_little_room_trains_in_several_stacks(capsys):
     cramped.room = 100_000
     assert digests(CONVNET, workers=cramped) == digests(CONVNET)
     assert "stack 3 of 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keys", [CONVNET, SWEEP, SWEEP | {"optimizer": "sgd", "epochs": 2}])
+def test_a_finished_stack_frees_its_tensors_at_once(keys):
+    def tensors():
+        return sum(issubclass(type(one), torch.Tensor) for one in gc.get_objects())
+
+    results(keys)
+    gc.disable()
+    try:
+        before = tensors()
+        results(keys)
+        assert tensors() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow

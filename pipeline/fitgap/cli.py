@@ -11,6 +11,7 @@ import typer
 
 from fitgap import project
 from fitgap.errors import UserError, suggestion
+from fitgap.garbage import collect_seldom
 
 app = typer.Typer(
     help="Shows how much an image classifier overfits, and what cures it.",
@@ -177,6 +178,7 @@ def stage(name: Stage, study: StudyOption = None) -> None:
 
 
 def main() -> None:
+    collect_seldom()
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:

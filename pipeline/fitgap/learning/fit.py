@@ -64,7 +64,10 @@ def fit(
         stack.to(device)
         predicted = stack.sides | {name: one.to(device) for name, one in (probes or {}).items()}
         predictions = _predictions(stack, predicted)
-    return [_outcome(stack, member, predictions.get(member, {})) for member in stack.members]
+    outcomes = [_outcome(stack, member, predictions.get(member, {})) for member in stack.members]
+    # Lightning's cycles hold the stack until a full collection, and many folds would pile up.
+    vars(stack).clear()
+    return outcomes
 
 
 def _run_lightning(stack: Stack, device: str) -> None:

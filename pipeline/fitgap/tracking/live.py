@@ -18,6 +18,13 @@ from fitgap.tracking.address import store_file
 # A file's backlog is work that the track stage would do anyway. A server may never answer.
 SECONDS_TO_DRAIN_TO_A_FILE, SECONDS_TO_DRAIN_TO_A_SERVER = 30, 3
 
+START = """
+from fitgap.garbage import collect_seldom
+collect_seldom()
+from fitgap.tracking.stream import main
+main()
+"""
+
 
 class LiveTracker:
     def __init__(self, experiment: str, study: Study, data_digest: str) -> None:
@@ -26,7 +33,7 @@ class LiveTracker:
 
     def __enter__(self) -> Self:
         # -P keeps the project's own modules from shadowing a library.
-        command = [sys.executable, "-P", "-m", "fitgap.tracking.stream"]
+        command = [sys.executable, "-P", "-c", START]
         # In a session of its own it outlives Ctrl-C, and closes its runs when its input ends.
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         threading.Thread(target=self._send, daemon=True).start()

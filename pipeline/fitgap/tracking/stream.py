@@ -89,9 +89,5 @@ def main() -> None:
             stream.store.client.set_terminated(run_id, "KILLED")
     except STORE_ERRORS as error:
         say(f"{failure(error)}\nTraining goes on without live curves.")
-
-
-if __name__ == "__main__":
-    main()
     # Python's own exit would take a second, and trip over the thread that reads the input.
     os._exit(0)

@@ -1,6 +1,7 @@
 """Groups, copies and near-copies."""
 
 import csv
+import dataclasses
 import io
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from PIL import Image
 
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
+from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
 from fitgap.params import Split
 from fitgap.results import StudyResults
@@ -67,6 +69,17 @@ def test_groups_tied_by_a_copy_share_a_fold(patients):
             assert not np.isin(
                 *(dataset.identities[at] for at in (fold.train, fold.validation))
             ).any()
+
+
+@pytest.mark.parametrize(("share", "found"), [(0.09, 1), (0.11, 0)])
+@pytest.mark.parametrize("change", [np.ones((16, 16)), np.indices((16, 16)).sum(0) % 2 * 2 - 1])
+def test_a_near_copy_differs_by_at_most_a_tenth_of_the_contrast(change, share, found):
+    """Even brightening shows fully in the means of patches, and a chequer not at all."""
+    noise = np.random.default_rng(0).normal(size=(16, 16))
+    picture = 128 + 100 * np.sign(noise)
+    inputs = np.stack([picture, picture + 100 * share * change]).round().astype(np.uint8)
+    two = dataclasses.replace(fashion(train=2, test=0), inputs=inputs[..., None])
+    assert len(Copies.found_in(two).near) == found
 
 
 def test_leaks_are_listed_and_the_error_is_restated_without_them():

@@ -1,5 +1,6 @@
 """Copies and near-copies of images, which flatter an error when they lie on two sides."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,8 +16,8 @@ from fitgap.progress import progress
 MOST_DIFFERING_BITS = 8
 MOST_DIFFERENCE = 0.1
 ORDERINGS, NEIGHBOURS = 24, 6
-THUMBNAIL = 16
-PAIRS_A_PASS = 20_000
+THUMBNAIL, PATCH = 16, 4
+ROWS_A_PASS = 20_000
 
 
 def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,28 +39,45 @@ def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarr
     return bits, thumbnails
 
 
-def _similar_hashes(bits: np.ndarray) -> np.ndarray:
-    """Pairs. Near hashes lie side by side when sorted, in one order of their bits or another."""
-    random, count = np.random.default_rng(0), len(bits)
-    found = np.empty(0, np.int64)
+def _similar_hashes(bits: np.ndarray) -> Iterator[np.ndarray]:
+    """Pairs, an order of the bits at a time. In one or another, near hashes sort side by side."""
+    random = np.random.default_rng(0)
     for _ in range(ORDERINGS):
         packed = np.ascontiguousarray(np.packbits(bits[:, random.permutation(64)], axis=1))
         hashes = packed.view(">u8").ravel().astype(np.uint64)
-        order = np.argsort(hashes, kind="stable")
-        codes = [found]
+        order, pairs = np.argsort(hashes, kind="stable"), []
         for gap in range(1, NEIGHBOURS + 1):
             one, other = order[:-gap], order[gap:]
             near = np.bitwise_count(hashes[one] ^ hashes[other]) <= MOST_DIFFERING_BITS
-            codes.append((np.minimum(one, other) * count + np.maximum(one, other))[near])
-        found = np.unique(np.concatenate(codes))
-    return np.column_stack(np.divmod(found, count))
+            pairs.append(np.column_stack([one[near], other[near]]))
+        yield np.sort(np.concatenate(pairs), axis=1)
 
 
-def _look_alike(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def _passes(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, 1 + len(rows) // ROWS_A_PASS)
+
+
+def _alike(pictures: np.ndarray, contrasts: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    kept = []
+    for part in _passes(pairs):
+        one, other = pictures[part.T].astype(np.float32)
+        difference = np.sqrt(np.square(one - other).mean(1))
+        kept.append(part[difference <= MOST_DIFFERENCE * contrasts[part.T].min(0)])
+    return np.concatenate(kept)
+
+
+def _near_copies(bits: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
     """Simple pictures, such as two different shirts, often share a hash. Their pixels decide."""
-    one, other = thumbnails[pairs.T].astype(np.float32)
-    contrast = np.minimum(one.std(1), other.std(1))
-    return np.sqrt(np.square(one - other).mean(1)) <= MOST_DIFFERENCE * contrast
+    contrasts = np.concatenate([part.astype(np.float32).std(1) for part in _passes(thumbnails)])
+    # Patches' means differ no more than their pixels, so they rule out most pairs cheaply.
+    across = THUMBNAIL // PATCH
+    patches = thumbnails.reshape(-1, across, PATCH, across, PATCH).mean((2, 4), dtype=np.float32)
+    patches = patches.reshape(-1, across**2)
+    codes, count = np.empty(0, np.int64), len(bits)
+    for pairs in _similar_hashes(bits):
+        alike = _alike(thumbnails, contrasts, _alike(patches, contrasts, pairs))
+        codes = np.union1d(codes, alike @ (count, 1))
+    return np.column_stack(np.divmod(codes, count))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +91,7 @@ class Copies:
         if not dataset.is_images:
             return cls(dataset, np.empty((0, 2), np.uint64))
         rows = np.sort(np.unique(dataset.identities, return_index=True)[1])
-        bits, thumbnails = _hashes_and_thumbnails(dataset, rows)
-        pairs = _similar_hashes(bits)
-        parts = np.array_split(pairs, 1 + len(pairs) // PAIRS_A_PASS)
-        pairs = np.concatenate([part[_look_alike(thumbnails, part)] for part in parts])
+        pairs = _near_copies(*_hashes_and_thumbnails(dataset, rows))
         return cls(dataset, dataset.identities[rows[pairs]])
 
     def save(self, folder: Path) -> None:

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from fitgap import scaffold
 from fitgap.data import sources
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import plain_split
-from fitgap.learning.examples import Examples
-from fitgap.learning.fit import Outcome, fit
-from fitgap.params import Data, Split
-from fitgap.params_file import load_params
-from fitgap.recipe import Recipe
+from fitgap.learning.batches import Examples
+from fitgap.learning.fit import Learned, fit
+from fitgap.project import scaffold
+from fitgap.settings.params import Data, Split
+from fitgap.settings.reading import load_params
+from fitgap.settings.recipe import Recipe
 
 SAME_OBJECTIVE = 0.01
 STACKED = 16
@@ -37,7 +37,7 @@ CHECKED: list[dict[str, Any]] = [
 
 def train(
     recipes: Sequence[Recipe], dataset: Dataset, split: Split, device: str
-) -> tuple[float, list[Outcome]]:
+) -> tuple[float, list[Learned]]:
     """The outcomes are on the host, so the time includes all of the device's work."""
     start = time.perf_counter()
     sides = {

@@ -9,7 +9,7 @@ from PIL import Image
 from benchmarks import work
 from benchmarks.timing import Timing, cost, show, timed_module
 from fitgap.data import sources
-from fitgap.params import Data
+from fitgap.settings.params import Data
 
 IMAGES, TRIALS = 4_500, 4
 STUDIES = {

@@ -9,9 +9,9 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from benchmarks.timing import Timing, timed
-from fitgap import project, scaffold
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
+from fitgap.project import paths, scaffold
 
 Study = dict[str, Any]
 
@@ -31,7 +31,7 @@ SOLVED: Study = {"optimizer": "exact", "tolerance": 1e-3, "sweep": {"weight_deca
 def make_project(folder: Path, study: Study, source: str = "fashion-mnist-sample") -> Path:
     scaffold.create_project(folder)
     params = {"data": {"source": source}, "studies": {"study": study}, "run": {"device": "cpu"}}
-    (folder / project.PARAMS).write_text(json.dumps(params))
+    (folder / paths.PARAMS).write_text(json.dumps(params))
     return folder
 
 
@@ -44,7 +44,7 @@ def ready_to_train(folder: Path, study: Study, source: str = "fashion-mnist-samp
     make_project(folder, study, source)
     for name in ("source", "download", "split"):
         stage(name, folder)
-    dataset, sides = Dataset.load(folder / project.DECODED), Sides.load(folder / project.SPLIT)
+    dataset, sides = Dataset.load(folder / paths.DECODED), Sides.load(folder / paths.SPLIT)
     arrays: dict[str, Any] = {"images": dataset.inputs, "labels": dataset.labels}
     np.savez(folder / "data.npz", **arrays, **sides.by_name())
     (folder / "study.json").write_text(json.dumps(study))

@@ -4,16 +4,16 @@ import tempfile
 from pathlib import Path
 
 import torch
+from fitgap.training.runner import Runner
 from matplotlib.figure import Figure
 
 from fitgap.data import sources, splitting
 from fitgap.learning.objective import LOSSES
-from fitgap.params import Data, Split
-from fitgap.params_file import parse_study
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.weights import OTHER_LINES
+from fitgap.settings.params import Data, Split
+from fitgap.settings.reading import parse_study
 from fitgap.training.plan import Planner
-from fitgap.training.runner import Runner
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
 TEST_IMAGE = 4

@@ -24,10 +24,10 @@ for role in ("AUTHOR", "COMMITTER"):
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-import fitgap.garbage  # noqa: E402
+import fitgap.project.garbage  # noqa: E402
 
 os.environ.update(fitgap.NO_TELEMETRY)
-fitgap.garbage.collect_seldom()
+fitgap.project.garbage.collect_seldom()
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -11,13 +11,10 @@ from unittest import mock
 
 from mlflow import MlflowClient
 
-from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.params_file import load_params
-from fitgap.project import DECODED, SPLIT, STAGE_OUTPUTS
+from fitgap.project.paths import STAGE_OUTPUTS
 from fitgap.reporting import figures
-from fitgap.stages import download, report, source, split, track
-from fitgap.training.study import train_study
+from fitgap.settings.reading import load_params
+from fitgap.stages import download, report, source, split, track, train
 
 
 def run_stages(tracked=True, **sections):
@@ -31,7 +28,7 @@ def run_stages(tracked=True, **sections):
     download.run(params)
     split.run(params)
     for name in params.studies:
-        train_study(params, name, Dataset.load(DECODED), Sides.load(SPLIT))
+        train.run(params, name, tracked=False)
     with mock.patch.dict(figures.SECTIONS, clear=True):
         report.run(params)
     if tracked:

@@ -16,14 +16,14 @@ from PIL import Image
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST
 from fitgap.data.images import resize_all
-from fitgap.kept import Kept
-from fitgap.params import Data, Split
-from fitgap.params_file import parse_study
+from fitgap.project.cache import TrialCache
 from fitgap.reporting.study import StudyView
+from fitgap.settings.params import Data, Split
+from fitgap.settings.reading import parse_study
+from fitgap.training import study as method
 from fitgap.training.plan import Planner
-from fitgap.training.runner import Runner
 from fitgap.training.trainer import StackTrainer
-from fitgap.training.workers import ThisProcess
+from fitgap.training.workers.local import ThisProcess
 
 REPOSITORY = Path(__file__).parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "datasets"
@@ -73,9 +73,9 @@ def run_study(dataset, study, split, workers=None, kept=None, checkpoint_seconds
     planner = Planner(study, dataset, sides, split)
     planner.check()
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
-    workers, kept = workers or ThisProcess("cpu"), kept or Kept(folder / "kept")
+    workers, kept = workers or ThisProcess("cpu"), kept or TrialCache(folder / "kept")
     trainer = StackTrainer(planner, folder / "study", workers, kept, checkpoint_seconds, watcher)
-    return StudyView(Runner(planner, trainer).run(), dataset, sides)
+    return StudyView(method.run_study(trainer), dataset, sides)
 
 
 def train(dataset, split=None, name="study", **keys):

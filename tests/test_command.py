@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from fitgap import scaffold
 from fitgap.errors import UserError
-from fitgap.params_file import load_params
+from fitgap.project import scaffold
+from fitgap.settings.reading import load_params
 from support import REPOSITORY, fashion, write_folder
 
 

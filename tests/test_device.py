@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fitgap.data.splitting import plain_split
-from fitgap.kept import Kept
-from fitgap.learning.certificate import relative_gap
-from fitgap.learning.descent import DescentStack
-from fitgap.learning.exact import ExactStack
+from fitgap.learning.exact.certificate import relative_gap
+from fitgap.learning.exact.stack import ExactStack
 from fitgap.learning.fit import fit
 from fitgap.learning.measures import per_image
-from fitgap.params import Split
-from fitgap.recipe import Recipe
+from fitgap.learning.sgd.step import DescentStack
+from fitgap.project.cache import TrialCache
+from fitgap.settings.params import Split
+from fitgap.settings.recipe import Recipe
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from support import fashion
@@ -45,7 +45,7 @@ class OneDevice(TorchDispatchMode):
 def stack_inputs(keys):
     recipes = [Recipe(weight_decay=decay, epochs=2, **keys) for decay in (0.01, 0.1)]
     dataset = fashion(train=keys.get("train_size", 120), test=20)
-    inputs = Inputs(dataset, np.arange(len(dataset)), 0, "cpu", Kept(Path("kept")))
+    inputs = Inputs(dataset, np.arange(len(dataset)), 0, "cpu", TrialCache(Path("kept")))
     job = Job(recipes, inputs.sides(recipes[0], plain_split(dataset, Split())), 3, seed=0)
     return recipes, job.examples(inputs.table(recipes[0]), "cpu")
 

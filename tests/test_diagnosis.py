@@ -9,10 +9,10 @@ from ruamel.yaml import YAML
 from fitgap.analysis import diagnosis
 from fitgap.analysis.evidence import Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
-from fitgap.params import Split
-from fitgap.params_file import parse_study
-from fitgap.recipe import Recipe
 from fitgap.reporting.verdict import judge
+from fitgap.settings.params import Split
+from fitgap.settings.reading import parse_study
+from fitgap.settings.recipe import Recipe
 from support import fashion, generated, train
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitgap import progress
 from fitgap.data.dataset import TEST
 from fitgap.data.sources import downloads, public
 from fitgap.errors import UserError
-from fitgap.params import Data
+from fitgap.settings.params import Data
+from fitgap.text import progress
 from support import serving
 
 CONTENT = np.random.default_rng(0).bytes(200_000)

@@ -12,7 +12,7 @@ from sklearn.svm import SVC, LinearSVC
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitgap.data.images import resize_all
-from fitgap.learning.lbfgs import Solver
+from fitgap.learning.exact.lbfgs import Solver
 from fitgap.learning.products import row_products
 from support import TOPS, fashion, generated, take, training_set, trials
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitgap import scaffold
 from fitgap.data import sources
 from fitgap.data.sources.denoised import real_or_denoised
-from fitgap.params_file import load_params
+from fitgap.project import scaffold
 from fitgap.reporting import figures, verdict
 from fitgap.reporting.figures import style
+from fitgap.settings.reading import load_params
 from support import REPOSITORY, fashion, run_study
 
 pytestmark = pytest.mark.slow

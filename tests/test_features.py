@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitgap import fingerprints
 from fitgap.errors import UserError
-from fitgap.recipe import Recipe
+from fitgap.project import fingerprints
+from fitgap.settings.recipe import Recipe
 from fitgap.training.features import check_encoder, extractor
 from support import fashion, generated, train, trials
 

@@ -14,8 +14,8 @@ from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.promotion import Duel, decide
 from fitgap.errors import UserError
 from fitgap.gate.gate import gate
-from fitgap.params_file import load_params
 from fitgap.results import StudyResults
+from fitgap.settings.reading import load_params
 from fitgap.tracking.registry import Registry
 from projects import run_stages
 from support import fashion, write_folder

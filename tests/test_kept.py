@@ -10,11 +10,11 @@ import pytest
 from fitgap import cli
 from fitgap.data.dataset import Dataset
 from fitgap.errors import Damaged
-from fitgap.kept import Kept, prune
-from fitgap.learning.fused import FusedSteps
-from fitgap.params import Split
-from fitgap.params_file import parse_study
+from fitgap.learning.sgd.fused import FusedSteps
+from fitgap.project.cache import TrialCache, prune
 from fitgap.results import StudyResults
+from fitgap.settings.params import Split
+from fitgap.settings.reading import parse_study
 from projects import run_stages
 from support import fashion, run_study
 
@@ -65,10 +65,10 @@ def spoil(path):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_an_interrupted_study_ends_with_the_bytes_of_an_unbroken_one(name):
-    unbroken = run(STUDIES[name], Kept(Path("unbroken")), whole := Watcher())
+    unbroken = run(STUDIES[name], TrialCache(Path("unbroken")), whole := Watcher())
     # The last point lies between the saving of two trials.
     for stop in [*random.Random(0).sample(range(1, whole.events - 2), 2), whole.events - 2]:
-        kept = Kept(Path(f"broken at {stop}"))
+        kept = TrialCache(Path(f"broken at {stop}"))
         with pytest.raises(Interrupted):
             run(STUDIES[name], kept, Watcher(stop))
         assert run(STUDIES[name], kept) == unbroken
@@ -78,9 +78,9 @@ def test_an_interrupted_study_ends_with_the_bytes_of_an_unbroken_one(name):
 def test_training_goes_on_from_a_checkpoint_unless_it_is_damaged(monkeypatch):
     steps, take = [], FusedSteps.take
     monkeypatch.setattr(FusedSteps, "take", lambda *given: steps.append(take(*given)))
-    unbroken, whole = run(DESCENT, Kept(Path("unbroken"))), len(steps)
+    unbroken, whole = run(DESCENT, TrialCache(Path("unbroken"))), len(steps)
     for damaged, expected in ((False, whole // 4 + 1), (True, whole)):
-        kept = Kept(Path(f"damaged: {damaged}"))
+        kept = TrialCache(Path(f"damaged: {damaged}"))
         with pytest.raises(Interrupted):
             run(DESCENT, kept, Watcher(stop_at=7))
         if damaged:
@@ -90,14 +90,14 @@ def test_training_goes_on_from_a_checkpoint_unless_it_is_damaged(monkeypatch):
 
 
 def test_only_new_or_damaged_trials_are_trained():
-    kept, more = Kept(Path("kept")), {"sweep": {"weight_decay": [1e-3, 0.03, 0.1, 1]}}
+    kept, more = TrialCache(Path("kept")), {"sweep": {"weight_decay": [1e-3, 0.03, 0.1, 1]}}
     before = run(DESCENT, kept)
     after = run(DESCENT | more, kept, watcher := Watcher())
     assert (watcher.trained, after[:2] + after[3:]) == ([0.1], before)
     spoil(next(kept.trials.glob("*/weights.safetensors")))
     run(DESCENT | more, kept, watcher := Watcher())
     assert len(watcher.trained) == 1
-    run(DESCENT, Kept(Path("kept"), fresh=True), watcher := Watcher())
+    run(DESCENT, TrialCache(Path("kept"), fresh=True), watcher := Watcher())
     assert len(watcher.trained) == 3
 
 

@@ -14,8 +14,8 @@ from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
-from fitgap.params import Split
 from fitgap.results import StudyResults
+from fitgap.settings.params import Split
 from projects import run_stages
 from support import fashion, read, take, write_folder
 

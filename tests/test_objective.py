@@ -9,7 +9,7 @@ from fitgap.learning import objective
 from fitgap.learning.measures import probabilities
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import LOSSES, FittedLoss, encode
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 
 
 def random(*shape):

@@ -16,7 +16,7 @@ from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, VALIDATION
 from fitgap.data.sources import archive
 from fitgap.errors import UserError
-from fitgap.params import Data, Split
+from fitgap.settings.params import Data, Split
 from projects import run_stages
 from support import fashion, named_labels, read, train, write_folder
 

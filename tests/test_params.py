@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fitgap.errors import UserError
-from fitgap.params import Data, Protocol, Run, Split
-from fitgap.params_file import load_params
-from fitgap.recipe import Recipe
+from fitgap.settings.params import Data, Protocol, Run, Split
+from fitgap.settings.reading import load_params
+from fitgap.settings.recipe import Recipe
 from fitgap.training.machine import choose_device
 from support import REPOSITORY
 

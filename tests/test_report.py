@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fitgap.closing import print_results
 from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
-from fitgap.markdown import markdown_text
 from fitgap.reporting import figures, notes, tables, verdict
+from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.report import write_report
 from fitgap.results import StudyResults
+from fitgap.text.markdown import markdown_text
 from support import browser_page, fashion, generated, train
 
 AWKWARD = ["<b>$x_1$ & $", "=1+1|*é*", "猫 [a](b)"]

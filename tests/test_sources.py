@@ -9,7 +9,7 @@ from PIL import Image
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, Dataset
 from fitgap.errors import UserError
-from fitgap.params import Data, Split
+from fitgap.settings.params import Data, Split
 from support import fashion, generated, named_labels, read, write_folder
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fitgap.data import splitting
 from fitgap.data.dataset import TEST
 from fitgap.errors import UserError
-from fitgap.params import Split
+from fitgap.settings.params import Split
 from support import fashion, generated, take
 
 POINTS = generated("xor", 4000)

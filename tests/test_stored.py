@@ -10,9 +10,9 @@ import mlflow.pyfunc
 import pytest
 
 from fitgap.errors import UserError
-from fitgap.params_file import load_params
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
+from fitgap.settings.reading import load_params
 from fitgap.stages import report, track
 from projects import Project
 from support import REPOSITORY

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from fitgap.credentials import without_credentials
+from fitgap.text.credentials import without_credentials
 from projects import Project
 from servers import free_port, mlflow_server, postgresql, program, s3_server
 from support import REPOSITORY, fashion, write_folder

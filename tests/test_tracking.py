@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from fitgap.errors import UserError
-from fitgap.files import write_json
-from fitgap.params import Split
-from fitgap.params_file import parse_study
+from fitgap.project.files import write_json
+from fitgap.settings.params import Split
+from fitgap.settings.reading import parse_study
 from fitgap.tracking import live
 from fitgap.tracking.store import Store, explained_failures
 from fitgap.tracking.stream import Stream

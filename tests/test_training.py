@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fitgap.errors import UserError
-from fitgap.learning.examples import Epoch, Examples, Standardiser
+from fitgap.learning.batches import Epoch, Examples, Standardiser
 from fitgap.learning.fit import fit
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 from support import fashion, generated, standardised, train, trials
 
 CONVNET = {"model": "convnet", "channels": [4], "hidden": [8]}

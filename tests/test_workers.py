@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from fitgap.data import splitting
-from fitgap.learning import coordinates
-from fitgap.params import Split
-from fitgap.params_file import parse_study
+from fitgap.learning.exact import coordinates
+from fitgap.settings.params import Split
+from fitgap.settings.reading import parse_study
 from fitgap.training import job, stacking
 from fitgap.training.plan import Planner
-from fitgap.training.processes import one_process_each
-from fitgap.training.workers import ThisProcess
+from fitgap.training.workers.gpus import one_process_each
+from fitgap.training.workers.local import ThisProcess
 from projects import Project, run_stages
 from servers import wait_until
 from support import fashion, run_study

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fitgap.learning.examples import Examples
+from fitgap.learning.batches import Examples
 from fitgap.learning.fit import fit
-from fitgap.params_file import parse_study
+from fitgap.settings.reading import parse_study
 from fitgap.training.machine import use_threads
 
 

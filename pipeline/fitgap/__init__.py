@@ -2,6 +2,8 @@
 
 import os
 
+from fitgap import moved
+
 # These libraries read their switches when first imported, so the switches are set here.
 NO_TELEMETRY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -12,3 +14,5 @@ NO_TELEMETRY = {
 }
 for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
+
+moved.install()

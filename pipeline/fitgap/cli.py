@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from fitgap import project
 from fitgap.errors import UserError, suggestion
-from fitgap.garbage import collect_seldom
+from fitgap.project.garbage import collect_seldom
+from fitgap.project.paths import MODELS
 
 app = typer.Typer(
     help="Shows how much an image classifier overfits, and what cures it.",
@@ -60,7 +60,7 @@ def init(
     ] = None,
 ) -> None:
     """Make a git and DVC project in which `dvc repro` works."""
-    from fitgap.scaffold import create_project
+    from fitgap.project.scaffold import create_project
 
     print(create_project(folder, data, example))
 
@@ -73,7 +73,7 @@ def ui(
     ] = None,
 ) -> None:
     """Serve MLflow's UI on 127.0.0.1, and print links to the charts of train against test."""
-    from fitgap.params_file import load_params
+    from fitgap.settings.reading import load_params
 
     params = load_params()
     first = _study_named(study, list(params.studies))
@@ -89,7 +89,7 @@ def predict(
     study: StudyOption = None,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.params_file import load_params
+    from fitgap.settings.reading import load_params
 
     name = _study_named(study, list(load_params().studies))
 
@@ -98,7 +98,7 @@ def predict(
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file's name comes out as the bytes that it has on disk.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    predict(project.MODELS / name, paths, sys.stdout)
+    predict(MODELS / name, paths, sys.stdout)
 
 
 @app.command()
@@ -109,7 +109,7 @@ def gate(
     dry_run: DryRun = False,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.params_file import load_params
+    from fitgap.settings.reading import load_params
 
     params = load_params()
     name = _study_named(study, list(params.studies))
@@ -129,15 +129,15 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.params_file import load_params
+    from fitgap.settings.reading import load_params
 
     params = load_params()
     name = _study_named(study, list(params.studies))
 
     from fitgap.tracking.registry import Registry
-    from fitgap.tracking.store import explained_failures, turn
+    from fitgap.tracking.store import explained_failures, project_lock
 
-    with explained_failures(), turn("gate"):
+    with explained_failures(), project_lock("gate"):
         print(Registry(params.run.experiment, name).roll_back(to))
 
 
@@ -149,8 +149,8 @@ def retrain(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
-    from fitgap.params_file import load_params
-    from fitgap.retrain import retrain
+    from fitgap.project.retrain import retrain
+    from fitgap.settings.reading import load_params
 
     options = ["--study", _study_named(study, list(load_params().studies)), f"--margin={margin}"]
     options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
@@ -160,8 +160,8 @@ def retrain(
 @app.command()
 def prune(dry_run: DryRun = False) -> None:
     """Free the space of checkpoints, cached features and trials that no study uses now."""
-    from fitgap.kept import prune
-    from fitgap.params_file import load_params
+    from fitgap.project.cache import prune
+    from fitgap.settings.reading import load_params
 
     load_params()
     print(prune(dry_run))
@@ -170,7 +170,7 @@ def prune(dry_run: DryRun = False) -> None:
 @app.command()
 def stage(name: Stage, study: StudyOption = None) -> None:
     """Run one stage of the pipeline. `dvc repro` calls this for you."""
-    from fitgap.params_file import load_params
+    from fitgap.settings.reading import load_params
 
     params = load_params()
     arguments = [_study_named(study, list(params.studies))] if name == "train" else []

@@ -14,9 +14,9 @@ from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
 from fitgap.errors import Damaged, TooNew, UserError
-from fitgap.files import checked, digest, file_digest, read_json, write_checked_json
-from fitgap.params import Protocol
-from fitgap.recipe import PROBLEM_KEYS, Recipe
+from fitgap.project.files import checked, digest, file_digest, read_json, write_checked_json
+from fitgap.settings.params import Protocol
+from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
 
 FORMAT_VERSION = 1
 # The folder that holds the user's own modules, as they were at training.

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
-from fitgap import labels
 from fitgap.analysis import remedies
 from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import compare, interval, wilson
 from fitgap.errors import listing
-from fitgap.labels import percent, points
+from fitgap.text import wording
+from fitgap.text.wording import percent, points
 
 NOTABLE_GAP = 0.03
 HIGH_TRAIN_ERROR = 0.10
@@ -46,7 +46,7 @@ def _gap_in_words(evidence: Evidence, point: Point) -> str:
 
 
 def _decay(point: Point) -> str:
-    return labels.setting(point.recipe, ["weight_decay"])
+    return wording.setting(point.recipe, ["weight_decay"])
 
 
 def baseline(evidence: Evidence) -> Findings:
@@ -56,9 +56,9 @@ def baseline(evidence: Evidence) -> Findings:
     if test.first_is_better:
         return
     text = (
-        f"On {labels.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
+        f"On {wording.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
         f"{percent(chosen.error)}; always answering the most common class gives "
-        f"{percent(majority.error)} ({labels.p_value(test.p_value)})."
+        f"{percent(majority.error)} ({wording.p_value(test.p_value)})."
     )
     if chosen.error < LOOKS_BETTER * majority.error:
         cure = ("", "") if evidence.cross_validated else ("Validate on every image", "folds: 5")
@@ -119,10 +119,10 @@ def decay(evidence: Evidence) -> Findings:
         return
     test = compare(chosen.validation, weakest.validation)
     change = (
-        f"From {_decay(weakest)} to {labels.value(chosen.recipe.weight_decay)}, validation "
+        f"From {_decay(weakest)} to {wording.value(chosen.recipe.weight_decay)}, validation "
         f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
-        f"{percent(chosen.validation.error)} ({labels.p_value(test.p_value)}) and loss from "
-        f"{labels.number(weakest.validation_loss)} to {labels.number(chosen.validation_loss)}."
+        f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)}) and loss from "
+        f"{wording.number(weakest.validation_loss)} to {wording.number(chosen.validation_loss)}."
     )
     if test.first_is_better:
         yield Finding("decay_helps_error", "Decay lowers the error", change)
@@ -145,10 +145,10 @@ def edges(evidence: Evidence) -> Findings:
         yield Finding(
             "edge_of_range",
             "The winner is at the edge of the range",
-            f"The chosen {key}, {labels.value(chosen)}, is the {end} that was tried, so a better "
+            f"The chosen {key}, {wording.value(chosen)}, is the {end} that was tried, so a better "
             "one may lie beyond it.",
             "Widen the sweep",
-            f"sweep: {{{key}: {labels.value(wider)}}}",
+            f"sweep: {{{key}: {wording.value(wider)}}}",
         )
 
 
@@ -162,8 +162,8 @@ def upturn(evidence: Evidence) -> Findings:
             yield Finding(
                 "validation_loss_rose",
                 f"Validation loss turned upward at epoch {best}",
-                f"With {_decay(point)} it rose from {labels.number(point.curve[best])} to "
-                f"{labels.number(point.curve[last])} by epoch {last}.",
+                f"With {_decay(point)} it rose from {wording.number(point.curve[best])} to "
+                f"{wording.number(point.curve[last])} by epoch {last}.",
                 *cure,
             )
             return
@@ -197,8 +197,8 @@ def convergence(evidence: Evidence) -> Findings:
         yield Finding(
             "not_converged",
             "Not converged",
-            f"Validation loss was still falling: from {labels.number(before)} at epoch {earlier} "
-            f"to {labels.number(after)} at epoch {last}, the last.",
+            f"Validation loss was still falling: from {wording.number(before)} at epoch {earlier} "
+            f"to {wording.number(after)} at epoch {last}, the last.",
             "Train longer",
             f"epochs: {2 * recipe.epochs}",
         )
@@ -215,7 +215,7 @@ def divergence(evidence: Evidence) -> Findings:
 def diverged(settings: list[str], learning_rate: float) -> Finding:
     return Finding(
         "diverged",
-        f"{labels.count(len(settings), 'setting')} diverged",
+        f"{wording.count(len(settings), 'setting')} diverged",
         f"Training blew up with {listing([f'({name})' for name in settings], 4)}. "
         "Such a setting is shown, and never chosen.",
         *remedies.smaller_steps(learning_rate),
@@ -240,7 +240,7 @@ def more_data(evidence: Evidence) -> Findings:
         text = (
             f"From {smaller.train_images:,} to {chosen.train_images:,} training images, validation "
             f"{evidence.metric} went from {percent(smaller.validation.error)} to "
-            f"{percent(chosen.validation.error)} ({labels.p_value(test.p_value)})."
+            f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)})."
         )
     elif helps := _overfits(evidence, chosen):
         text = (
@@ -260,7 +260,7 @@ def more_data(evidence: Evidence) -> Findings:
         sizes = [max(2, chosen.train_images // 4), max(3, chosen.train_images // 2), None]
         probe = (
             "To see how much, add to the sweep",
-            f"sweep: {{train_size: {labels.value(sizes)}}}",
+            f"sweep: {{train_size: {wording.value(sizes)}}}",
         )
         cure = ("", "") if smaller else probe
         yield Finding("more_data_would_help", "More data would help", text, *cure)
@@ -290,7 +290,7 @@ def small_test_set(evidence: Evidence) -> Findings:
         yield Finding(
             "test_set_too_small",
             "The test set is too small to tell",
-            f"With {labels.count(evidence.test_units, f'test {unit}')}, an error near "
+            f"With {wording.count(evidence.test_units, f'test {unit}')}, an error near "
             f"{percent(error)} can be uncertain by {points((high - low) / 2)} either way.",
             *(("", "") if evidence.nested else cure),
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from fitgap.analysis.mistakes import Mistakes
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 
 
 @dataclass(frozen=True)

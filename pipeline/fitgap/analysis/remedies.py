@@ -1,7 +1,7 @@
 """What to try next for a given model: a sentence, and the change to params.yaml."""
 
-from fitgap import labels
 from fitgap.analysis.evidence import Evidence
+from fitgap.text import wording
 
 STRONG_DECAY = 0.1
 SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
@@ -10,7 +10,7 @@ SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
 def smaller_steps(learning_rate: float) -> tuple[str, str]:
     return (
         "Take smaller steps",
-        f"learning_rate: {labels.value(float(f'{learning_rate / 10:.2g}'))}",
+        f"learning_rate: {wording.value(float(f'{learning_rate / 10:.2g}'))}",
     )
 
 
@@ -23,7 +23,7 @@ def more_capacity(evidence: Evidence) -> tuple[str, str]:
         return "Try a model that can bend", f"model: {network}\noptimizer: sgd"
     if recipe.model not in ("mlp", "convnet"):
         return "Enlarge the network, or train longer", f"epochs: {2 * recipe.epochs}"
-    wider = f"width: {labels.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
+    wider = f"width: {wording.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
     return "Try a wider model, trained longer", wider
 
 
@@ -39,6 +39,6 @@ def more_restraint(evidence: Evidence) -> tuple[str, str]:
     if recipe.optimizer != "exact" and pixels and "shift" not in recipe.augment:
         return "Try shifted copies of the images", "augment: [shift]"
     if recipe.model in ("mlp", "convnet"):
-        return "Try a simpler model", f"width: {labels.value(recipe.width / 2)}"
-    stronger = labels.value(3 * recipe.weight_decay or 1e-3)
+        return "Try a simpler model", f"width: {wording.value(recipe.width / 2)}"
+    stronger = wording.value(3 * recipe.weight_decay or 1e-3)
     return "Add data, or narrow the gap with more decay", f"weight_decay: {stronger}"

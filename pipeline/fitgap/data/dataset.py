@@ -9,7 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from fitgap.errors import UserError, suggestion
-from fitgap.files import checked, digest, load_arrays, read_json, save_arrays, write_checked_json
+from fitgap.project.files import (
+    checked,
+    digest,
+    load_arrays,
+    read_json,
+    save_arrays,
+    write_checked_json,
+)
 
 SIDES = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)

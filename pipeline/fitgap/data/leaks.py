@@ -9,8 +9,8 @@ import numpy as np
 
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
-from fitgap.files import load_arrays, save_arrays
-from fitgap.progress import progress
+from fitgap.project.files import load_arrays, save_arrays
+from fitgap.text.progress import progress
 
 # docs/own-data.md says what these find and miss.
 MOST_DIFFERING_BITS = 8

@@ -9,8 +9,8 @@ import numpy as np
 from fitgap.data.dataset import SIDES, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.identity import draws
 from fitgap.errors import UserError, listing
-from fitgap.files import load_arrays, save_arrays
-from fitgap.params import Split
+from fitgap.project.files import load_arrays, save_arrays
+from fitgap.settings.params import Split
 
 NO_ROWS = np.empty(0, np.int64)
 

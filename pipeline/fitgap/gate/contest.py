@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fitgap import project
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.promotion import Duel
 from fitgap.data import images, sources
@@ -13,10 +12,11 @@ from fitgap.data.leaks import Copies
 from fitgap.data.sources.packing import in_parallel
 from fitgap.data.splitting import Sides
 from fitgap.errors import UserError
-from fitgap.files import read_json
-from fitgap.params import Data
+from fitgap.project import paths
+from fitgap.project.files import read_json
 from fitgap.results import StudyResults
 from fitgap.serving.classifier import Classifier
+from fitgap.settings.params import Data
 
 # After a refit, a few validation images can be left by chance; they could decide nothing.
 FEWEST_TO_VALIDATE = 20
@@ -28,8 +28,8 @@ class Contest:
 
     def __init__(self, data: Data, candidate: StudyResults, champion: StudyResults | None) -> None:
         self.data, self.candidate, self.champion = data, candidate, champion
-        self.dataset, sides = Dataset.load(project.DECODED), Sides.load(project.SPLIT)
-        decoded_from = read_json(project.FINGERPRINTS / "download.json")["source"]
+        self.dataset, sides = Dataset.load(paths.DECODED), Sides.load(paths.SPLIT)
+        decoded_from = read_json(paths.FINGERPRINTS / "download.json")["source"]
         if (
             candidate.data_digest != self.dataset.digest
             or sources.fingerprint(data) != decoded_from
@@ -50,7 +50,7 @@ class Contest:
         dataset = self.dataset
         trained = [study.model().predictions("train")["identity"] for study in self.models]
         seen = np.isin(dataset.identities, np.concatenate(trained))
-        near = Copies.load(project.SPLIT, dataset).leaks(*map(np.flatnonzero, (~seen, seen)))
+        near = Copies.load(paths.SPLIT, dataset).leaks(*map(np.flatnonzero, (~seen, seen)))
         if dataset.groups is not None:
             seen = np.isin(dataset.groups, dataset.groups[seen])
         seen[near[:, 0]] = True

@@ -5,16 +5,17 @@ import functools
 import tempfile
 from pathlib import Path
 
-from fitgap import labels, project
 from fitgap.analysis.promotion import Duel, Outcome, decide
 from fitgap.errors import UserError, listing
 from fitgap.gate.contest import Contest
-from fitgap.gate.verdict import Verdict, changed_data, changed_settings
-from fitgap.labels import percent
-from fitgap.params import Params
+from fitgap.gate.decision import Decision, changed_data, changed_settings
+from fitgap.project import paths
 from fitgap.results import StudyResults
+from fitgap.settings.params import Params
+from fitgap.text import wording
+from fitgap.text.wording import percent
 from fitgap.tracking.registry import Registry
-from fitgap.tracking.store import explained_failures, turn
+from fitgap.tracking.store import explained_failures, project_lock
 
 NOTHING_HELD_OUT = (
     "Every image was trained on, so there is nothing to compare on. Set split.test above 0."
@@ -25,9 +26,9 @@ ONE_GROUP = (
 )
 
 
-def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: bool) -> Verdict:
-    candidate = StudyResults.load(project.MODELS / study)
-    with explained_failures(), turn("gate"), tempfile.TemporaryDirectory() as downloads:
+def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: bool) -> Decision:
+    candidate = StudyResults.load(paths.MODELS / study)
+    with explained_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
         registry = Registry(params.run.experiment, study)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
         if verdict.outcome == "promoted" and not dry_run:
@@ -35,7 +36,7 @@ def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: 
             errors = {f"{side}_{verdict.metric}": at.candidate for side, at in sides.items() if at}
             version = registry.promote(candidate, errors, verdict.previous_version)
             verdict = dataclasses.replace(verdict, version=version)
-    verdict.save(project.gate_folder())
+    verdict.save(paths.gate_folder())
     return verdict
 
 
@@ -47,10 +48,10 @@ def _judge(
     margin: float,
     new_classes: bool,
     dry_run: bool,
-) -> Verdict:
+) -> Decision:
     version, metric = registry.champion(), candidate.protocol.metric
     verdict = functools.partial(
-        Verdict,
+        Decision,
         candidate.name,
         registry.name,
         dry_run,
@@ -123,7 +124,7 @@ def _reason(
         )
 
     if test and test.significantly_worse:
-        return f"{errors('test', test)}: significantly higher ({labels.p_value(test.p_value)})."
-    needed = labels.points(margin * validation.standard_error)
+        return f"{errors('test', test)}: significantly higher ({wording.p_value(test.p_value)})."
+    needed = wording.points(margin * validation.standard_error)
     lower = "lower" if outcome == "promoted" else "not lower"
     return f"{errors(side, validation)}: {lower} by more than the margin of {needed}."

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fitgap.files import read_sealed, write_sealed
+from fitgap.project.files import read_sealed, write_sealed
 
 State = dict[str, Any]
 

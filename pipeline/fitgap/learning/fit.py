@@ -13,22 +13,22 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from fitgap.learning.batches import Examples
 from fitgap.learning.checkpoint import Checkpoint
-from fitgap.learning.descent import DescentStack
-from fitgap.learning.exact import ExactStack
-from fitgap.learning.examples import Examples
-from fitgap.learning.lanes import lanes
+from fitgap.learning.exact.stack import ExactStack
 from fitgap.learning.measures import per_image
 from fitgap.learning.member import Member, Record
+from fitgap.learning.sgd.step import DescentStack
 from fitgap.learning.stack import Listener, Stack
-from fitgap.recipe import Recipe
+from fitgap.learning.threads import network_threads
+from fitgap.settings.recipe import Recipe
 
 Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A member that diverged has no measures and no predictions."""
+class Learned:
+    """What a member learned. One that diverged has no measures and no predictions."""
 
     status: str
     history: list[Record]
@@ -50,7 +50,7 @@ def fit(
     last_epoch: int | None = None,
     probes: dict[str, Examples] | None = None,
     checkpoint: Checkpoint | None = None,
-) -> list[Outcome]:
+) -> list[Learned]:
     """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured."""
     stack: Stack
     if recipes[0].optimizer == "exact":
@@ -59,15 +59,15 @@ def fit(
         stack = DescentStack(recipes, sides, classes, seed, listener)
         stack.last_epoch = last_epoch
     stack.advance, stack.checkpoint = advance or stack.advance, checkpoint
-    with lanes(recipes, device) as stack.lanes:
+    with network_threads(recipes, device) as stack.threads:
         _run_lightning(stack, device)
         stack.to(device)
         predicted = stack.sides | {name: one.to(device) for name, one in (probes or {}).items()}
         predictions = _predictions(stack, predicted)
-    outcomes = [_outcome(stack, member, predictions.get(member, {})) for member in stack.members]
+    learned = [_learned(stack, member, predictions.get(member, {})) for member in stack.members]
     # Lightning's cycles hold the stack until a full collection, and many folds would pile up.
     vars(stack).clear()
-    return outcomes
+    return learned
 
 
 def _run_lightning(stack: Stack, device: str) -> None:
@@ -108,10 +108,10 @@ def _predictions(stack: Stack, sides: dict[str, Examples]) -> dict[Member, dict[
     return predictions
 
 
-def _outcome(stack: Stack, member: Member, predictions: dict[str, Arrays]) -> Outcome:
+def _learned(stack: Stack, member: Member, predictions: dict[str, Arrays]) -> Learned:
     weights = member.network.state_dict(prefix="network.")
     weights |= stack.standardiser.state_dict(prefix="standardiser.")
-    return Outcome(
+    return Learned(
         status=member.status,
         history=member.history,
         measures={} if member.status == "diverged" else member.kept,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fitgap.learning.examples import Examples
+from fitgap.learning.batches import Examples
 from fitgap.learning.objective import LOSSES, encode
 
 

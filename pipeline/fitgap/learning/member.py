@@ -6,11 +6,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fitgap.learning.batches import Examples
 from fitgap.learning.checkpoint import State
-from fitgap.learning.examples import Examples
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import FittedLoss, flatten, output_count, penalised_weights, penalty
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 
 # Ending this many times worse than not training at all counts as divergence, even if finite.
 BLOW_UP = 10

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fitgap import user_code
 from fitgap.errors import UserError
 from fitgap.learning.objective import penalised_weights
-from fitgap.recipe import Recipe
+from fitgap.settings import user_code
+from fitgap.settings.recipe import Recipe
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:

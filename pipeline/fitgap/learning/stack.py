@@ -9,13 +9,13 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
+from fitgap.learning.batches import Examples, Standardiser
 from fitgap.learning.checkpoint import Checkpoint, State
-from fitgap.learning.examples import Examples, Standardiser
-from fitgap.learning.lanes import Inline
 from fitgap.learning.measures import side_measures
 from fitgap.learning.member import Member, Record
 from fitgap.learning.products import row_products
-from fitgap.recipe import Recipe
+from fitgap.learning.threads import Inline
+from fitgap.settings.recipe import Recipe
 
 # Told a member's position in the stack and its newest record.
 Listener = Callable[[int, Record], None]
@@ -59,7 +59,7 @@ class Stack(LightningModule):
         # Told how many epochs or iterations are done, more often than they are measured.
         self.advance: Callable[[float], None] = lambda _: None
         self.checkpoint: Checkpoint | None = None
-        self.lanes: Executor = Inline()
+        self.threads: Executor = Inline()
         self.sides = {side: examples for side, examples in sides.items() if len(examples)}
         self.standardiser = Standardiser.fitted_to(sides["train"])
         self.members = [Member(recipe, sides["train"], classes, seed) for recipe in recipes]
@@ -112,7 +112,7 @@ class Stack(LightningModule):
             return [member.network(batch) for member in members]
 
         self.eval()
-        passes = list(self.lanes.map(one_pass, examples.slices()))
+        passes = list(self.threads.map(one_pass, examples.slices()))
         self.train()
         return [torch.cat([part.T for part in parts], 1).T for parts in zip(*passes, strict=True)]
 

@@ -6,8 +6,8 @@ from fitgap.analysis.uncertainty import interval
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.errors import listing
-from fitgap.labels import count, percent
 from fitgap.reporting.study import StudyView
+from fitgap.text.wording import count, percent
 
 COLUMNS = ("kind", "side", "image", "label", "other_image", "other_label")
 # From this share of a side's images, leaks are told beside the verdict.

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fitgap import labels
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
-from fitgap.labels import count, percent
-from fitgap.recipe import PROBLEM_KEYS, Recipe
 from fitgap.reporting.study import StudyView
 from fitgap.reporting.verdict import against_weakest
+from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
+from fitgap.text import wording
+from fitgap.text.wording import count, percent
 
 RULES = {
     "loss": "the lowest loss among the settings within one paired standard error of the lowest {}",
@@ -38,7 +38,7 @@ def recipe(view: StudyView) -> str:
     varied = [key for key in first.in_effect() if len(view.values(key)) > 1]
     shown = (key for key in dict.fromkeys(keys + varied) if key not in view.swept)
     return (
-        ", ".join(f"{key} {' or '.join(map(labels.value, view.values(key)))}" for key in shown)
+        ", ".join(f"{key} {' or '.join(map(wording.value, view.values(key)))}" for key in shown)
         + "."
     )
 
@@ -60,7 +60,7 @@ def method(view: StudyView) -> list[str]:
     if problems := [key for key in view.swept if key in PROBLEM_KEYS]:
         notes.append(
             f"Each {' and '.join(problems)} has its own winner; the one delivered has "
-            f"{labels.setting(delivered.recipe, problems)}."
+            f"{wording.setting(delivered.recipe, problems)}."
         )
     trained = len(delivered.predictions("train")["row"])
     kind = (
@@ -107,7 +107,7 @@ def test_results(view: StudyView) -> list[str]:
         notes.append(
             f"With {view.dataset.classes[1]} as the positive class: sensitivity "
             f"{percent(metrics['sensitivity'])}, specificity {percent(metrics['specificity'])}, "
-            f"AUC {labels.number(metrics['auc'])}."
+            f"AUC {wording.number(metrics['auc'])}."
         )
     return [note for note in notes if note]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from fitgap.files import write_text
-from fitgap.markdown import Verbatim, markdown_text
+from fitgap.project.files import write_text
+from fitgap.text.markdown import Verbatim, markdown_text
 
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 from fitgap.data import splitting
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
-from fitgap.files import write_json
-from fitgap.markdown import markdown_text
+from fitgap.project.files import write_json
 from fitgap.reporting import figures, leaks, notes, tables, verdict
 from fitgap.reporting.figures import sheets, style
 from fitgap.reporting.figures.studies import overview, studies_compared
 from fitgap.reporting.pages import write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import FORMAT_VERSION, StudyResults
-from fitgap.spreadsheet import write_csv
+from fitgap.text.markdown import markdown_text
+from fitgap.text.spreadsheet import write_csv
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Picture:
     wide: bool
 
 
-def _saved(plate: style.Plate, reports: Path, folder: str) -> Picture:
-    plate.save(reports / folder)
-    figure = plate.figure
-    title = figure.get_suptitle() or plate.caption
+def _saved(drawing: style.CaptionedFigure, reports: Path, folder: str) -> Picture:
+    drawing.save(reports / folder)
+    figure = drawing.figure
+    title = figure.get_suptitle() or drawing.caption
     wide = figure.get_figwidth() > 1.2 * style.SIZE[0]
-    return Picture(f"{folder}/{plate.name}.svg", title, plate.caption, wide)
+    return Picture(f"{folder}/{drawing.name}.svg", title, drawing.caption, wide)
 
 
 def _study_page(view: StudyView, restated: dict[str, float], reports: Path) -> dict[str, Any]:
     sections: dict[str, list[Picture]] = {}
-    for section, plate in figures.study_figures(view):
-        sections.setdefault(section, []).append(_saved(plate, reports, f"figures/{view.name}"))
+    for section, drawing in figures.study_figures(view):
+        sections.setdefault(section, []).append(_saved(drawing, reports, f"figures/{view.name}"))
     return {
         "name": view.name,
         "verdict": verdict.judge(view),
@@ -90,9 +90,13 @@ def write_report(
     )
     with style.house_style([*dataset.classes, *dataset.names]):
         pages = [_study_page(view, restated[view.name], folder) for view in views]
-        plates = itertools.chain(sheets.samples(dataset, sides), sheets.copies_found(copies, sides))
+        drawings = itertools.chain(
+            sheets.samples(dataset, sides), sheets.copies_found(copies, sides)
+        )
         pictures = (
-            [_saved(plate, folder, "figures") for plate in plates] if dataset.is_images else []
+            [_saved(drawing, folder, "figures") for drawing in drawings]
+            if dataset.is_images
+            else []
         )
         summary = _saved(overview(views), folder, "figures")
         compared = _saved(studies_compared(views), folder, "figures")

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fitgap import choice, labels
 from fitgap.analysis import classes
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import interval
-from fitgap.choice import Judge, Setting
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
 from fitgap.errors import UserError
-from fitgap.recipe import PROBLEM_KEYS, Recipe
 from fitgap.results import Arrays, Result, StudyResults
+from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
+from fitgap.text import wording
+from fitgap.training import choice
+from fitgap.training.choice import Judge, Setting
 
 
 def _agree(one: Recipe, other: Recipe, keys: Iterable[str]) -> bool:
@@ -54,7 +55,7 @@ class StudyView:
         return {winner.id for winner in self.winners.values() if winner}
 
     def label(self, recipe: Recipe) -> str:
-        return labels.setting(recipe, self.swept or ["weight_decay"])
+        return wording.setting(recipe, self.swept or ["weight_decay"])
 
     def values(self, key: str) -> list[Any]:
         return list(dict.fromkeys(getattr(setting.recipe, key) for setting in self.settings))

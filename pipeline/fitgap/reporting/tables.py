@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fitgap import labels
 from fitgap.analysis.classes import class_errors
 from fitgap.analysis.uncertainty import wilson
-from fitgap.choice import Setting
 from fitgap.data.dataset import SIDES
-from fitgap.labels import percent
 from fitgap.reporting.study import StudyView
+from fitgap.text import wording
+from fitgap.text.wording import percent
+from fitgap.training.choice import Setting
 
 TRIAL_MEASURES = (
     *(f"{side}_{measure}" for measure in ("error", "loss") for side in SIDES),
@@ -30,7 +30,7 @@ Row = dict[str, Any]
 
 
 def _one_cell(setting: Any) -> Any:
-    return labels.value(setting) if isinstance(setting, tuple) else setting
+    return wording.value(setting) if isinstance(setting, tuple) else setting
 
 
 def trial_rows(views: Sequence[StudyView]) -> list[Row]:
@@ -128,11 +128,11 @@ def settings_table(view: StudyView) -> Table:
         statuses = {result.status for result in one.results} - {"finished"}
         statuses |= {"diverged"} if one.id in view.barred else set()
         statuses |= {"chosen"} if one.id in selected else set()
-        row = [labels.value(getattr(one.recipe, key)) for key in keys]
+        row = [wording.value(getattr(one.recipe, key)) for key in keys]
         row[-1] += f" ({', '.join(sorted(statuses))})" if statuses else ""
         row += [_mean_and_spread(one, f"{side}_{metric}") for side in sides]
-        row += [labels.number(math.nan if one.diverged else one.validation.loss)]
-        row += [labels.number(one.mean("weight_norm"))]
+        row += [wording.number(math.nan if one.diverged else one.validation.loss)]
+        row += [wording.number(one.mean("weight_norm"))]
         rows.append(row + ([percent(one.mean("sparsity"))] if sparse else []))
     if (trials := len(shown[0].results)) > 1:
         notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
@@ -155,7 +155,7 @@ def classes_table(view: StudyView) -> Table:
     cells = []
     for row in rows:
         count = row["test_images"]
-        reach = " to ".join(map(percent, wilson(row["error"], count))) if count else labels.MISSING
+        reach = " to ".join(map(percent, wilson(row["error"], count))) if count else wording.MISSING
         cells.append([row["class"], row["most_taken_for"], f"{count:,}", percent(row["error"])])
         cells[-1] += [reach] if independent else []
     header = ["class", "most often taken for", "images", "error"]

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap import labels
 from fitgap.analysis import diagnosis
 from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import Comparison, compare
-from fitgap.choice import Setting
-from fitgap.labels import percent
-from fitgap.recipe import PROBLEM_KEYS
 from fitgap.reporting.study import StudyView
+from fitgap.settings.recipe import PROBLEM_KEYS
+from fitgap.text import wording
+from fitgap.text.wording import percent
+from fitgap.training.choice import Setting
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
 FIT_KEYS = (
@@ -150,7 +150,7 @@ def judge(view: StudyView) -> Verdict:
     if faults == ["Underfits", "Overfits"]:
         headline = "Underfits more than it overfits"
     keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
-    use = labels.setting(view.chosen.recipe, keys)
+    use = wording.setting(view.chosen.recipe, keys)
     return Verdict(headline, not faults, findings, _errors(evidence.chosen), use, claim, interval)
 
 
@@ -162,10 +162,10 @@ def _errors(point: Point) -> str:
 
 def _in_words(test: Comparison, first: str, second: str) -> str:
     if not test.measurable:
-        return f"no measurable difference ({labels.p_value(test.p_value)})"
+        return f"no measurable difference ({wording.p_value(test.p_value)})"
     better = first if test.difference < 0 else second
     return (
-        f"{better} is better by {labels.points(test.difference)} ({labels.p_value(test.p_value)})"
+        f"{better} is better by {wording.points(test.difference)} ({wording.p_value(test.p_value)})"
     )
 
 
@@ -180,7 +180,7 @@ def against_weakest(view: StudyView) -> str:
     where += f" and as a mean of {len(chosen.results)} trials," if len(chosen.results) > 1 else ""
     return (
         f"{where} the chosen decay has {percent(first.error)} {view.metric_words} and "
-        f"the weakest, {labels.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
+        f"the weakest, {wording.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
         f"{_in_words(compare(first, second), 'the chosen one', 'the weakest')}."
     )
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from fitgap.data import images
-from fitgap.learning.examples import Standardiser
+from fitgap.learning.batches import Standardiser
 from fitgap.learning.measures import class_scores, probabilities
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import output_count
 from fitgap.results import StudyResults
+from fitgap.settings.user_code import StoredCode
 from fitgap.training.features import extractor
-from fitgap.user_code import StoredCode
 
 IMAGES_A_PASS = 256
 

@@ -7,12 +7,12 @@ from typing import TextIO
 
 import numpy as np
 
-from fitgap import spreadsheet
 from fitgap.data import images
 from fitgap.data.sources.folder import image_names
 from fitgap.data.sources.packing import in_parallel
 from fitgap.errors import UserError, listing
 from fitgap.serving.classifier import IMAGES_A_PASS, Classifier
+from fitgap.text import spreadsheet
 
 
 def _image_files(paths: Sequence[Path]) -> list[Path]:

@@ -1,15 +1,15 @@
 """Fetches or reads the source, and decodes it once."""
 
-from fitgap import project
 from fitgap.data import sources
 from fitgap.errors import listing
-from fitgap.params import Params
-from fitgap.progress import say
+from fitgap.project import paths
+from fitgap.settings.params import Params
+from fitgap.text.progress import say
 
 
 def run(params: Params) -> None:
     dataset = sources.read(params.data)
-    dataset.save(project.DECODED)
+    dataset.save(paths.DECODED)
     kind = "images" if dataset.is_images else "points"
     say(f"{dataset.title}: {len(dataset):,} {kind} of {listing(dataset.classes)}")
     if dataset.ignored:

@@ -3,13 +3,13 @@
 import importlib.util
 from pathlib import Path
 
-from fitgap import fingerprints, project
 from fitgap.data import sources
 from fitgap.errors import UserError, listing
-from fitgap.files import write_json
-from fitgap.kept import Kept
-from fitgap.params import Params, Study
-from fitgap.progress import say
+from fitgap.project import fingerprints, paths
+from fitgap.project.cache import TrialCache
+from fitgap.project.files import write_json
+from fitgap.settings.params import Params, Study
+from fitgap.text.progress import say
 
 
 def run(params: Params) -> None:
@@ -23,7 +23,7 @@ def run(params: Params) -> None:
 
         choose_device(params.run)
     source = params.data.source
-    if source in sources.NAMED_SOURCES and Path(project.home(), source).is_dir():
+    if source in sources.NAMED_SOURCES and Path(paths.home(), source).is_dir():
         say(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
 
     code = {
@@ -42,9 +42,9 @@ def run(params: Params) -> None:
     for study in params.studies.values():
         if study.idle:
             say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
-    Kept.in_project().harvest(project.MODELS)
+    TrialCache.in_project().harvest(paths.MODELS)
     for stage, fingerprint in stages.items():
-        write_json(project.FINGERPRINTS / f"{stage}.json", fingerprint)
+        write_json(paths.FINGERPRINTS / f"{stage}.json", fingerprint)
 
 
 def _check_extras(study: Study) -> None:

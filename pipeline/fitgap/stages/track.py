@@ -1,19 +1,19 @@
 """Makes MLflow agree with the files, and ends the run with its results."""
 
-from fitgap import project
-from fitgap.closing import print_results
-from fitgap.params import Params
+from fitgap.project import paths
+from fitgap.reporting.closing import print_results
+from fitgap.settings.params import Params
 from fitgap.tracking import stamp
 
 
 def run(params: Params) -> None:
     if not stamp.is_current(params):
         from fitgap.results import StudyResults
-        from fitgap.tracking.store import Store, explained_failures, turn
+        from fitgap.tracking.store import Store, explained_failures, project_lock
         from fitgap.tracking.sync import Sync
 
-        studies = [StudyResults.load(project.MODELS / name) for name in params.studies]
-        with explained_failures(), turn("track"):
-            Sync(Store(params.run.experiment), project.REPORTS).run(studies)
+        studies = [StudyResults.load(paths.MODELS / name) for name in params.studies]
+        with explained_failures(), project_lock("track"):
+            Sync(Store(params.run.experiment), paths.REPORTS).run(studies)
             stamp.renew(params)
-    print_results(project.REPORTS)
+    print_results(paths.REPORTS)

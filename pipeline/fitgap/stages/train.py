@@ -1,16 +1,21 @@
 """Trains one study, streaming its curves to MLflow."""
 
-from fitgap import project
+from contextlib import nullcontext
+
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides
-from fitgap.params import Params
+from fitgap.project import paths
+from fitgap.settings.params import Params
 from fitgap.tracking.live import LiveTracker
 
 
-def run(params: Params, name: str) -> None:
-    dataset, sides = Dataset.load(project.DECODED), Sides.load(project.SPLIT)
-    with LiveTracker(params.run.experiment, params.studies[name], dataset.digest) as tracker:
+def run(params: Params, name: str, tracked: bool = True) -> None:
+    dataset, sides = Dataset.load(paths.DECODED), Sides.load(paths.SPLIT)
+    live = LiveTracker(params.run.experiment, params.studies[name], dataset.digest)
+    with live if tracked else nullcontext() as tracker:
         # Only now, so that the tracker opens its store while PyTorch is being imported.
-        from fitgap.training.study import train_study
+        from fitgap.training.study import run_study
+        from fitgap.training.trainer import open_trainer
 
-        train_study(params, name, dataset, sides, tracker)
+        with open_trainer(params, name, dataset, sides, tracker) as trainer:
+            run_study(trainer)

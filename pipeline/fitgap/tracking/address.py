@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from fitgap import project
+from fitgap.project import paths
 
 SQLITE = "sqlite:///"
 
@@ -20,7 +20,7 @@ def sqlite_uri(path: Path) -> str:
 
 
 def tracking_uri() -> str:
-    return named_uri() or sqlite_uri(project.home() / "mlflow.db")
+    return named_uri() or sqlite_uri(paths.home() / "mlflow.db")
 
 
 def store_file() -> Path | None:
@@ -32,4 +32,4 @@ def store_file() -> Path | None:
 
 
 def artifact_folder() -> Path:
-    return project.home() / "mlartifacts"
+    return paths.home() / "mlartifacts"

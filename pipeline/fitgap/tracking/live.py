@@ -11,19 +11,13 @@ import sys
 import threading
 from typing import Self
 
-from fitgap.params import Study
+from fitgap.project.garbage import collect_seldom
 from fitgap.results import Result, Trial
+from fitgap.settings.params import Study
 from fitgap.tracking.address import store_file
 
 # A file's backlog is work that the track stage would do anyway. A server may never answer.
 SECONDS_TO_DRAIN_TO_A_FILE, SECONDS_TO_DRAIN_TO_A_SERVER = 30, 3
-
-START = """
-from fitgap.garbage import collect_seldom
-collect_seldom()
-from fitgap.tracking.stream import main
-main()
-"""
 
 
 class LiveTracker:
@@ -33,7 +27,7 @@ class LiveTracker:
 
     def __enter__(self) -> Self:
         # -P keeps the project's own modules from shadowing a library.
-        command = [sys.executable, "-P", "-c", START]
+        command = [sys.executable, "-P", "-m", __name__]
         # In a session of its own it outlives Ctrl-C, and closes its runs when its input ends.
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         threading.Thread(target=self._send, daemon=True).start()
@@ -61,3 +55,10 @@ class LiveTracker:
             for message in iter(self._messages.get, b""):
                 pipe.write(message)
                 pipe.flush()
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    from fitgap.tracking.stream import main
+
+    main()

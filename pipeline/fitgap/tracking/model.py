@@ -12,7 +12,7 @@ import numpy as np
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
-from fitgap import fingerprints
+from fitgap.project import fingerprints
 from fitgap.results import StudyResults
 from fitgap.tracking.store import Store
 

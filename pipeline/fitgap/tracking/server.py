@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import psutil
 
-from fitgap.credentials import without_credentials
 from fitgap.errors import UserError
+from fitgap.text.credentials import without_credentials
 from fitgap.tracking import views
 from fitgap.tracking.address import tracking_uri
 from fitgap.tracking.store import Store, explained_failures

@@ -12,18 +12,18 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from fitgap import project
-from fitgap.credentials import without_credentials
 from fitgap.errors import UserError
+from fitgap.project import paths
+from fitgap.text.credentials import without_credentials
 from fitgap.tracking import local
 from fitgap.tracking.address import artifact_folder, store_file, tracking_uri
 
 STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
 
 
-def turn(name: str) -> FileLock:
+def project_lock(name: str) -> FileLock:
     """Keeps two processes of one project from doing the same thing at once."""
-    return FileLock(project.workspace() / f"{name}.lock")
+    return FileLock(paths.workspace() / f"{name}.lock")
 
 
 def failure(error: Exception) -> str:
@@ -46,7 +46,7 @@ class Store:
     def __init__(self, experiment: str) -> None:
         self.name, file = experiment, store_file()
         # Two processes that create one store at the same time would race.
-        with turn("store"):
+        with project_lock("store"):
             if file and not file.exists():
                 local.create(file)
             self.client = MlflowClient(tracking_uri())
@@ -64,7 +64,7 @@ class Store:
             self.client.restore_experiment(found.experiment_id)
         file, old, new = store_file(), found.artifact_location, artifact_folder().as_uri()
         moved = old != new and old.startswith("file:") and old.endswith("/mlartifacts")
-        if moved and file and file.is_relative_to(project.home()):
+        if moved and file and file.is_relative_to(paths.home()):
             local.move_artifacts(file, old, new)
         return found.experiment_id
 

@@ -8,9 +8,9 @@ import sys
 import threading
 from collections import defaultdict
 
-from fitgap.params import Study
-from fitgap.progress import say
 from fitgap.results import Result, Trial
+from fitgap.settings.params import Study
+from fitgap.text.progress import say
 from fitgap.tracking.store import STORE_ERRORS, Store, failure
 from fitgap.tracking.trials import RESULT, STUDY, TRIAL, TrialRuns
 from fitgap.tracking.writers import abandoned

@@ -8,9 +8,9 @@ from typing import Any
 
 from mlflow.entities import Run
 
-from fitgap.files import digest, file_digest, read_json
-from fitgap.progress import progress
+from fitgap.project.files import digest, file_digest, read_json
 from fitgap.results import StudyResults
+from fitgap.text.progress import progress
 from fitgap.tracking.model import log_model
 from fitgap.tracking.store import Store
 from fitgap.tracking.trials import (

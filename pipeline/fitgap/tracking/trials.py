@@ -6,10 +6,11 @@ import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
-from fitgap import labels, project
-from fitgap.params import Protocol
-from fitgap.recipe import Recipe
+from fitgap.project import paths
 from fitgap.results import Result, Trial
+from fitgap.settings.params import Protocol
+from fitgap.settings.recipe import Recipe
+from fitgap.text import wording
 from fitgap.tracking.store import Store
 from fitgap.tracking.writers import WRITER, this_writer
 
@@ -24,7 +25,7 @@ DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
 @cache
 def commit() -> str:
     asked = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    return subprocess.run(asked, cwd=project.home(), capture_output=True, text=True).stdout.strip()
+    return subprocess.run(asked, cwd=paths.home(), capture_output=True, text=True).stdout.strip()
 
 
 def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:
@@ -37,7 +38,7 @@ def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:
 def recipe_params(recipe: Recipe) -> dict[str, str]:
     # Python's own spelling of numbers, which MLflow's filters and users' scripts expect.
     return {
-        key: str(value) if isinstance(value, float) else labels.value(value)
+        key: str(value) if isinstance(value, float) else wording.value(value)
         for key, value in recipe.in_effect().items()
     }
 
@@ -66,7 +67,7 @@ class TrialRuns:
 
     def name(self, trial: Trial) -> str:
         """What differs comes first and short, since the UI's list cuts names after 20 letters."""
-        words = [f"{key}={labels.value(getattr(trial.recipe, key))}" for key in self.swept]
+        words = [f"{key}={wording.value(getattr(trial.recipe, key))}" for key in self.swept]
         words = [word.replace("weight_decay=", "decay=") for word in words]
         words += [f"seed={trial.seed}"] if self.protocol.seeds > 1 else []
         words += [f"outer={trial.outer_fold}"] if trial.outer_fold is not None else []

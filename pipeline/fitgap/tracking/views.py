@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fitgap.files import digest
+from fitgap.project.files import digest
 from fitgap.tracking.store import Store
 from fitgap.tracking.trials import CURRENT, KIND, STUDY
 

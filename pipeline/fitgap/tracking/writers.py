@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import psutil
 from mlflow.entities import Run
 
-from fitgap.files import digest
+from fitgap.project.files import digest
 
 WRITER = "fitgap.writer"
 # With another machine's process, which cannot be asked whether it lives.

@@ -6,18 +6,18 @@ import tempfile
 
 import numpy as np
 
-from fitgap import fingerprints
-from fitgap.files import digest, read_sealed, write_sealed
-from fitgap.kept import Kept
-from fitgap.progress import progress
-from fitgap.recipe import Recipe
+from fitgap.project import fingerprints
+from fitgap.project.cache import TrialCache
+from fitgap.project.files import digest, read_sealed, write_sealed
+from fitgap.settings.recipe import Recipe
+from fitgap.text.progress import progress
 from fitgap.training.features import check_widths, extractor
 
 IMAGES_A_PART = 256
 
 
 def feature_table(
-    recipe: Recipe, inputs: np.ndarray, rows: np.ndarray, device: str, kept: Kept
+    recipe: Recipe, inputs: np.ndarray, rows: np.ndarray, device: str, kept: TrialCache
 ) -> np.ndarray:
     """Memory-mapped floats, one row for each of `rows`."""
     code = fingerprints.package_code(("training/features.py",))

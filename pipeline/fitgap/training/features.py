@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from fitgap import user_code
 from fitgap.errors import UserError
-from fitgap.recipe import Recipe
+from fitgap.settings import user_code
+from fitgap.settings.recipe import Recipe
 
 IMAGES_A_CALL = 32
 HOG_CELLS_A_SIDE = 7

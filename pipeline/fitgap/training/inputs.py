@@ -4,11 +4,11 @@ import numpy as np
 
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Sides, noisy_labels
-from fitgap.kept import Kept
-from fitgap.recipe import Recipe
+from fitgap.project.cache import TrialCache
+from fitgap.results import Arrays
+from fitgap.settings.recipe import Recipe
 from fitgap.training.feature_table import feature_table
 from fitgap.training.features import extractor
-from fitgap.training.job import Side
 
 GRID_POINTS = {1: 400, 2: 121}
 
@@ -17,7 +17,7 @@ class Inputs:
     """Lives as long as a study, so each image's features are computed at most once in it."""
 
     def __init__(
-        self, dataset: Dataset, used: np.ndarray, noise_seed: int, device: str, kept: Kept
+        self, dataset: Dataset, used: np.ndarray, noise_seed: int, device: str, kept: TrialCache
     ) -> None:
         """`used` holds, in order, every row that the study can ask for."""
         self.dataset, self.used, self.noise_seed = dataset, used, noise_seed
@@ -33,12 +33,12 @@ class Inputs:
             self._tables[kind] = np.asarray(table)
         return self._tables[kind]
 
-    def sides(self, recipe: Recipe, sides: Sides) -> dict[str, Side]:
+    def sides(self, recipe: Recipe, sides: Sides) -> dict[str, Arrays]:
         dataset, made = self.dataset, {}
         for name, rows in sides.by_name().items():
             in_table = rows if recipe.features == "pixels" else np.searchsorted(self.used, rows)
-            made[name] = Side(in_table, {"labels": np.array(dataset.labels[rows])})
-        train = made["train"].targets
+            made[name] = {"rows": in_table, "labels": np.array(dataset.labels[rows])}
+        train = made["train"]
         if recipe.label_noise:
             train["clean_labels"] = train["labels"]
             train["labels"] = noisy_labels(

@@ -3,29 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from fitgap.learning.batches import Examples, Streamed, room_for_data
 from fitgap.learning.checkpoint import Checkpoint
-from fitgap.learning.examples import Examples, Streamed, room_for_data
-from fitgap.learning.fit import Outcome, fit
+from fitgap.learning.fit import Arrays, Learned, fit
 from fitgap.learning.stack import Listener
-from fitgap.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class Side:
-    # Of the table: the pixels or features of many images, which jobs share.
-    rows: np.ndarray
-    # `labels`, and for training maybe `clean_labels` and `soft_labels`.
-    targets: dict[str, np.ndarray]
+from fitgap.settings.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Job:
     recipes: list[Recipe]
-    sides: dict[str, Side]
+    # Each side's `rows` in the table of pixels or features, which jobs share, and its `labels`.
+    # Training may also have `clean_labels` and `soft_labels`.
+    sides: dict[str, Arrays]
     classes: int
     seed: int
     last_epoch: int | None = None
@@ -38,13 +33,30 @@ class Job:
         """Sides are held on the device while they fit, and the rest are read as needed."""
         room, examples = room_for_data(torch.device(device)), {}
         for name, side in self.sides.items():
-            inputs = Streamed(table, side.rows)
-            size = len(side.rows) * table[0].nbytes
-            held = size <= room
+            rows = side["rows"]
+            held = (size := len(rows) * table[0].nbytes) <= room
             room -= size * held
-            targets = {key: torch.tensor(values) for key, values in side.targets.items()}
-            examples[name] = Examples(inputs[:] if held else inputs, **targets)
+            inputs = torch.from_numpy(np.asarray(table[rows])) if held else Streamed(table, rows)
+            targets = {key: torch.tensor(side[key]) for key in side if key != "rows"}
+            examples[name] = Examples(inputs, **targets)
         return examples
+
+    def arguments(self, table: np.ndarray, device: str) -> dict[str, Any]:
+        """Those of `fit`, made where it runs."""
+        probes, path = {}, self.checkpoint
+        if self.grid is not None:
+            labels = torch.zeros(len(self.grid), dtype=torch.long)
+            probes["grid"] = Examples(torch.tensor(self.grid), labels)
+        return {
+            "recipes": self.recipes,
+            "sides": self.examples(table, device),
+            "classes": self.classes,
+            "seed": self.seed,
+            "device": device,
+            "last_epoch": self.last_epoch,
+            "probes": probes,
+            "checkpoint": Checkpoint(path, self.checkpoint_seconds) if path else None,
+        }
 
     def run(
         self,
@@ -52,20 +64,6 @@ class Job:
         device: str,
         listener: Listener | None = None,
         advance: Callable[[float], None] | None = None,
-    ) -> list[Outcome]:
-        probes, path = {}, self.checkpoint
-        if self.grid is not None:
-            labels = torch.zeros(len(self.grid), dtype=torch.long)
-            probes["grid"] = Examples(torch.tensor(self.grid), labels)
-        return fit(
-            self.recipes,
-            self.examples(table, device),
-            self.classes,
-            seed=self.seed,
-            device=device,
-            listener=listener,
-            advance=advance,
-            last_epoch=self.last_epoch,
-            probes=probes,
-            checkpoint=Checkpoint(path, self.checkpoint_seconds) if path else None,
-        )
+    ) -> list[Learned]:
+        """For a program that trains a job without workers."""
+        return fit(**self.arguments(table, device), listener=listener, advance=advance)

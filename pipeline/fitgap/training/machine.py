@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from fitgap.errors import UserError
-from fitgap.params import Run
+from fitgap.settings.params import Run
 
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap import fingerprints, user_code
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.errors import UserError
-from fitgap.files import digest
-from fitgap.params import Split, Study
-from fitgap.recipe import Recipe
+from fitgap.project import fingerprints
+from fitgap.project.files import digest
 from fitgap.results import FORMAT_VERSION, Role, Trial
+from fitgap.settings import user_code
+from fitgap.settings.params import Split, Study
+from fitgap.settings.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ class Planner:
             for recipe in self.study.settings
             for seed in seeds
         ]
+
+    def cross_validation(
+        self, role: Role, within: Sides, outer_fold: int | None = None
+    ) -> list[Planned]:
+        folds = enumerate(self.folds(within))
+        return [one for fold, sides in folds for one in self.sweep(role, sides, fold, outer_fold)]
 
     def cut(self, sides: Sides, size: int | None) -> Sides:
         train = splitting.first_images(self.dataset, sides.train, size, self.split.seed)

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fitgap.learning.lbfgs import MEMORY
+from fitgap.learning.exact.lbfgs import MEMORY
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import output_count
 from fitgap.learning.stack import stack_key
-from fitgap.recipe import Recipe
+from fitgap.settings.recipe import Recipe
 from fitgap.training.plan import Planned
 
 # Beyond this a stack saves no more time, and its first results come later.

@@ -1,53 +1,64 @@
-"""Trains one study of a project, wherever its `run` section says."""
+"""The method of a study: its sweep, then whatever depends on the winner."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+import statistics
 
-from fitgap import project, user_code
-from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.kept import Kept
-from fitgap.params import Params, Run
-from fitgap.training import machine
-from fitgap.training.features import check_encoder
-from fitgap.training.plan import Planner
-from fitgap.training.processes import one_process_each
-from fitgap.training.runner import Runner
-from fitgap.training.trainer import StackTrainer, Watcher
-from fitgap.training.workers import ThisProcess, Workers
+from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.results import Result, Role, StudyResults
+from fitgap.training import choice
+from fitgap.training.trainer import StackTrainer
 
 
-def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[Workers]:
-    if run.ray_address:
-        from fitgap.training.cluster import connected
+def run_study(trainer: StackTrainer) -> StudyResults:
+    planner = trainer.planner
+    study, dataset, sides = planner.study, planner.dataset, planner.sides
+    holdout = trainer.train(planner.sweep("holdout", sides), "plain split")
+    folds = trainer.train(planner.cross_validation("fold", sides), "folds")
+    results = holdout + folds
+    if planner.refits:
+        everything = Sides(sides.non_test, NO_ROWS, sides.test)
+        barred = choice.diverged_settings(results)
+        results += _refit(trainer, "refit", folds or holdout, everything, barred)
+    if planner.nested:
+        # The whole procedure, selection included, is repeated without each outer fold.
+        for fold, outer in enumerate(planner.outer_splits()):
+            plan = planner.cross_validation("inner", Sides(outer.train, NO_ROWS, NO_ROWS), fold)
+            inner = trainer.train(plan, f"outer fold {fold}")
+            results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
+    judge = choice.Judge(dataset, study.protocol.metric)
+    stored = StudyResults(
+        name=study.name,
+        protocol=study.protocol,
+        swept=study.swept,
+        classes=dataset.classes,
+        data_digest=dataset.digest,
+        input_shape=dataset.inputs.shape[1:],
+        results=results,
+        delivered=choice.delivered(results, study.protocol, judge),
+        code=planner.users_files,
+    )
+    stored.save(trainer.folder)
+    return stored
 
-        return connected(run, users_code)
-    device = machine.choose_device(run)
-    if device == "cuda" and len(cards := machine.cards()) > 1:
-        return one_process_each(device, cards)
-    return nullcontext(ThisProcess(device))
 
-
-def _check(planners: Iterable[Planner]) -> None:
-    for planner in planners:
-        planner.check()
-        for reference in planner.users_code:
-            user_code.load_function(reference)
-        for encoder in {one.features for one in planner.study.settings if one.uses_encoder}:
-            check_encoder(encoder)
-
-
-def train_study(
-    params: Params, name: str, dataset: Dataset, sides: Sides, watcher: Watcher | None = None
-) -> None:
-    machine.use_threads(params.run.workers)
-    planners = {
-        study.name: Planner(study, dataset, sides, params.split)
-        for study in params.studies.values()
-    }
-    # All studies, so that a mistake in the last is not found after the others have trained.
-    _check(planners.values())
-    planner, seconds = planners[name], params.run.checkpoint_seconds
-    with _workers(params.run, planner.users_files) as workers:
-        folder, kept = project.MODELS / name, Kept.in_project()
-        Runner(planner, StackTrainer(planner, folder, workers, kept, seconds, watcher)).run()
+def _refit(
+    trainer: StackTrainer,
+    role: Role,
+    evidence: list[Result],
+    sides: Sides,
+    barred: set[str],
+    outer_fold: int | None = None,
+) -> list[Result]:
+    """Trains the winner of `evidence` on these sides."""
+    planner, protocol = trainer.planner, trainer.planner.protocol
+    problems = choice.by_problem(evidence, choice.Judge(planner.dataset, protocol.metric))
+    best = choice.winner(problems[choice.delivered_problem(problems)], protocol.select, barred)
+    if best is None:
+        return []
+    recipe, last_epoch = best.recipe, None
+    if recipe.early_stopping:
+        last_epoch = int(statistics.median_high(best.values("epoch")))
+    if not planner.refits:
+        # The estimate must be of what is delivered, and only a refit outgrows train_size.
+        sides = planner.cut(sides, recipe.train_size)
+    planned = planner.trial(recipe, role, sides, protocol.seed, None, outer_fold, last_epoch)
+    return trainer.train([planned], "refit" if outer_fold is None else f"outer fold {outer_fold}")

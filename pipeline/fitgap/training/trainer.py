@@ -1,20 +1,28 @@
 """Gets planned trials their results: from what is kept where it can, and else by training."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
-from fitgap.kept import Kept
-from fitgap.labels import count
-from fitgap.learning.fit import Outcome
-from fitgap.progress import say
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import Sides
+from fitgap.learning.fit import Learned, fit
+from fitgap.project import paths
+from fitgap.project.cache import TrialCache
 from fitgap.results import Arrays, Result, Trial
-from fitgap.training import stacking
+from fitgap.settings import user_code
+from fitgap.settings.params import Params, Run
+from fitgap.text.progress import say
+from fitgap.text.wording import count
+from fitgap.training import machine, stacking
+from fitgap.training.features import check_encoder
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from fitgap.training.plan import Planned, Planner
-from fitgap.training.workers import Task, Workers
+from fitgap.training.workers.gpus import one_process_each
+from fitgap.training.workers.local import Task, ThisProcess, Workers
 
 # Only their models are ever drawn.
 DRAWN_ROLES = ("holdout", "refit")
@@ -38,11 +46,12 @@ class StackTrainer:
         planner: Planner,
         folder: Path,
         workers: Workers,
-        kept: Kept,
+        kept: TrialCache,
         checkpoint_seconds: float,
         watcher: Watcher | None = None,
     ) -> None:
         self.name, self.dataset, self.folder = planner.study.name, planner.dataset, folder
+        self.planner = planner
         self.workers, self.kept, self.watcher = workers, kept, watcher
         self.checkpoint_seconds = checkpoint_seconds
         self.inputs = Inputs(
@@ -63,8 +72,8 @@ class StackTrainer:
             self.kept.begin(_ids(stack))
             part = f", stack {number} of {len(stacks)}" if len(stacks) > 1 else ""
             tasks.append(self._task(stack, title + part))
-        for number, outcomes in self.workers.run(tasks):
-            results |= {result.trial.id: result for result in self._save(stacks[number], outcomes)}
+        for number, learned in self.workers.run(tasks, fit):
+            results |= {result.trial.id: result for result in self._save(stacks[number], learned)}
             self.kept.end(_ids(stacks[number]))
         return [results[trial] for trial in _ids(plan)]
 
@@ -105,7 +114,7 @@ class StackTrainer:
 
         return Task(title, job, self.inputs.table(recipe), listener)
 
-    def _save(self, stack: list[Planned], outcomes: list[Outcome]) -> list[Result]:
+    def _save(self, stack: list[Planned], learned: list[Learned]) -> list[Result]:
         places: dict[str, Arrays] = {
             side: {"row": rows, "identity": self.dataset.identities[rows]}
             for side, rows in stack[0].sides.by_name().items()
@@ -113,19 +122,53 @@ class StackTrainer:
         if (points := self.inputs.grid_points(stack[0].trial.recipe)) is not None:
             places["grid"] = {"point": points}
         results = []
-        for planned, outcome in zip(stack, outcomes, strict=True):
+        for planned, own in zip(stack, learned, strict=True):
             result = Result.save(
                 self.folder,
                 planned.trial,
-                status=outcome.status,
-                parameters=outcome.parameters,
-                measures=outcome.measures,
-                history=outcome.history,
-                weights=outcome.weights,
-                predictions={side: own | places[side] for side, own in outcome.predictions.items()},
+                status=own.status,
+                parameters=own.parameters,
+                measures=own.measures,
+                history=own.history,
+                weights=own.weights,
+                predictions={side: one | places[side] for side, one in own.predictions.items()},
             )
             self.kept.add(result)
             if self.watcher:
                 self.watcher.finished(result)
             results.append(result)
         return results
+
+
+def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[Workers]:
+    if run.ray_address:
+        from fitgap.training.workers.cluster import connected
+
+        return connected(run, users_code)
+    device = machine.choose_device(run)
+    if device == "cuda" and len(cards := machine.cards()) > 1:
+        return one_process_each(device, cards)
+    return nullcontext(ThisProcess(device))
+
+
+@contextmanager
+def open_trainer(
+    params: Params, name: str, dataset: Dataset, sides: Sides, watcher: Watcher | None = None
+) -> Iterator[StackTrainer]:
+    """For one study of a project, on the workers that its `run` section names."""
+    machine.use_threads(params.run.workers)
+    planners = {
+        study.name: Planner(study, dataset, sides, params.split)
+        for study in params.studies.values()
+    }
+    # All studies, so that a mistake in the last is not found after the others have trained.
+    for planner in planners.values():
+        planner.check()
+        for reference in planner.users_code:
+            user_code.load_function(reference)
+        for encoder in {one.features for one in planner.study.settings if one.uses_encoder}:
+            check_encoder(encoder)
+    planner, seconds = planners[name], params.run.checkpoint_seconds
+    with _workers(params.run, planner.users_files) as workers:
+        folder, cache = paths.MODELS / name, TrialCache.in_project()
+        yield StackTrainer(planner, folder, workers, cache, seconds, watcher)

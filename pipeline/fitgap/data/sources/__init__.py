@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fitgap import project
 from fitgap.data import images
 from fitgap.data.dataset import Dataset
 from fitgap.data.sources import denoised, generated, own, public
 from fitgap.errors import UserError, listing, suggestion
-from fitgap.files import digest
-from fitgap.params import Data
+from fitgap.project import paths
+from fitgap.project.files import digest
+from fitgap.settings.params import Data
 
 NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
     "fashion-mnist-sample": public.fashion_mnist_sample,
@@ -40,7 +40,7 @@ def source_path(source: str, home: Path) -> Path:
         raise UserError(
             f"data.source: {source} should be a folder, or end in {listing(own.FILE_SUFFIXES)}."
         )
-    for output in project.STAGE_OUTPUTS:
+    for output in paths.STAGE_OUTPUTS:
         if path.resolve().is_relative_to(home / output):
             raise UserError(
                 f"data.source: {source} lies in {output}, which DVC empties. Move it elsewhere."
@@ -50,7 +50,7 @@ def source_path(source: str, home: Path) -> Path:
             f"data.source: the project lies within {source}, which must not be written to. "
             "Keep the images in a folder of their own."
         )
-    if (home / project.DECODED).is_relative_to(path.resolve()):
+    if (home / paths.DECODED).is_relative_to(path.resolve()):
         raise UserError(
             f"data.source: fitgap writes its own files to {source}. Move the images to a folder "
             "such as data/photos."
@@ -62,7 +62,7 @@ def fingerprint(data: Data) -> str:
     """Changes when the decoded data would: a named source by its name, a path by its content."""
     if data.source in NAMED_SOURCES:
         return digest(data.model_dump())
-    path = source_path(data.source, project.home())
+    path = source_path(data.source, paths.home())
     return digest(data.model_dump() | {"source": path.name}, own.fingerprint(path, data))
 
 
@@ -78,7 +78,7 @@ def read(data: Data) -> Dataset:
             resized = images.resize_all(dataset.inputs, data.image_size)
             dataset = dataclasses.replace(dataset, inputs=resized)
     else:
-        dataset = own.read(source_path(data.source, project.home()), data)
+        dataset = own.read(source_path(data.source, paths.home()), data)
     if data.task == "denoised":
         _require_images(dataset, "data.task: denoised")
         dataset = denoised.real_or_denoised(dataset, data.noise)
@@ -94,7 +94,7 @@ def originals(data: Data) -> Iterator[Callable[[str], np.ndarray]]:
         whole = read(data.model_copy(update={"image_size": size}))
         yield dict(zip(whole.names, whole.inputs, strict=True)).__getitem__
     else:
-        with own.opened(source_path(data.source, project.home()), data) as collection:
+        with own.opened(source_path(data.source, paths.home()), data) as collection:
             yield collection.pixels
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import platformdirs
 import requests
 
-from fitgap import project
 from fitgap.errors import UserError
-from fitgap.progress import progress, say
+from fitgap.project import paths
+from fitgap.text.progress import progress, say
 
 TRIES_A_HOST = 3
 FIRST_RETRY_SECONDS = 1.0
@@ -40,7 +40,7 @@ class _Refused(Exception):
 
 def cache_folder() -> Path:
     folder = os.environ.get("FITGAP_CACHE") or platformdirs.user_cache_dir("fitgap")
-    return project.home() / Path(folder).expanduser()
+    return paths.home() / Path(folder).expanduser()
 
 
 def fetch(file: RemoteFile) -> Path:
@@ -104,7 +104,7 @@ def _copy(address: str, file: RemoteFile, target: Path) -> None:
 
 
 def _from_disk(address: str) -> Iterator[bytes]:
-    path = project.home() / Path(address.removeprefix("file://")).expanduser()
+    path = paths.home() / Path(address.removeprefix("file://")).expanduser()
     if not path.is_file():
         raise _Refused("no such file")
     with path.open("rb") as source:

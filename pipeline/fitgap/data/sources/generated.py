@@ -6,7 +6,7 @@ import numpy as np
 
 from fitgap.data.dataset import TRAIN, Dataset
 from fitgap.data.identity import identities
-from fitgap.params import Data
+from fitgap.settings.params import Data
 
 GAUSSIAN_DIMENSIONS = 256
 # The classes' means are plus and minus this, then zeros; each coordinate has unit variance.

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from fitgap import project
 from fitgap.data.dataset import SIDES, TRAIN, Dataset, check_classes
 from fitgap.data.identity import key_of
 from fitgap.data.sources import archive, arrays, folder, manifest
 from fitgap.data.sources.collection import Collection, Entry, in_natural_order, normal
 from fitgap.data.sources.packing import Packer, in_parallel
 from fitgap.errors import UserError, listing
-from fitgap.files import digest, file_digest
-from fitgap.params import Data
+from fitgap.project import paths
+from fitgap.project.files import digest, file_digest
+from fitgap.settings.params import Data
 
 FILE_SUFFIXES = (*archive.SUFFIXES, *manifest.SUFFIXES, ".npz")
 
@@ -42,7 +42,7 @@ def opened(source: Path, data: Data) -> Iterator[Collection]:
     elif source.suffix.lower() == ".npz":
         yield arrays.collect_npz(source)
     else:
-        with tempfile.TemporaryDirectory(dir=project.scratch()) as unpacked:
+        with tempfile.TemporaryDirectory(dir=paths.scratch()) as unpacked:
             yield _in_folder(archive.unpack(source, Path(unpacked)), data)
 
 

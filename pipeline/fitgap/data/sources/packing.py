@@ -9,10 +9,10 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from fitgap import project
 from fitgap.data import images
 from fitgap.data.identity import identity
-from fitgap.progress import progress
+from fitgap.project import paths
+from fitgap.text.progress import progress
 
 LARGEST_KEPT_SIDE = 64
 # Each thread holds a whole photograph, so more than this would cost gigabytes.
@@ -45,7 +45,7 @@ class Packer:
         self._places: list[tuple[int, tuple[int, ...]]] = []
 
     def __enter__(self) -> Self:
-        self._waiting = tempfile.TemporaryFile(dir=project.scratch())
+        self._waiting = tempfile.TemporaryFile(dir=paths.scratch())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,7 +84,7 @@ class Packer:
         size = sizes.pop() if len(sizes) == 1 else (self.side, self.side)
         shape = (*size, max(own[2] for own in self._shapes))
         # Written, not mapped for writing: a full disk would then crash with no message.
-        with tempfile.TemporaryFile(dir=project.scratch()) as file:
+        with tempfile.TemporaryFile(dir=paths.scratch()) as file:
             for start, own in map(self._places.__getitem__, order):
                 self._waiting.seek(start)
                 pixels = np.frombuffer(self._waiting.read(own[0] * own[1] * own[2]), np.uint8)

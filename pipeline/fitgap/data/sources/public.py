@@ -14,7 +14,7 @@ from fitgap.data.dataset import TEST, TRAIN, Dataset
 from fitgap.data.identity import identities
 from fitgap.data.sources.arrays import read_idx
 from fitgap.data.sources.downloads import RemoteFile, fetch
-from fitgap.params import Data
+from fitgap.settings.params import Data
 
 SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
 IDX_FILES = (

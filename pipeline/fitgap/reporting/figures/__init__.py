@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fitgap.reporting.figures import curves, decay, predictions, sweeps, weights
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
 
 SWEEP, TEST = "Across the settings", "On the test images"
@@ -21,8 +21,8 @@ SECTIONS = {
 }
 
 
-def study_figures(view: StudyView) -> Iterator[tuple[str, Plate]]:
+def study_figures(view: StudyView) -> Iterator[tuple[str, CaptionedFigure]]:
     """Each figure with the title of its section."""
     for section, kinds in SECTIONS.items():
         if view.chosen and (view.test_predictions or section != TEST):
-            yield from ((section, plate) for kind in kinds for plate in kind(view))
+            yield from ((section, drawing) for kind in kinds for drawing in kind(view))

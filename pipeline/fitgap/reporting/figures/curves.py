@@ -6,10 +6,10 @@ from typing import Any
 
 from matplotlib import ticker
 
-from fitgap import labels
 from fitgap.reporting.figures import sides, style
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
+from fitgap.text import wording
 
 MOST_MARKED_POINTS = 12
 CAPTIONS = {
@@ -20,7 +20,7 @@ CAPTIONS = {
 }
 
 
-def against_epoch(view: StudyView) -> Iterator[Plate]:
+def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
     assert view.chosen
     shown = {"chosen": view.chosen}
     if view.weakest and view.weakest is not view.chosen:
@@ -34,7 +34,7 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
         values = [record[measure] for record in records for measure in lines.values()]
         highest = max(filter(math.isfinite, values))
         for role, setting in shown.items():
-            trial, decay = setting.results[0], labels.value(setting.recipe.weight_decay)
+            trial, decay = setting.results[0], wording.value(setting.recipe.weight_decay)
             figure, axes = style.chart(f"{kind.capitalize()} by {step}: decay {decay} ({role})")
             steps = [record["epoch"] for record in trial.history]
             bare: dict[str, Any] = {"marker": ""} if len(steps) > MOST_MARKED_POINTS else {}
@@ -58,4 +58,4 @@ def against_epoch(view: StudyView) -> Iterator[Plate]:
                 axes.axvline(trial.measure("epoch"), color=style.INK, linewidth=0.8)
                 caption += " The upright line is the epoch that early stopping kept."
             style.legend(figure, axes)
-            yield Plate(f"{kind}-by-epoch-{role}", figure, caption)
+            yield CaptionedFigure(f"{kind}-by-epoch-{role}", figure, caption)

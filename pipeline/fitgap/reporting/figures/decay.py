@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.axes import Axes
 
-from fitgap import labels
-from fitgap.choice import Setting
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.sides import draw_errors, draw_lines, levels, loss_axis
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
+from fitgap.text import wording
+from fitgap.training.choice import Setting
 
 MOST_DECAY_LINES = 4
 
@@ -44,10 +44,10 @@ def decay_lines(view: StudyView) -> list[list[Setting]]:
 
 
 def line_name(view: StudyView, line: Sequence[Setting]) -> str:
-    return labels.setting(line[0].recipe, (key for key in view.swept if key != "weight_decay"))
+    return wording.setting(line[0].recipe, (key for key in view.swept if key != "weight_decay"))
 
 
-def against_decay(view: StudyView) -> Iterator[Plate]:
+def against_decay(view: StudyView) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     names = [line_name(view, line) for line in lines]
     charts = [
@@ -63,7 +63,7 @@ def against_decay(view: StudyView) -> Iterator[Plate]:
         style.level_lines(axes, levels(view, sound))
         style.legend(figure, axes)
         name = "error-by-decay" + (f"-{number}" if number > 1 else "")
-        yield Plate(name, figure, _error_caption(view, sound))
+        yield CaptionedFigure(name, figure, _error_caption(view, sound))
     if lines:
         figure, axes = style.chart("Loss against weight decay")
         places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
@@ -72,4 +72,4 @@ def against_decay(view: StudyView) -> Iterator[Plate]:
         style.legend(figure, axes)
         caption = "The mean loss without the penalty. It rises with confident mistakes."
         caption += f" This is with {names[0]}." if names[0] else ""
-        yield Plate("loss-by-decay", figure, caption)
+        yield CaptionedFigure("loss-by-decay", figure, caption)

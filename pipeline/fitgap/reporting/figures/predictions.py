@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from fitgap import labels
 from fitgap.analysis import classes
 from fitgap.analysis.uncertainty import wilson
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
 from fitgap.results import Result
+from fitgap.text import wording
 
 CLASS_LOOKS = (("#8E4A78", "#F1DDEA", "o"), ("#9A6A00", "#FBEBC6", "^"))
 MOST_BOUNDARIES = 4
@@ -22,7 +22,7 @@ MOST_CONFUSED_CLASSES = 15
 MOST_MISTAKES = 12
 
 
-def boundaries(view: StudyView) -> Iterator[Plate]:
+def boundaries(view: StudyView) -> Iterator[CaptionedFigure]:
     """For one- and two-dimensional data: the best model with each swept value, if they are few."""
     assert view.chosen
     key = next((key for key in view.swept if key != "weight_decay"), None)
@@ -34,7 +34,7 @@ def boundaries(view: StudyView) -> Iterator[Plate]:
         caption = (
             f"With {view.label(trial.recipe)}. Shading is the answer; marks are training points."
         )
-        yield Plate(f"boundary-{number}", _boundary(view, trial), caption)
+        yield CaptionedFigure(f"boundary-{number}", _boundary(view, trial), caption)
 
 
 def _boundary(view: StudyView, trial: Result) -> Figure:
@@ -68,7 +68,7 @@ def _boundary(view: StudyView, trial: Result) -> Figure:
     return figure
 
 
-def confusion(view: StudyView) -> Iterator[Plate]:
+def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
     counts, names = view.confusion, view.dataset.classes
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     caption = "Counts of test images, shaded by their share of the row."
@@ -94,10 +94,10 @@ def confusion(view: StudyView) -> Iterator[Plate]:
         axes.text(
             column, row, count, ha="center", va="center", size=size, color=colour, in_layout=False
         )
-    yield Plate("confusion", figure, caption)
+    yield CaptionedFigure("confusion", figure, caption)
 
 
-def calibration(view: StudyView) -> Iterator[Plate]:
+def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
     if not view.gives_probabilities:
         return
     test = view.test_predictions
@@ -114,12 +114,12 @@ def calibration(view: StudyView) -> Iterator[Plate]:
     style.legend(figure, axes)
     caption = (
         "Below the diagonal the model is too sure. Its stated probability is off by "
-        f"{labels.points(bins.expected_error)} on average."
+        f"{wording.points(bins.expected_error)} on average."
     )
-    yield Plate("calibration", figure, caption)
+    yield CaptionedFigure("calibration", figure, caption)
 
 
-def mistakes(view: StudyView) -> Iterator[Plate]:
+def mistakes(view: StudyView) -> Iterator[CaptionedFigure]:
     test, dataset = view.test_predictions, view.dataset
     worst = view.worst_mistakes(MOST_MISTAKES)
     if not dataset.is_images or not len(worst):
@@ -160,4 +160,4 @@ def mistakes(view: StudyView) -> Iterator[Plate]:
             color=style.GREY,
         )
     caption = "Test images as the model sees them. Some may have the wrong label."
-    yield Plate("mistakes", figure, f"{caption} mistakes.csv has the full file names.")
+    yield CaptionedFigure("mistakes", figure, f"{caption} mistakes.csv has the full file names.")

@@ -10,7 +10,7 @@ from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides, first_images
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 
 MOST_CLASSES, IMAGES_A_CLASS = 10, 8
 MOST_PAIRS = 6
@@ -40,7 +40,7 @@ def _sheet(title: str, strips: list[np.ndarray], row_height: float, left: float)
     return figure
 
 
-def samples(dataset: Dataset, sides: Sides) -> Iterator[Plate]:
+def samples(dataset: Dataset, sides: Sides) -> Iterator[CaptionedFigure]:
     names, labels = dataset.classes[:MOST_CLASSES], dataset.labels[sides.train]
     picks = (
         first_images(dataset, sides.train[labels == number], IMAGES_A_CLASS, 0)
@@ -54,10 +54,10 @@ def samples(dataset: Dataset, sides: Sides) -> Iterator[Plate]:
     caption = "Random training images. Each is scaled to cover the frame, and its middle is kept."
     if len(names) < len(dataset.classes):
         caption += f" These are the first {len(names)} of {len(dataset.classes)} classes."
-    yield Plate("images", figure, caption)
+    yield CaptionedFigure("images", figure, caption)
 
 
-def copies_found(copies: Copies, sides: Sides) -> Iterator[Plate]:
+def copies_found(copies: Copies, sides: Sides) -> Iterator[CaptionedFigure]:
     dataset = copies.dataset
     by_kind = [
         [(kind, pair) for pair in own[:MOST_PAIRS]]
@@ -77,4 +77,6 @@ def copies_found(copies: Copies, sides: Sides) -> Iterator[Plate]:
         ]
         words = "\n".join(["two labels" if kind == "conflict" else kind, *lines])
         axes.text(1.03, 0.5, words, transform=axes.transAxes, va="center", size=8)
-    yield Plate("copies", figure, "Each pair from left to right. leaks.csv lists them all.")
+    yield CaptionedFigure(
+        "copies", figure, "Each pair from left to right. leaks.csv lists them all."
+    )

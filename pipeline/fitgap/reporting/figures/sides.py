@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fitgap.analysis.uncertainty import interval
-from fitgap.choice import Setting
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import GREY, INK, LINES
 from fitgap.reporting.study import StudyView
+from fitgap.training.choice import Setting
 
 DOTS: dict[str, Any] = {"linestyle": "none", "markersize": 6}
 # Dots of one category stand side by side, so that none hides another.

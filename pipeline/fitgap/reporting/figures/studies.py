@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.decay import decay_lines, draw_decay_errors
 from fitgap.reporting.figures.sides import DOTS, levels
-from fitgap.reporting.figures.style import LINES, Plate
+from fitgap.reporting.figures.style import LINES, CaptionedFigure
 from fitgap.reporting.study import StudyView
 
 MOST_OVERVIEW_PANELS = 6
 
 
-def overview(views: Sequence[StudyView]) -> Plate:
+def overview(views: Sequence[StudyView]) -> CaptionedFigure:
     """Every decay sweep side by side or, with none, each study's errors."""
     swept = [view for view in views if decay_lines(view)][:MOST_OVERVIEW_PANELS]
     if not swept:
@@ -33,10 +33,10 @@ def overview(views: Sequence[StudyView]) -> Plate:
         style.level_lines(axes, {k: at for k, at in levels(view, view.chosen).items() if at < top})
         axes.set_title(style.shortened(view.name, 36))
     style.legend(figure, max(panels, key=lambda axes: len(axes.get_legend_handles_labels()[0])))
-    return Plate("overview", figure, "Error against weight decay in each study.")
+    return CaptionedFigure("overview", figure, "Error against weight decay in each study.")
 
 
-def studies_compared(views: Sequence[StudyView], name: str = "studies") -> Plate:
+def studies_compared(views: Sequence[StudyView], name: str = "studies") -> CaptionedFigure:
     figure, axes = style.chart("The delivered models", (style.SIZE[0], 1.5 + 0.35 * len(views)))
     places = np.arange(len(views))
     for side in ("train", "validation", "test"):
@@ -50,4 +50,4 @@ def studies_compared(views: Sequence[StudyView], name: str = "studies") -> Plate
     axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
     axes.grid(axis="x")
     style.legend(figure, axes)
-    return Plate(name, figure, "Bars are the test error's 95% interval.")
+    return CaptionedFigure(name, figure, "Bars are the test error's 95% interval.")

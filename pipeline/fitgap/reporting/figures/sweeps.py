@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
-from fitgap import labels
-from fitgap.recipe import PROBLEM_KEYS
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.sides import draw_errors, means
-from fitgap.reporting.figures.style import GREY, INK, Plate
+from fitgap.reporting.figures.style import GREY, INK, CaptionedFigure
 from fitgap.reporting.study import StudyView
+from fitgap.settings.recipe import PROBLEM_KEYS
+from fitgap.text import wording
 
 LOG_KEYS = ("train_size", "dimensions", "width", "learning_rate", "batch_size", "epochs")
 
@@ -32,14 +32,14 @@ def _amount(view: StudyView, key: str, setting: Any) -> Any:
     return view.dataset.inputs.shape[1] if setting is None and key == "dimensions" else setting
 
 
-def against_other_keys(view: StudyView) -> Iterator[Plate]:
+def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
     for key in view.swept:
         values = ordered_values(view, key)
         if key == "weight_decay" or len(values) < 2:
             continue
         settings = [view.best_with(**{key: one}) for one in values]
         amounts = [_amount(view, key, one) for one in values]
-        names, label = [labels.value(amount) for amount in amounts], key
+        names, label = [wording.value(amount) for amount in amounts], key
         if key in ("channels", "hidden") and all(settings):
             settings.sort(key=lambda one: one.results[0].parameters if one else 0)
             amounts = [one.results[0].parameters for one in settings if one]
@@ -69,10 +69,10 @@ def against_other_keys(view: StudyView) -> Iterator[Plate]:
         style.legend(figure, axes)
         best = "Each point is the best setting on validation with that value. "
         caption = best * (len(view.swept) > 1) + "Shading or bars show the 95% interval."
-        yield Plate(f"error-by-{key.replace('_', '-')}", figure, caption)
+        yield CaptionedFigure(f"error-by-{key.replace('_', '-')}", figure, caption)
 
 
-def heat_map(view: StudyView) -> Iterator[Plate]:
+def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
     keys = [key for key in view.swept if len(view.values(key)) > 1]
     if len(keys) < 2:
         return
@@ -84,7 +84,7 @@ def heat_map(view: StudyView) -> Iterator[Plate]:
     image = axes.imshow(100 * errors, cmap="Purples", aspect="auto")
     for axis, key, values in ((axes.xaxis, across, columns), (axes.yaxis, down, rows)):
         shown = range(0, len(values), math.ceil(len(values) / style.MOST_TICKS))
-        names = [style.shortened(labels.value(_amount(view, key, values[at])), 16) for at in shown]
+        names = [style.shortened(wording.value(_amount(view, key, values[at])), 16) for at in shown]
         axis.set_ticks(shown, names)
         axis.set_label_text(key)
         if axis is axes.xaxis and max(map(len, names)) * len(names) > 36:
@@ -103,6 +103,6 @@ def heat_map(view: StudyView) -> Iterator[Plate]:
             text = "×" if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     caption = "Lighter is better, and the chosen setting is outlined."
-    yield Plate(
+    yield CaptionedFigure(
         "heat-map", figure, caption + " Blank cells diverged." * bool(np.isnan(errors).any())
     )

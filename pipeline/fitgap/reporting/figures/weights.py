@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib import colormaps
 
-from fitgap import labels
 from fitgap.reporting.figures import sides, style
 from fitgap.reporting.figures.decay import decay_lines, line_name
-from fitgap.reporting.figures.style import Plate
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
 from fitgap.results import Result
+from fitgap.text import wording
 
 MOST_CLASS_PICTURES = 10
 MOST_DECAY_ROWS = 8
@@ -53,7 +53,7 @@ def _mosaic(rows: list[list[np.ndarray]]) -> np.ndarray:
     return sheet
 
 
-def class_pictures(view: StudyView) -> Iterator[Plate]:
+def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     assert view.chosen
     recipe, classes = view.chosen.recipe, view.dataset.classes
     if not (recipe.model == "linear" and recipe.features == "pixels" and view.dataset.is_images):
@@ -67,7 +67,7 @@ def class_pictures(view: StudyView) -> Iterator[Plate]:
     names = classes[1:] if len(rows[0]) == 1 else classes[:MOST_CLASS_PICTURES]
     names = [style.shortened(name, 10) for name in names]
     decays = [
-        labels.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen) for one in line
+        wording.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen) for one in line
     ]
     across, down = names, decays
     if len(names) < 4:
@@ -83,10 +83,10 @@ def class_pictures(view: StudyView) -> Iterator[Plate]:
     caption = f"{COLOUR_KEY[channels]} Each picture has its own scale."
     if len(classes) > MOST_CLASS_PICTURES:
         caption += f" These are the first {MOST_CLASS_PICTURES} of {len(classes)} classes."
-    yield Plate("weights", figure, caption)
+    yield CaptionedFigure("weights", figure, caption)
 
 
-def filters(view: StudyView) -> Iterator[Plate]:
+def filters(view: StudyView) -> Iterator[CaptionedFigure]:
     assert view.delivered
     recipe = view.delivered.recipe
     if recipe.model == "linear" or recipe.features != "pixels" or not view.dataset.is_images:
@@ -105,10 +105,10 @@ def filters(view: StudyView) -> Iterator[Plate]:
     axes.imshow(_mosaic(rows))
     axes.set_axis_off()
     caption = f"{len(pictures)} of {len(layer)}, strongest first, each on its own scale."
-    yield Plate("filters", figure, f"{caption} {COLOUR_KEY[channels]}")
+    yield CaptionedFigure("filters", figure, f"{caption} {COLOUR_KEY[channels]}")
 
 
-def sizes(view: StudyView) -> Iterator[Plate]:
+def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     charts = {"weight_norm": "Weight norm"} if lines else {}
     if any(line[-1].recipe.l1 for line in lines):
@@ -132,10 +132,10 @@ def sizes(view: StudyView) -> Iterator[Plate]:
         if len(lines) > 1:
             style.legend(figure, axes, columns=2)
         caption = "Biases and normalisation parameters are neither penalised nor counted."
-        yield Plate(measure.replace("_", "-"), figure, caption)
+        yield CaptionedFigure(measure.replace("_", "-"), figure, caption)
 
 
-def margins(view: StudyView) -> Iterator[Plate]:
+def margins(view: StudyView) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     if not lines or lines[0][0].recipe.model != "linear":
         return
@@ -159,4 +159,4 @@ def margins(view: StudyView) -> Iterator[Plate]:
     sides.mark(axes, view, places, lines[0])
     style.legend(figure, axes)
     caption = "The band holds the middle 80% of the images. Those below zero are mistakes."
-    yield Plate("margins", figure, caption)
+    yield CaptionedFigure("margins", figure, caption)

@@ -1,0 +1,128 @@
+"""The gate's verdict, and its two written forms."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitgap.analysis.promotion import Duel, Outcome
+from fitgap.data.dataset import SIDES
+from fitgap.project.files import digest, write_json, write_text
+from fitgap.results import FORMAT_VERSION, StudyResults
+from fitgap.text import wording
+from fitgap.text.markdown import markdown_table, markdown_text
+from fitgap.text.wording import count, percent
+
+REGRESSION_STATUS = 3
+# With fewer, a paired test cannot reach p < 0.05.
+GROUPS_FOR_A_VETO = 6
+
+
+@dataclass(frozen=True)
+class Decision:
+    study: str
+    registered_model: str
+    dry_run: bool
+    metric: str
+    outcome: Outcome
+    reason: str
+    # The champion's, before the gate and after it.
+    previous_version: str | None
+    version: str | None
+    rival: str = "champion"
+    validation: Duel | None = None
+    test: Duel | None = None
+    test_serves_for_both: bool = False
+    left_out: int = 0
+    # The champion's training images that the data no longer hold.
+    vanished: int = 0
+    # Each is a champion's value and the candidate's.
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    data: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def exit_status(self) -> int:
+        return REGRESSION_STATUS if self.outcome == "regression" else 0
+
+    def markdown(self) -> str:
+        title = f"{self.study}: {self.outcome}" + (" (dry run)" if self.dry_run else "")
+        state = f"version {self.version}" if self.version else "still unset"
+        parts = [f"## {markdown_text(title)}", markdown_text(self.reason)]
+        parts.append(markdown_text(f"The champion of {self.registered_model} is {state}."))
+        duels = {"validation": None if self.test_serves_for_both else self.validation}
+        errors = [
+            [side, f"{one.images:,}", percent(one.rival), percent(one.candidate), _doubt(one)]
+            for side, one in (duels | {"test": self.test}).items()
+            if one
+        ]
+        metric = self.metric.replace("_", " ").capitalize()
+        parts += _table([metric, "images", self.rival, "candidate", "paired comparison"], errors)
+        if self.test_serves_for_both:
+            parts.append(
+                "Too few validation images are left that no model was trained on, so the test "
+                "images both decide and veto. The winner's test error is then a little flattered."
+            )
+        if self.left_out:
+            parts.append(f"Left out as seen in training: {count(self.left_out, 'image')}.")
+        if self.vanished:
+            parts.append(
+                f"The data no longer hold {count(self.vanished, 'image')} that the champion was "
+                "trained on. If such files were only saved anew, they cannot be left out, and they "
+                "flatter the champion. Then remove its alias in MLflow, to start afresh."
+            )
+        if self.test and self.test.groups and self.test.groups < GROUPS_FOR_A_VETO:
+            parts.append(
+                f"The test images are of {count(self.test.groups, 'group')}, too few ever to veto."
+            )
+        for name, changes in (("Changed setting", self.settings), ("Changed data", self.data)):
+            rows = [[key, *map(_shown, both)] for key, both in changes.items()]
+            parts += _table([name, "champion", "candidate"], rows)
+        return "\n\n".join(parts) + "\n"
+
+    def save(self, folder: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        write_json(folder / "verdict.json", stored)
+        write_text(folder / "verdict.md", self.markdown())
+
+
+def _shown(value: Any) -> str:
+    return wording.MISSING if value is None else wording.value(value)
+
+
+def _doubt(duel: Duel) -> str:
+    return f"standard error {wording.points(duel.standard_error)}, {wording.p_value(duel.p_value)}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    return [markdown_table(header, rows)] if rows else []
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def changed_settings(champion: StudyResults, candidate: StudyResults) -> dict[str, tuple[Any, Any]]:
+    def settings(study: StudyResults) -> dict[str, Any]:
+        code = {f"the file {name}": digest(text.hex()) for name, text in study.code.items()}
+        return study.model().recipe.in_effect() | study.protocol.model_dump() | code
+
+    return _differences(settings(champion), settings(candidate))
+
+
+def changed_data(champion: StudyResults, candidate: StudyResults) -> dict[str, tuple[Any, Any]]:
+    def identities(study: StudyResults, side: str) -> np.ndarray:
+        return study.model().predictions(side).get("identity", np.empty(0, np.uint64))
+
+    def facts(study: StudyResults, other: StudyResults) -> dict[str, Any]:
+        own = np.setdiff1d(identities(study, "train"), identities(other, "train"))
+        return {
+            "hash": study.data_digest,
+            "classes": study.classes,
+            "input shape": study.input_shape,
+            **{f"{side} images": len(identities(study, side)) for side in SIDES},
+            "train images that the other lacks": len(own),
+        }
+
+    return _differences(facts(champion, candidate), facts(candidate, champion))

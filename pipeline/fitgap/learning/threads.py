@@ -1,0 +1,45 @@
+"""Shares a CPU's cores among a stack's networks.
+
+A small convolution gains little from a second thread, but two networks side by side run nearly
+twice as fast. PyTorch computes outside Python's lock, so threads suffice.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fitgap.settings.recipe import Recipe
+
+
+class Inline(Executor):
+    """Works at once, in the caller's thread."""
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(work(*args, **kwargs))
+        return done
+
+
+@contextmanager
+def network_threads(recipes: Sequence[Recipe], device: str) -> Iterator[Executor]:
+    threads = torch.get_num_threads()
+    count = min(threads, len(recipes))
+    # Dropout draws from one generator for the whole process, and a user's network may too.
+    independent = all(one.model in ("mlp", "convnet") and not one.dropout for one in recipes)
+    if device != "cpu" or count == 1 or not independent:
+        yield Inline()
+        return
+
+    def set_up() -> None:
+        torch.set_num_threads(threads // count)
+        torch.set_flush_denormal(True)
+
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(count, initializer=set_up) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,100 @@
+"""`fitgap retrain`: pull, reproduce, gate and push, as any CI job would."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from fitgap.project import paths
+from fitgap.project.files import read_json, write_text
+from fitgap.text.credentials import without_credentials
+from fitgap.text.markdown import markdown_table
+from fitgap.text.wording import percent
+from fitgap.tracking.address import named_uri
+
+FAILURE = 2
+NO_REGISTRY = (
+    "MLFLOW_TRACKING_URI names no lasting store, so there is no champion to compare with. The "
+    "MLflow runs stay in this machine's mlflow.db, and are not kept anywhere else."
+)
+NO_REMOTE = (
+    "There is no DVC remote, so the decoded data and the trained models are not kept, and another "
+    "machine will train them again."
+)
+
+
+def _run(module: str, *arguments: str) -> int:
+    print(f"$ {module} {' '.join(arguments)}", flush=True)
+    command = [sys.executable, "-P", "-u", "-m", module, *arguments]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            print(without_credentials(line), end="", flush=True)
+    return process.returncode
+
+
+def _asked(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _results() -> str:
+    verdicts = read_json(paths.REPORTS / "verdicts.json")["studies"]
+    rows = [
+        [
+            study,
+            verdicts[study]["headline"],
+            *(percent(own[f"{side}_error"]) for side in ("train", "validation", "test")),
+            f"{percent(own['test_error_low'])} to {percent(own['test_error_high'])}",
+        ]
+        for study, own in read_json(paths.REPORTS / "metrics.json").items()
+    ]
+    header = ["Study", "verdict", "train error", "validation error", "test error", "95% interval"]
+    return markdown_table(header, rows)
+
+
+def _pull(summary: list[str]) -> bool:
+    """The user's data must arrive. A stage's outputs need not, since they can be made again."""
+    data = _asked("git", "ls-files", "-z", "*.dvc").split("\0")[:-1]
+    if data and _run("dvc", "pull", "--", *data):
+        summary.append("**Failed:** the data could not be pulled from the DVC remote.")
+        return False
+    if Path("dvc.lock").is_file() and _run("dvc", "pull", "--allow-missing"):
+        summary.append("Earlier results could not be pulled, so they were made again.")
+    return True
+
+
+def _reproduce_and_gate(gate_options: list[str], summary: list[str], remote: bool) -> int:
+    # DVC's run cache finds what an earlier job trained, even if its dvc.lock was never merged.
+    if _run("dvc", "repro", *(["--pull"] if remote else [])):
+        summary.append("**Failed:** `dvc repro` stopped, so the model is not gated. See the log.")
+        return FAILURE
+    summary.append(_results())
+    if not named_uri():
+        summary.append(f"The model is **not gated**. {NO_REGISTRY}")
+        return 0
+    status, verdict = _run("fitgap", "gate", *gate_options), paths.gate_folder() / "verdict.md"
+    failed = "**Failed:** the gate reached no verdict, so the model is not gated. See the log."
+    summary.append(verdict.read_text("utf-8").strip() if verdict.is_file() else failed)
+    return status
+
+
+def retrain(gate_options: list[str], dry_run: bool) -> int:
+    """Returns the exit status. What was trained is pushed even if a later step fails."""
+    folder, summary = paths.gate_folder(), ["# Retraining"]
+    for name in ("summary.md", "verdict.md", "verdict.json"):
+        (folder / name).unlink(missing_ok=True)
+    remote = _asked(sys.executable, "-P", "-m", "dvc", "config", "core.remote").strip()
+    status = FAILURE
+    if not remote or _pull(summary):
+        status = _reproduce_and_gate(gate_options, summary, bool(remote))
+        if not remote:
+            summary.append(NO_REMOTE)
+        elif dry_run:
+            summary.append("This was a dry run, so nothing was pushed.")
+        elif _run("dvc", "push", "--run-cache"):
+            summary.append("**Failed:** the results could not be pushed to the DVC remote.")
+            status = status or FAILURE
+    text = without_credentials("\n\n".join(summary)) + "\n"
+    write_text(folder / "summary.md", text)
+    print(f"\n{text}", end="")
+    return status

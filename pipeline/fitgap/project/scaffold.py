@@ -1,0 +1,99 @@
+"""Makes a new project from the files in templates/ and examples/."""
+
+import importlib.metadata
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+from fitgap.data.sources import NAMED_SOURCES, source_path
+from fitgap.errors import UserError, listing, suggestion
+from fitgap.project.files import write_text
+from fitgap.project.fingerprints import PACKAGE
+
+TEMPLATES = PACKAGE / "templates"
+EXAMPLES = PACKAGE / "examples"
+# Templates go by other names, since git, DVC and pip would obey or skip them by these.
+PROJECT_FILES = {
+    "dvc.yaml": "stages.yaml",
+    ".dvc/config": "dvc-config",
+    ".dvc/.gitignore": "dvc-gitignore",
+    ".dvcignore": "dvcignore",
+    ".gitattributes": "gitattributes",
+    ".gitignore": "gitignore",
+    ".github/workflows/retrain.yml": "retrain.yml",
+}
+# The default studies need images, so a generated source brings its own.
+EXAMPLE_FOR_SOURCE = {"xor": "xor", "circle": "circle", "bands": "bands", "gaussians": "dimensions"}
+
+
+def example_names() -> list[str]:
+    return sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
+
+
+def params_text(example: str | None, source: str | None) -> str:
+    if example is not None and example not in example_names():
+        raise UserError(f"There is no example {example}. {suggestion(example, example_names())}")
+    example = example or EXAMPLE_FOR_SOURCE.get(source or "")
+    path = EXAMPLES / f"{example}.yaml" if example else TEMPLATES / "params.yaml"
+    text = path.read_text(encoding="utf-8")
+    if source is None:
+        return text
+    # A JSON string is also a YAML string, whatever the path holds.
+    written = source if source in NAMED_SOURCES else json.dumps(source, ensure_ascii=False)
+    return re.sub(r"(?m)^  source: \S+", lambda _: f"  source: {written}", text, count=1)
+
+
+def _source_as_seen_from(folder: Path, source: str) -> str:
+    if source in NAMED_SOURCES:
+        return source
+    images, home = source_path(source, Path.cwd()), folder.resolve()
+    if home.is_relative_to(images):
+        raise UserError(f"{folder} lies within {source}. Make the project outside the images.")
+    if not images.is_relative_to(home):
+        return images.as_posix()
+    inside = f"./{images.relative_to(home).as_posix()}"
+    source_path(inside, home)
+    return inside
+
+
+def requirements_text() -> str:
+    """Names fitgap by where it was installed from, since no index has it."""
+    found = next(iter(importlib.metadata.distributions(name="fitgap")), None)
+    origin = json.loads((found and found.read_text("direct_url.json")) or "{}")
+    address = origin.get("url", PACKAGE.parents[1].as_uri())
+    if vcs := origin.get("vcs_info"):
+        address = f"{vcs['vcs']}+{address}@{vcs['commit_id']}"
+    advice = "# CI cannot reach this path. Put git+https://HOST/fitgap.git@COMMIT in its place.\n"
+    local = address.startswith(("file:", "git+file:"))
+    return f"# What the retraining workflow installs.\n{advice * local}fitgap[s3] @ {address}\n"
+
+
+def _git(folder: Path, *arguments: str) -> bool:
+    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode == 0
+
+
+def create_project(folder: Path, data: str | None = None, example: str | None = None) -> str:
+    """Returns what to do next. Never overwrites a file."""
+    files = {
+        name: (TEMPLATES / stored).read_text("utf-8") for name, stored in PROJECT_FILES.items()
+    }
+    files["params.yaml"] = params_text(example, data and _source_as_seen_from(folder, data))
+    if not (folder / "requirements.txt").exists():
+        files["requirements.txt"] = requirements_text()
+    # DVC would empty these two on the first run.
+    taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
+    if taken:
+        raise UserError(f"{folder} already holds {listing(taken)}. Name a new folder.")
+    new_repository = not (folder / ".git").exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if new_repository and not _git(folder, "init"):
+        raise UserError(f"git init failed in {folder}. Run it there to see why.")
+    for name, text in files.items():
+        write_text(folder / name, text)
+    _git(folder, "add", *files)
+    committed = new_repository and _git(folder, "commit", "-m", "Start a fitgap project")
+    commands = f"  cd {shlex.quote(str(folder))}\n  dvc repro"
+    steps = f"Made {folder}. Look over its params.yaml, then:\n\n{commands}"
+    return steps if committed else f"{steps}\n\nCommit the new files before you use dvc exp run."

@@ -1,0 +1,35 @@
+"""What a run prints at its end: a short table, and where to look next."""
+
+import shutil
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fitgap.project.files import read_json
+from fitgap.text import wording
+from fitgap.text.wording import percent
+
+
+def print_results(reports: Path) -> None:
+    verdicts = read_json(reports / "verdicts.json")["studies"]
+    table = Table("study", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("decay", "train error", "test error", "95% interval"):
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("verdict")
+    for study, metrics in read_json(reports / "metrics.json").items():
+        decay, verdict = metrics["weight_decay"], verdicts[study]["headline"]
+        if verdicts[study]["metric"] == "balanced_error":
+            verdict += f" (balanced test error {percent(metrics['test_balanced_error'])})"
+        table.add_row(
+            study,
+            wording.MISSING if decay is None else wording.value(decay),
+            percent(metrics["train_error"]),
+            percent(metrics["test_error"]),
+            f"{percent(metrics['test_error_low'])} to {percent(metrics['test_error_high'])}",
+            verdict,
+        )
+    Console(width=shutil.get_terminal_size((120, 24)).columns).print(table)
+    print(f"Read the report:   {reports / 'report.html'} or {reports / 'README.md'}")
+    print("Compare the runs:  fitgap ui")

@@ -1,0 +1,1 @@
+"""params.yaml as typed objects, and the user's own code that it names."""

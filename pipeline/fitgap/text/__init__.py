@@ -1,0 +1,1 @@
+"""What fitgap prints and writes for people to read."""

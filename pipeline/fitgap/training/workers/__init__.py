@@ -1,0 +1,1 @@
+"""Where stacks train: in this process, on several GPUs, or on a Ray cluster."""

@@ -36,3 +36,13 @@ settings.load_profile("quick")
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("FITGAP_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def encoder_weights():
+    import timm
+
+    try:
+        timm.create_model("resnet18.a1_in1k", pretrained=True)
+    except OSError as error:
+        pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fitgap.data import sources
 from fitgap.errors import UserError
 from fitgap.project import scaffold
 from fitgap.settings.reading import load_params
@@ -95,3 +96,23 @@ def test_the_lock_file_pins_torch_and_holds_no_address():
     lines = (REPOSITORY / "requirements.lock").read_text().splitlines()
     assert {"torch==2.14.1", "torchvision==0.29.1"} <= set(lines)
     assert [line for line in lines if "://" in line or "@" in line] == []
+
+
+def test_init_refuses_what_the_first_stages_would_and_takes_the_line_that_settles_it():
+    for path in list(write_folder(fashion(train=30, test=0), Path("in")).rglob("*.png")):
+        path.rename(f"in/{path.parent.name}_{path.name}")
+    shutil.rmtree("in/train")
+    refused = fitgap("init", "new", "--data", "in")
+    assert (refused.returncode, sorted(os.listdir())) == (2, ["in"])  # noqa: PTH208
+    line = next(line for line in refused.stderr.splitlines() if line.startswith("  label: "))
+    assert (
+        fitgap("init", "new", "--data", "in", "--set", line, "--set", "image_size: 6").returncode
+        == 0
+    )
+    dataset = sources.read(
+        load_params(Path("new/params.yaml")).data.model_copy(update={"source": "in"})
+    )
+    assert (dataset.classes, dataset.inputs.shape) == (
+        ["pullover", "shirt", "t-shirt"],
+        (30, 6, 6, 1),
+    )

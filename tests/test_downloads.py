@@ -7,6 +7,7 @@ import pickle
 import tarfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +36,21 @@ def host(monkeypatch):
             asked.append(mode)
             if mode == "missing" or (mode == "flaky" and asked.count(mode) < 3):
                 return self.send_error(404 if mode == "missing" else 503)
+            if mode == "busy" and asked.count(mode) == 1:
+                self.send_response(429)
+                self.send_header("Retry-After", self.path.split("/")[2])
+                return self.end_headers()
+            if mode in ("labelled", "twice"):
+                self.send_response(200)
+                self.send_header("Content-Encoding", "gzip")
+                self.end_headers()
+                return self.wfile.write(PACKED if mode == "labelled" else gzip.compress(PACKED))
+            if mode == "pieces":
+                start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+                self.send_response(206 if start else 200)
+                self.send_header("Content-Length", str(len(PACKED) - start))
+                self.end_headers()
+                return self.wfile.write(PACKED[start : start + 90_000])
             body = {"page": b"<html>Sign in</html>", "other": gzip.compress(b"x")}.get(mode, PACKED)
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -83,6 +99,26 @@ def test_a_failure_says_where_to_put_the_file_and_leaves_nothing(host, mode, cau
     folder = downloads.cache_folder() / "set"
     assert f"by hand into {folder}" in str(failure.value)
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("mode", ["labelled", "twice", "pieces"])
+def test_a_right_file_arrives_whatever_its_encoding_and_in_pieces(host, mode):
+    assert downloads.fetch(remote(f"{host[0]}/{mode}/")).read_bytes() == PACKED
+
+
+@pytest.mark.parametrize(("seconds", "waits", "last"), [(7, [7], "busy"), (9999, [], "good")])
+def test_a_host_is_given_the_time_that_it_asks_for_within_reason(
+    host, monkeypatch, seconds, waits, last
+):
+    address, asked = host
+    monkeypatch.setattr(downloads, "time", mock.Mock())
+    downloads.fetch(remote(f"{address}/busy/{seconds}/", f"{address}/good/"))
+    assert ([call.args[0] for call in downloads.time.sleep.mock_calls], asked[-1]) == (waits, last)
+
+
+def test_a_failure_of_tls_is_named(host):
+    with pytest.raises(UserError, match="TLS failed"):
+        downloads.fetch(remote(host[0].replace("http:", "https:") + "/good/"))
 
 
 def test_no_connection_is_named_without_the_password(monkeypatch, capsys):

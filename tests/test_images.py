@@ -1,14 +1,20 @@
 """Image files as people have them."""
 
+import io
 import struct
+import zlib
 from pathlib import Path
+from unittest import mock
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, ImageOps
 
 from fitgap.data import images
+from fitgap.settings.params import Preparation
 from support import fashion
 
 PIXELS = fashion(size=28).inputs[0]
@@ -69,3 +75,42 @@ def test_a_huge_picture_is_refused_from_its_header():
     Path("huge.pgm").write_bytes(b"P5 20000 20000 255 ")
     with pytest.raises(images.Unreadable, match="more than 250,000,000 pixels"):
         images.decode(Path("huge.pgm"))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["bytes.tif", "deep.tif", "colour.tif", "colour.png"])
+def test_every_orientation_comes_out_upright_by_path_and_by_bytes(orientation, kind):
+    stored = np.pad(PIXELS[..., 0], ((0, 0), (4, 0)))
+    (exif := Image.Exif())[274] = orientation
+    Image.fromarray(stored).save("plain.png", exif=exif)
+    deep = np.dstack([stored.astype(np.uint16) * 257] * (3 if "colour" in kind else 1))
+    if kind == "bytes.tif":
+        Image.fromarray(stored).save(kind, exif=exif)
+    elif kind == "colour.png":
+        chunk, content = b"eXIf" + exif.tobytes()[6:], imagecodecs.png_encode(deep)
+        chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        Path(kind).write_bytes(content[:33] + chunk + content[33:])
+    else:
+        tifffile.imwrite(kind, deep.squeeze(), extratags=[(274, "H", 1, orientation)])
+    upright = np.asarray(ImageOps.exif_transpose(Image.open("plain.png")))[..., None]
+    for file in (Path(kind), io.BytesIO(Path(kind).read_bytes())):
+        assert np.array_equal(images.decode(file), upright)
+
+
+@pytest.mark.parametrize(("way", "share"), [("stretch", 1 / 4), ("pad", 1 / 16), ("crop", 0)])
+def test_only_cropping_loses_the_edge_of_a_picture(way, share):
+    tall = np.zeros((128, 32, 1), np.uint8)
+    tall[-32:] = 200
+    prepared = images.prepare(tall, (16, 16, 1), Preparation(resize=way))
+    assert prepared.mean() / 200 == pytest.approx(share, abs=0.01)
+    assert images.prepare(np.ones((999, 1, 1), np.uint8), (8, 8, 1), Preparation(resize=way)).any()
+
+
+def test_any_failure_of_a_decoder_is_a_reason(monkeypatch):
+    GREY.save("whole.avif")
+    content = Path("whole.avif").read_bytes()
+    with pytest.raises(images.Unreadable, match="damaged"):
+        images.read(content[: content.index(b"mdat") + 4].ljust(len(content), b"\xff"))
+    monkeypatch.setattr(ImageOps, "exif_transpose", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(images.Unreadable, match="too large for this machine's memory"):
+        images.read(content)

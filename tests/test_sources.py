@@ -60,8 +60,7 @@ def test_sides_under_other_names_never_become_the_classes(folder):
     (folder / "train").rename(folder / "Training")
     assert named_labels(read(folder)) == before
     (folder / "Training").rename(folder / "seg_train")
-    with pytest.raises(UserError, match="seg_train, test could be a class or a side"):
-        read(folder)
+    assert named_labels(read(folder)) == before
 
 
 def test_the_fingerprint_follows_content_not_times(folder):

@@ -96,3 +96,20 @@ def test_lacking_classes_are_named():
     untrained = take(dataset, np.flatnonzero(~is_shirt | (dataset.given == TEST)))
     with pytest.raises(UserError, match="No training image is left for shirt"):
         splitting.summarise(untrained, splitting.plain_split(untrained, Split()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_one_of_many_small_classes_is_trained_on(seed):
+    labels, split = np.arange(5000) // 5, Split(seed=seed)
+    whole = fashion(None, 5000, 0)
+    small = dataclasses.replace(whole, labels=labels, classes=list(map(str, range(1000))))
+    assert len(set(labels[splitting.plain_split(small, split).train])) == 1000
+    # Only a class that chance left without training images is touched, and only by one image.
+    drawn = splitting.plain_split(whole, split).train
+    assert len(side_of(small, split) - side_of(whole, split)) == 1000 - len(set(labels[drawn])) > 0
+
+
+def test_images_that_are_all_identical_are_called_so():
+    same = dataclasses.replace(fashion(test=0), identities=np.zeros(400, np.uint64))
+    with pytest.raises(UserError, match="All 400 images are identical"):
+        splitting.summarise(same, splitting.plain_split(same, Split()))

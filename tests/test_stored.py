@@ -7,8 +7,11 @@ import shutil
 from pathlib import Path
 
 import mlflow.pyfunc
+import numpy as np
 import pytest
+from PIL import Image
 
+import fitgap
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
@@ -47,6 +50,22 @@ def test_its_results_runs_and_champion_open_whole(project):
     files = sorted(Path("photos/test").glob("*/*"), key=Path.as_posix)
     said = mlflow.pyfunc.load_model(champion.source).predict([one.read_bytes() for one in files])
     assert list(said.label) == labels
+
+
+def test_its_models_keep_their_crop_and_their_digests_and_say_that_they_lack_scores(project):
+    before = project.files("models")
+    study = StudyResults.load(Path("models/convnet"))
+    logged = {run.data.tags["fitgap.result"] for run in project.runs()}
+    assert {result.digest for result in study.results} <= logged
+    assert study.delivered.scores("test") is None
+    square = np.asarray(
+        Image.open(next(Path("photos/test").glob("*/*"))).resize(study.input_shape[:2])
+    )
+    said = fitgap.load("models/convnet").predict(
+        [square, np.pad(square, ((0, 0), (20, 20)), mode="wrap")]
+    )
+    assert said.probability[0] == pytest.approx(said.probability[1])
+    assert project.files("models") == before
 
 
 def test_a_newer_format_is_refused_by_name(project):

@@ -1,8 +1,16 @@
 """Shows how much an image classifier overfits, and what cures it."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from fitgap import moved
+
+if TYPE_CHECKING:
+    from fitgap.api import Found, Model, load, study
+    from fitgap.errors import UserError
+
+__all__ = ["Found", "Model", "UserError", "load", "study"]
 
 # These libraries read their switches when first imported, so the switches are set here.
 NO_TELEMETRY = {
@@ -16,3 +24,16 @@ for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 
 moved.install()
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `import fitgap` is immediate."""
+    if name in __all__:
+        return getattr(importlib.import_module("fitgap.api"), name)
+    if f"fitgap.{name}" in moved.OLD_MODULES:
+        return importlib.import_module(f"fitgap.{name}")
+    raise AttributeError(f"module 'fitgap' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -4,12 +4,13 @@ import errno
 import importlib
 import io
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from fitgap.errors import UserError, suggestion
+from fitgap.errors import UserError
 from fitgap.project.garbage import collect_seldom
 from fitgap.project.paths import MODELS
 
@@ -39,12 +40,6 @@ NewClasses = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 
 
-def _study_named(name: str | None, studies: list[str]) -> str:
-    if name is not None and name not in studies:
-        raise UserError(f"params.yaml has no study {name}. {suggestion(name, studies)}")
-    return name or studies[0]
-
-
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make the project.")],
@@ -52,17 +47,21 @@ def init(
         str | None,
         typer.Option(
             metavar="SOURCE",
-            help="mnist, fashion-mnist, cifar10, or your own folder, archive, CSV or .npz file.",
+            help="mnist, fashion-mnist, cifar10, or your own folder, archive, table or .npz file.",
         ),
     ] = None,
     example: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start from an example, such as classroom.")
     ] = None,
+    lines: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="LINE", help="A line for params.yaml's data section."),
+    ] = None,
 ) -> None:
     """Make a git and DVC project in which `dvc repro` works."""
     from fitgap.project.scaffold import create_project
 
-    print(create_project(folder, data, example))
+    print(create_project(folder, data, example, lines or ()))
 
 
 @app.command()
@@ -73,10 +72,10 @@ def ui(
     ] = None,
 ) -> None:
     """Serve MLflow's UI on 127.0.0.1, and print links to the charts of train against test."""
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
 
     params = load_params()
-    first = _study_named(study, list(params.studies))
+    first = study_named(study, params)
 
     from fitgap.tracking.server import show
 
@@ -89,9 +88,9 @@ def predict(
     study: StudyOption = None,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
 
-    name = _study_named(study, list(load_params().studies))
+    name = study_named(study, load_params())
 
     from fitgap.serving.predict import predict
 
@@ -109,10 +108,10 @@ def gate(
     dry_run: DryRun = False,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
 
     params = load_params()
-    name = _study_named(study, list(params.studies))
+    name = study_named(study, params)
 
     from fitgap.gate.gate import gate
 
@@ -129,10 +128,10 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
 
     params = load_params()
-    name = _study_named(study, list(params.studies))
+    name = study_named(study, params)
 
     from fitgap.tracking.registry import Registry
     from fitgap.tracking.store import explained_failures, project_lock
@@ -150,9 +149,9 @@ def retrain(
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
     from fitgap.project.retrain import retrain
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
 
-    options = ["--study", _study_named(study, list(load_params().studies)), f"--margin={margin}"]
+    options = ["--study", study_named(study, load_params()), f"--margin={margin}"]
     options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
     raise typer.Exit(retrain(options, dry_run))
 
@@ -170,11 +169,14 @@ def prune(dry_run: DryRun = False) -> None:
 @app.command()
 def stage(name: Stage, study: StudyOption = None) -> None:
     """Run one stage of the pipeline. `dvc repro` calls this for you."""
-    from fitgap.settings.reading import load_params
+    from fitgap.settings.reading import load_params, study_named
+    from fitgap.stages import record
 
     params = load_params()
-    arguments = [_study_named(study, list(params.studies))] if name == "train" else []
-    importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments)
+    arguments = [study_named(study, params)] if name == "train" else []
+    always_runs = name in ("source", "track")
+    with nullcontext() if always_runs else record.unchanged(params, "-".join([name, *arguments])):
+        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments)
 
 
 def main() -> None:

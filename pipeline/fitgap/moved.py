@@ -14,6 +14,8 @@ MOVES = {
     "choice": "training.choice",
     "closing": "reporting.closing",
     "credentials": "text.credentials",
+    "data.sources.folder:CLUTTER": "data.sources.listing:CLUTTER",
+    "data.sources.manifest:HEADER": "retired.constants:HEADER",
     "files": "project.files",
     "fingerprints": "project.fingerprints",
     "garbage": "project.garbage",

@@ -15,12 +15,13 @@ from safetensors.numpy import load_file, save
 
 from fitgap.errors import Damaged, TooNew, UserError
 from fitgap.project.files import checked, digest, file_digest, read_json, write_checked_json
-from fitgap.settings.params import Protocol
+from fitgap.settings.params import CROPPED, Preparation, Protocol
 from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The folder that holds the user's own modules, as they were at training.
 CODE = "code"
+SCORES = "scores.safetensors"
 
 # `inner` and `outer` are the trials of nested cross-validation.
 Role = Literal["holdout", "fold", "refit", "inner", "outer"]
@@ -39,10 +40,23 @@ class Trial(BaseModel):
     outer_fold: int | None
     seed: int
     recipe: Recipe
+    # The checksum of its encoder's weights.
+    encoder: str | None = None
 
     @property
     def problem(self) -> tuple[Any, ...]:
         return tuple(getattr(self.recipe, key) for key in PROBLEM_KEYS)
+
+
+def _from_format_1(name: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """Its images were always cropped. Its trials lack scores, which `Result.scores` allows for."""
+    if name == "study.json":
+        return stored | {"preparation": {"resize": "crop", "pixel_range": None}}
+    return stored | {"trial": stored["trial"] | {"encoder": None}}
+
+
+# Each takes a file's content to the next format, in memory: a user's files are never rewritten.
+MIGRATIONS = {1: _from_format_1}
 
 
 def _write_versioned(path: Path, content: dict[str, Any]) -> None:
@@ -59,7 +73,10 @@ def _read_versioned(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, from a newer fitgap; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade fitgap."
         )
-    return {key: at for key, at in checked(path, stored).items() if key != "format_version"}
+    stored = checked(path, stored)
+    for older in range(stored.pop("format_version"), FORMAT_VERSION):
+        stored = MIGRATIONS[older](path.name, stored)
+    return stored
 
 
 def _check_files(folder: Path, checksums: dict[str, str]) -> None:
@@ -93,6 +110,7 @@ class Result:
         history: list[dict[str, float]],
         weights: Arrays,
         predictions: dict[str, Arrays],
+        scores: Arrays | None = None,
     ) -> Self:
         folder = study_folder / trial.id
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,11 +119,12 @@ class Result:
         }
         (folder / "weights.safetensors").write_bytes(save(weights))
         (folder / "predictions.safetensors").write_bytes(save(flat))
+        (folder / SCORES).write_bytes(save(scores or {}))
         with (folder / "history.csv").open("w", newline="") as file:
             writer = csv.DictWriter(file, history[0] if history else ["epoch"], lineterminator="\n")
             writer.writeheader()
             writer.writerows(history)
-        names = ("weights.safetensors", "predictions.safetensors", "history.csv")
+        names = ("weights.safetensors", "predictions.safetensors", "history.csv", SCORES)
         stored = {
             "trial": trial.model_dump(mode="json"),
             "status": status,
@@ -120,10 +139,20 @@ class Result:
     def load(cls, folder: Path) -> Self:
         stored = _read_versioned(folder / "trial.json")
         _check_files(folder, stored["files"])
+        # Left out, so that the registry knows a model of format 1 when it is trained again.
+        stored["files"].pop(SCORES, None)
         stored["digest"] = digest(stored["status"], stored.pop("files"))
         stored["trial"] = Trial.model_validate(stored["trial"])
         stored["measures"] = {key: at for key, at in stored["measures"].items() if at is not None}
         return cls(folder, **stored)
+
+    def described_as(self, trial: Trial) -> Self:
+        """The same result under a recipe that differs only in what its training never read."""
+        if trial == self.trial:
+            return self
+        path = self.folder / "trial.json"
+        _write_versioned(path, _read_versioned(path) | {"trial": trial.model_dump(mode="json")})
+        return dataclasses.replace(self, trial=trial)
 
     @property
     def recipe(self) -> Recipe:
@@ -151,6 +180,11 @@ class Result:
         prefix = f"{side}."
         return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
 
+    def scores(self, side: str) -> np.ndarray | None:
+        """(images, classes), in the order of `predictions`. None also if format 1 stored it."""
+        path = self.folder / SCORES
+        return load_file(path).get(side) if path.is_file() else None
+
 
 @dataclass(frozen=True)
 class StudyResults:
@@ -166,6 +200,7 @@ class StudyResults:
     delivered: Result | None
     # The user's own modules, by their paths in the project.
     code: dict[str, bytes]
+    preparation: Preparation = CROPPED
 
     def save(self, folder: Path) -> None:
         """The trials are in the folder already."""
@@ -179,6 +214,7 @@ class StudyResults:
             "classes": self.classes,
             "data_digest": self.data_digest,
             "input_shape": self.input_shape,
+            "preparation": self.preparation.model_dump(),
             "trials": [result.trial.id for result in self.results],
             "delivered": self.delivered and self.delivered.trial.id,
             "code": {name: file_digest(folder / CODE / name) for name in self.code},
@@ -200,13 +236,14 @@ class StudyResults:
             results=list(results.values()),
             delivered=results.get(stored["delivered"]),
             code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
+            preparation=Preparation(**stored["preparation"]),
         )
 
     def model(self) -> Result:
         if self.delivered is None:
             raise UserError(
                 f"The study {self.name} has no model: its training diverged. Lower its "
-                "learning_rate or weight_decay, and run dvc repro."
+                "learning_rate or weight_decay, and train it again."
             )
         return self.delivered
 

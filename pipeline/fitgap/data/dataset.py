@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from fitgap.errors import UserError, suggestion
 from fitgap.project.files import (
+    array_checksum,
     checked,
     digest,
     load_arrays,
@@ -17,10 +19,22 @@ from fitgap.project.files import (
     save_arrays,
     write_checked_json,
 )
+from fitgap.settings.params import CROPPED, Preparation
 
 SIDES = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
-_ARRAYS = ("inputs", "labels", "identities", "given", "groups", "soft_labels")
+INPUTS = "inputs.npy"
+# What trials can learn from, and so what the digest covers.
+_LEARNED_FROM = ("inputs", "labels", "identities", "given", "groups", "soft_labels")
+_ARRAYS = (*_LEARNED_FROM, "originals")
+_ABOUT = ("title", "classes", "bayes_errors", "ignored", "skipped", "notes", "cautions")
+
+
+class Caution(NamedTuple):
+    """Something about the data that weakens a claim, with what to do about it."""
+
+    kind: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,27 @@ class Dataset:
     # How many files of the source are no images, and the names of those that were unreadable.
     ignored: int = 0
     skipped: list[str] = field(default_factory=list)
-    digest: str = ""
+    if not TYPE_CHECKING:
+        # Accepted, and ignored: a digest that is given could be that of other data.
+        digest: InitVar[str]
+    preparation: Preparation = CROPPED
+    # Of a user's images: height, width, and the file's size and first two bytes, or 0 and 0.
+    originals: np.ndarray | None = None
+    # How the source was read, a sentence each.
+    notes: list[str] = field(default_factory=list)
+    cautions: list[Caution] = field(default_factory=list)
+    # Of the source, as it was read.
+    fingerprint: str = ""
+
+    @cached_property
+    def digest(self) -> str:
+        arrays = self._arrays().items()
+        return self._digest({name: array_checksum(array) for name, array in arrays})
+
+    def _digest(self, checksums: dict[str, str]) -> str:
+        return digest(
+            self.classes, {key: checksums[key] for key in _LEARNED_FROM if key in checksums}
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -79,13 +113,9 @@ class Dataset:
         return dataclasses.replace(self, classes=list(wanted), names=names, **kept)
 
     def save(self, folder: Path) -> None:
-        about = {
-            "title": self.title,
-            "classes": self.classes,
-            "digest": digest(self.classes, save_arrays(folder, self._arrays())),
-            "bayes_errors": self.bayes_errors,
-            "ignored": self.ignored,
-            "skipped": self.skipped,
+        about = {key: getattr(self, key) for key in _ABOUT} | {
+            "digest": self._digest(save_arrays(folder, self._arrays())),
+            "preparation": self.preparation.model_dump(),
             "names": self.names,
         }
         write_checked_json(folder / "dataset.json", about)
@@ -95,7 +125,13 @@ class Dataset:
         path = folder / "dataset.json"
         if not path.is_file():
             raise UserError(f"{path} is missing. Run dvc repro, or dvc pull.")
-        return cls(**checked(path, read_json(path)), **load_arrays(folder))
+        about = checked(path, read_json(path))
+        about["preparation"] = Preparation(**about.get("preparation", CROPPED.model_dump()))
+        about["cautions"] = [Caution(*one) for one in about.get("cautions", [])]
+        dataset = cls(**about, **load_arrays(folder))
+        # Its arrays have just been checked, and need not be read again.
+        vars(dataset)["digest"] = about["digest"]
+        return dataset
 
 
 def check_classes(wanted: Sequence[str], present: Sequence[str]) -> None:

@@ -1,20 +1,27 @@
 """From an image file to pixels, and from pixels of any size to the shape that a model takes."""
 
 import importlib.util
+import io
 import warnings
 from functools import cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fitgap.data import depth
 from fitgap.errors import UserError
+from fitgap.settings.params import CROPPED, Preparation, Resize
 
 HEIF_SUFFIXES = {".heic", ".heif"}
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
 SUFFIXES |= {".pgm", ".ppm", *HEIF_SUFFIXES}
 MOST_PIXELS = 250_000_000
+TOO_LARGE = f"has more than {MOST_PIXELS:,} pixels"
+NO_MEMORY = "is too large for this machine's memory"
+# By EXIF orientation: whether to mirror, then how many quarter turns.
+ORIENTATIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 # Pillow warns above its limit, and refuses from the header alone above twice that.
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
@@ -35,23 +42,98 @@ def _reads_heif() -> bool:
     return True
 
 
-def decode(file: Path | IO[bytes]) -> np.ndarray:
-    """The first frame, upright, as `plain_pixels` gives it."""
-    if not _reads_heif() and isinstance(file, Path) and file.suffix.lower() in HEIF_SUFFIXES:
-        raise UserError(f"{file.name} needs an extra package. Install it: pip install pillow-heif")
+def content_of(path: Path) -> bytes:
+    if path.suffix.lower() in HEIF_SUFFIXES and not _reads_heif():
+        raise UserError(f"{path.name} needs an extra package. Install it: pip install pillow-heif")
     try:
-        with Image.open(file) as stored:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def read(content: bytes) -> np.ndarray:
+    """The first frame, upright, as `as_stored` gives it."""
+    _reads_heif()
+    try:
+        if content[:2] in (b"II", b"MM") and (pixels := _deep_tiff(content)) is not None:
+            return from_array(pixels)
+        with Image.open(io.BytesIO(content)) as stored:
             # Once read, the tags are dropped: turning would write them back, and fail on odd ones.
             stored.load()
-            stored.getexif()
+            orientation = stored.getexif().get(ExifTags.Base.Orientation)
             stored.info.pop("exif", None)
-            return plain_pixels(ImageOps.exif_transpose(stored))
+            # Of 16-bit colour, Pillow keeps only the upper byte.
+            if stored.format == "PNG" and content[24] == 16 and content[25]:
+                import imagecodecs
+
+                return _upright(imagecodecs.png_decode(content), orientation)
+            return as_stored(ImageOps.exif_transpose(stored))
+    except Unreadable:
+        raise
     except Image.DecompressionBombError:
-        raise Unreadable(f"has more than {MOST_PIXELS:,} pixels") from None
+        raise Unreadable(TOO_LARGE) from None
+    except MemoryError:
+        raise Unreadable(NO_MEMORY) from None
     except UnidentifiedImageError:
         raise Unreadable("is not an image, or is damaged") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise Unreadable(getattr(error, "strerror", None) or f"is damaged: {error}") from None
+    # Each format's decoder has errors of its own.
+    except Exception as error:
+        raise Unreadable(f"is damaged: {error}") from None
+
+
+def _deep_tiff(content: bytes) -> np.ndarray | None:
+    """None for what Pillow reads without loss: bytes, palettes and inks."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        if page.dtype in (np.uint8, bool) or page.photometric > tifffile.PHOTOMETRIC.RGB:
+            return None
+        if page.imagelength * page.imagewidth > MOST_PIXELS:
+            raise Unreadable(TOO_LARGE)
+        pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
+        return _upright(np.atleast_3d(pixels), page.tags.valueof("Orientation"))
+
+
+def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
+    mirrored, turns = ORIENTATIONS.get(orientation or 1, (0, 0))
+    return np.rot90(pixels[:, ::-1] if mirrored else pixels, turns)
+
+
+def as_stored(image: Image.Image) -> np.ndarray:
+    """(height, width, channels). Bytes lie on white, with one channel if they are all grey.
+
+    Deeper pixels stay as they are, until `as_bytes` is given the range of their data set.
+    """
+    if image.has_transparency_data and not image.mode.startswith(("I", "F")):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if not image.mode.startswith(("I", "F")) and image.mode != "L":
+        image = image.convert("RGB")
+    return from_array(np.atleast_3d(np.asarray(image)))
+
+
+def from_array(pixels: np.ndarray) -> np.ndarray:
+    """As `as_stored`, for an array (height, width, channels)."""
+    if pixels.shape[2] > 4:
+        raise Unreadable(f"has {pixels.shape[2]} channels, and fitgap reads grey and RGB")
+    if pixels.dtype != np.uint8:
+        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+            raise Unreadable("has values that are NaN or infinite")
+        return pixels
+    if pixels.shape[2] in (2, 4):
+        return as_stored(Image.fromarray(pixels))
+    grey = all((pixels[..., 0] == pixels[..., at]).all() for at in range(1, pixels.shape[2]))
+    return np.ascontiguousarray(pixels[..., :1] if grey else pixels)
+
+
+def as_bytes(pixels: np.ndarray, pixel_range: depth.Range | None = None) -> np.ndarray:
+    """With no range, as for a model that was trained on bytes, the type of the pixels gives it."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixel_range is None:
+        white = 1 if pixels.dtype.kind in "fb" else 255 if pixels.itemsize == 8 else 2**16 - 1
+        return from_array(to_bytes(pixels, white))
+    return from_array(depth.to_bytes(pixels, pixel_range))
 
 
 def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
@@ -60,36 +142,41 @@ def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
     return np.rint(values * (255 / white)).astype(np.uint8)
 
 
+def decode(file: Path | IO[bytes]) -> np.ndarray:
+    """One file by itself, as bytes."""
+    return as_bytes(read(content_of(file) if isinstance(file, Path) else file.read()))
+
+
 def plain_pixels(image: Image.Image) -> np.ndarray:
-    """Bytes (height, width, channels) on white, with one channel if the picture is all grey."""
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion would clip everything above 255 to white.
-        return to_bytes(np.asarray(image), 1 if image.mode == "F" else 2**16 - 1)[..., None]
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode == "L":
-        return np.asarray(image)[..., None]
-    pixels = np.asarray(image.convert("RGB"))
-    red, green, blue = np.moveaxis(pixels, 2, 0)
-    return pixels[..., :1].copy() if (red == green).all() and (red == blue).all() else pixels
+    return as_bytes(as_stored(image))
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Scales the image until it just covers the frame, and keeps its middle."""
+def resize(pixels: np.ndarray, height: int, width: int, way: Resize = "crop") -> np.ndarray:
+    """`stretch` and `pad` keep the whole picture; `crop` keeps its middle."""
     if pixels.shape[:2] == (height, width):
         return pixels
-    fitted = ImageOps.fit(as_image(pixels), (width, height), Image.Resampling.BICUBIC)
-    return np.asarray(fitted).reshape(height, width, -1)
+    image, frame, smooth = as_image(pixels), (width, height), Image.Resampling.BICUBIC
+    if way == "pad":
+        # Not ImageOps.pad, which fails where a thin strip would round to no pixels.
+        scale = min(width / image.width, height / image.height)
+        inner = image.resize([max(1, round(side * scale)) for side in image.size], smooth)
+        image = Image.new(image.mode, frame)
+        image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+    else:
+        image = ImageOps.fit(image, frame, smooth) if way == "crop" else image.resize(frame, smooth)
+    return np.asarray(image).reshape(height, width, -1)
 
 
-def prepare(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def prepare(
+    pixels: np.ndarray, shape: tuple[int, ...], preparation: Preparation = CROPPED
+) -> np.ndarray:
     """The one way in for training, predicting and serving. `shape` is (height, width, channels)."""
     height, width, channels = shape
-    pixels = resize(pixels, height, width)
+    pixels = resize(as_bytes(pixels, preparation.pixel_range), height, width, preparation.resize)
     if pixels.shape[2] > channels:
         pixels = np.asarray(as_image(pixels).convert("L"))[..., None]
     return pixels if pixels.shape == shape else pixels.repeat(channels, axis=2)
@@ -98,5 +185,5 @@ def prepare(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def resize_all(images: np.ndarray, side: int) -> np.ndarray:
     resized = np.empty((len(images), side, side, images.shape[3]), np.uint8)
     for row, pixels in enumerate(images):
-        resized[row] = resize(pixels, side, side)
+        resized[row] = resize(pixels, side, side, "stretch")
     return resized

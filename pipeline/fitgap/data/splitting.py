@@ -45,7 +45,21 @@ def plain_split(dataset: Dataset, split: Split) -> Sides:
         if side not in dataset.given:
             drawn = draws(dataset.split_keys, SIDES[side], split.seed) < share
             sides[drawn & (sides == TRAIN)] = side
+    # A generated source has two even classes, and more points for the asking.
+    if dataset.is_images:
+        _train_on_every_class(dataset, sides, split.seed)
     return Sides(*(np.flatnonzero(sides == side) for side in (TRAIN, VALIDATION, TEST)))
+
+
+def _train_on_every_class(dataset: Dataset, sides: np.ndarray, seed: int) -> None:
+    """Chance can hold out a whole small class. One of its images or groups is then taken back."""
+    keys, labels = dataset.split_keys, dataset.labels
+    lacking = ~np.isin(labels, labels[sides == TRAIN])
+    rows = np.flatnonzero(lacking & (dataset.given == TRAIN))
+    # From validation rather than from test.
+    rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), sides[rows]))]
+    taken = keys[rows[np.unique(labels[rows], return_index=True)[1]]]
+    sides[np.isin(keys, taken) & (dataset.given == TRAIN)] = TRAIN
 
 
 def random_splits(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
@@ -108,6 +122,11 @@ def noisy_labels(dataset: Dataset, rows: np.ndarray, share: float, seed: int) ->
 
 def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
     """Each side's count of each class, and the classes that it lacks."""
+    if len(np.unique(dataset.identities)) == 1:
+        raise UserError(
+            f"All {len(dataset):,} images are identical, so there is nothing to learn. Check that "
+            "they were exported whole."
+        )
     counts = {
         side: np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
         for side, rows in sides.by_name().items()
@@ -119,8 +138,8 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
     }
     if lacking["train"]:
         raise UserError(
-            f"No training image is left for {listing(lacking['train'])}. Add images, lower "
-            "split.validation or split.test, try another split.seed, or set data.classes."
+            f"No training image is left for {listing(lacking['train'])}. Add images to the "
+            "source's training set, or leave the class out with data.classes."
         )
     return {
         "counts": {side: count.tolist() for side, count in counts.items()},

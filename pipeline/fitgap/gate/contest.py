@@ -65,9 +65,11 @@ class Contest:
             def prepared(row: int) -> list[np.ndarray]:
                 try:
                     original = pixels_of(dataset.names[row])
+                    return [classifier.prepare(original) for classifier in classifiers]
                 except images.Unreadable as reason:
-                    raise UserError(f"{dataset.names[row]} {reason}. Run dvc repro.") from None
-                return [classifier.prepare(original) for classifier in classifiers]
+                    raise UserError(
+                        f"{dataset.names[row]} {reason}, so it cannot be scored."
+                    ) from None
 
             for part in np.array_split(rows, 1 + len(rows) // IMAGES_AT_ONCE):
                 by_model = zip(*in_parallel(prepared, part.tolist(), "Scoring"), strict=True)

@@ -10,11 +10,13 @@ import numpy as np
 from fitgap.analysis.promotion import Duel, Outcome
 from fitgap.data.dataset import SIDES
 from fitgap.project.files import digest, write_json, write_text
-from fitgap.results import FORMAT_VERSION, StudyResults
+from fitgap.results import StudyResults
 from fitgap.text import wording
 from fitgap.text.markdown import markdown_table, markdown_text
 from fitgap.text.wording import count, percent
 
+# Of verdict.json.
+FORMAT_VERSION = 1
 REGRESSION_STATUS = 3
 # With fewer, a paired test cannot reach p < 0.05.
 GROUPS_FOR_A_VETO = 6
@@ -121,6 +123,7 @@ def changed_data(champion: StudyResults, candidate: StudyResults) -> dict[str, t
             "hash": study.data_digest,
             "classes": study.classes,
             "input shape": study.input_shape,
+            **study.preparation.model_dump(),
             **{f"{side} images": len(identities(study, side)) for side in SIDES},
             "train images that the other lacks": len(own),
         }

@@ -1,11 +1,10 @@
 """Trains a stack with Lightning, and hands back what each member learned."""
 
-import logging
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,12 +15,13 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from fitgap.learning.batches import Examples
 from fitgap.learning.checkpoint import Checkpoint
 from fitgap.learning.exact.stack import ExactStack
-from fitgap.learning.measures import per_image
+from fitgap.learning.measures import class_scores, per_image
 from fitgap.learning.member import Member, Record
 from fitgap.learning.sgd.step import DescentStack
 from fitgap.learning.stack import Listener, Stack
 from fitgap.learning.threads import network_threads
 from fitgap.settings.recipe import Recipe
+from fitgap.text.logs import errors_only
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,6 +36,8 @@ class Learned:
     parameters: int
     weights: Arrays
     predictions: dict[str, Arrays]
+    # By side: (examples, classes), before any softmax.
+    scores: Arrays = field(default_factory=dict)
 
 
 def fit(
@@ -71,12 +73,10 @@ def fit(
 
 
 def _run_lightning(stack: Stack, device: str) -> None:
-    for package in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(package).setLevel(logging.ERROR)
     if device == "cuda":
         # Or float32 convolutions would round to 10 bits. `precision: bfloat16` is the fast path.
         torch.backends.cudnn.allow_tf32 = False
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), errors_only("pytorch_lightning", "lightning_fabric"):
         # Lightning advises on data loaders, optimizers and idle GPUs; all three are on purpose.
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         trainer = Trainer(
@@ -104,7 +104,7 @@ def _predictions(stack: Stack, sides: dict[str, Examples]) -> dict[Member, dict[
         for member, scores in zip(sound, stack.score(sound, examples), strict=True):
             recipe = member.recipe
             predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
-            predictions[member][side] = _arrays(predicted)
+            predictions[member][side] = _arrays(predicted | {"scores": class_scores(scores)})
     return predictions
 
 
@@ -117,6 +117,7 @@ def _learned(stack: Stack, member: Member, predictions: dict[str, Arrays]) -> Le
         measures={} if member.status == "diverged" else member.kept,
         parameters=sum(parameter.numel() for parameter in member.network.parameters()),
         weights=_arrays(weights),
+        scores={side: own.pop("scores") for side, own in predictions.items()},
         predictions=predictions,
     )
 

@@ -1,6 +1,7 @@
 """JSON, arrays and digests that come out the same on every machine."""
 
 import hashlib
+import io
 import json
 import math
 import os
@@ -60,15 +61,40 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def array_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """What a .npy file starts with."""
+    header = io.BytesIO()
+    about = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(header, about)
+    return header.getvalue()
+
+
+def _npy_parts(array: np.ndarray) -> tuple[bytes, memoryview]:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array_header(array.dtype, array.shape), content
+
+
+def array_checksum(array: np.ndarray) -> str:
+    """That of its .npy file."""
+    hasher = hashlib.sha256()
+    for part in _npy_parts(array):
+        hasher.update(part)
+    return hasher.hexdigest()
+
+
 def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> dict[str, str]:
     """Returns each array's checksum."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, array in arrays.items():
-        with (folder / f"{name}.npy").open("wb") as file:
+        path, mapped = folder / f"{name}.npy", getattr(array, "filename", None)
+        whole = len(_npy_parts(array)[0]) + array.nbytes if mapped else 0
+        if mapped and Path(mapped).resolve() == path.resolve() and path.stat().st_size == whole:
+            continue
+        # A new file, since the old one may be mapped, or linked to DVC's cache.
+        path.unlink(missing_ok=True)
+        with path.open("wb") as file:
             # Not numpy.save, whose error on a full disk does not say so.
-            packed = np.ascontiguousarray(array)
-            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(packed))
-            file.write(packed.reshape(-1).view(np.uint8).data)
+            file.writelines(_npy_parts(array))
     checksums = {name: file_digest(folder / f"{name}.npy") for name in arrays}
     write_json(folder / "checksums.json", checksums)
     return checksums

@@ -3,9 +3,11 @@
 DVC could depend on the code's files in a checkout, but not in an installed package.
 """
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fitgap.project.files import digest
 from fitgap.settings import user_code
@@ -13,7 +15,7 @@ from fitgap.settings.recipe import Recipe
 
 PACKAGE = Path(__file__).parents[1]
 
-# A folder stands for everything in it, at any depth.
+# A folder stands for everything in it, at any depth. Ray's nodes must agree on the first list.
 LEARNING_CODE = (
     "settings/recipe.py",
     "learning",
@@ -27,7 +29,13 @@ _DATASET_CODE = ("project/files.py", "data/dataset.py", "data/identity.py")
 _SPLIT_CODE = ("data/splitting.py", "data/leaks.py")
 _RESULTS_CODE = ("results.py", "analysis/selection.py", "analysis/mistakes.py")
 STAGE_CODE = {
-    "download": ("stages/download.py", *_DATASET_CODE, "data/images.py", "data/sources"),
+    "download": (
+        "stages/download.py",
+        *_DATASET_CODE,
+        "data/images.py",
+        "data/depth.py",
+        "data/sources",
+    ),
     "split": ("stages/split.py", *_DATASET_CODE, *_SPLIT_CODE),
     "train": (
         *("stages/train.py", "settings/params.py", "training"),
@@ -60,6 +68,41 @@ def package_code(patterns: tuple[str, ...]) -> str:
     return _text_digest(path for pattern in patterns for path in _code_files(pattern))
 
 
+def _meaning(source: bytes) -> Iterator[Any]:
+    """The syntax tree without comments, docstrings or layout, alike in every Python version."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = (line for line in body if not _is_remark(line))
+    for node in ast.walk(tree):
+        yield type(node).__name__
+        for name, value in ast.iter_fields(node):
+            parts = value if isinstance(value, list) else [] if value is None else [value]
+            yield from ((name, isinstance(one, ast.AST) or repr(one)) for one in parts)
+
+
+def _is_remark(line: ast.AST) -> bool:
+    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+
+
+def _references(recipes: Iterable[Recipe]) -> list[str]:
+    return sorted({name for one in recipes for name in (one.model, one.features) if ":" in name})
+
+
 def users_code(recipes: Iterable[Recipe]) -> dict[str, str]:
-    names = {name for recipe in recipes for name in (recipe.model, recipe.features) if ":" in name}
-    return {name: _text_digest(user_code.source_files(name)) for name in sorted(names)}
+    """A digest of what each `module:function` does."""
+
+    def meaning(name: str) -> str:
+        sources = (path.read_bytes() for path in user_code.source_files(name))
+        # The empty __init__.py of a package that the file was moved into means nothing.
+        return digest([own for own in map(list, map(_meaning, sources)) if own != ["Module"]])
+
+    # A function from a Python session has its digest in its name.
+    return {
+        name: name if name in user_code.GIVEN else meaning(name) for name in _references(recipes)
+    }
+
+
+def users_files(recipes: Iterable[Recipe]) -> dict[str, str]:
+    """By their text, since a study's folder holds a copy of it."""
+    return {name: _text_digest(user_code.source_files(name)) for name in _references(recipes)}

@@ -1,6 +1,9 @@
-"""Where a project keeps its files. Stages run in the project's folder."""
+"""Where a project keeps its files."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
@@ -12,10 +15,36 @@ REPORTS = Path("reports")
 
 STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
 
+_project: ContextVar[Path | None] = ContextVar("project", default=None)
+
+
+@contextmanager
+def working_in(folder: Path) -> Iterator[None]:
+    """Makes this the project, without changing the working folder of the whole process."""
+    token = _project.set(folder.resolve())
+    try:
+        yield
+    finally:
+        _project.reset(token)
+
+
+def here(path: Path) -> Path:
+    """One of the paths above, in the project that is being run."""
+    return (_project.get() or Path()) / path
+
 
 def home() -> Path:
     """The real project, even while `dvc exp run --temp` works in a copy without ignored files."""
-    return Path(os.environ.get("DVC_ROOT", ".")).resolve()
+    return _project.get() or Path(os.environ.get("DVC_ROOT", ".")).resolve()
+
+
+def versions(path: Path) -> list[Path]:
+    """Its place in an experiment's own copy, if one is running, and then in the real project."""
+    copy, real, path = here(Path()).resolve(), home(), Path(os.path.normpath(path))
+    within = next((one for one in (copy, real) if path.is_relative_to(one)), None)
+    if copy == real or within is None:
+        return [path]
+    return [folder / path.relative_to(within) for folder in (copy, real)]
 
 
 def _unseen_by_git(folder: Path) -> Path:
@@ -32,7 +61,7 @@ def workspace() -> Path:
 
 def gate_folder() -> Path:
     """Not among the reports, which depend on the project's files alone."""
-    return _unseen_by_git(Path("gate"))
+    return _unseen_by_git(here(Path("gate")))
 
 
 def scratch() -> Path:

@@ -5,12 +5,17 @@ import json
 import re
 import shlex
 import subprocess
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from fitgap.data import sources
 from fitgap.data.sources import NAMED_SOURCES, source_path
 from fitgap.errors import UserError, listing, suggestion
+from fitgap.project import paths
 from fitgap.project.files import write_text
 from fitgap.project.fingerprints import PACKAGE
+from fitgap.settings.reading import parse_params, parse_yaml
 
 TEMPLATES = PACKAGE / "templates"
 EXAMPLES = PACKAGE / "examples"
@@ -74,18 +79,53 @@ def _git(folder: Path, *arguments: str) -> bool:
     return subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode == 0
 
 
-def create_project(folder: Path, data: str | None = None, example: str | None = None) -> str:
+def _with_lines(text: str, lines: Sequence[str]) -> str:
+    """Each line goes under `data`, in place of any with its key."""
+    for line in map(str.strip, lines):
+        key, colon, _ = line.partition(":")
+        if not colon or "\n" in line:
+            raise UserError(
+                f"--set takes a line of params.yaml, such as 'resize: pad', not {line}."
+            )
+        end = re.search(r"(?m)^data:.*\n(?:(?: .*)?\n)*? .*\n(?!\n* )", text)
+        assert end
+        section = re.sub(rf"(?m)^  {re.escape(key)}:.*\n", "", end[0])
+        text = f"{text[: end.start()]}{section}  {line}\n{text[end.end() :]}"
+    return text
+
+
+def _checked_source(text: str, folder: Path) -> list[str]:
+    """What there is to say of the source. Refuses one that the first stages would."""
+    data = parse_params(parse_yaml(text.encode())).data
+    if data.source not in NAMED_SOURCES:
+        source = folder.resolve() / Path(data.source).expanduser()
+        data = data.model_copy(update={"source": str(source)})
+    try:
+        # The project does not exist yet, and an archive has to be unpacked somewhere.
+        with tempfile.TemporaryDirectory() as scratch, paths.working_in(Path(scratch)):
+            return sources.check(data)
+    except UserError as error:
+        how = "No project was made. To make one with a line under data, add --set 'KEY: VALUE'."
+        raise UserError(f"{error}\n{how}") from None
+
+
+def create_project(
+    folder: Path, data: str | None = None, example: str | None = None, lines: Sequence[str] = ()
+) -> str:
     """Returns what to do next. Never overwrites a file."""
     files = {
         name: (TEMPLATES / stored).read_text("utf-8") for name, stored in PROJECT_FILES.items()
     }
-    files["params.yaml"] = params_text(example, data and _source_as_seen_from(folder, data))
+    files["params.yaml"] = _with_lines(
+        params_text(example, data and _source_as_seen_from(folder, data)), lines
+    )
     if not (folder / "requirements.txt").exists():
         files["requirements.txt"] = requirements_text()
     # DVC would empty these two on the first run.
     taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
     if taken:
         raise UserError(f"{folder} already holds {listing(taken)}. Name a new folder.")
+    remarks = "".join(f"{one}\n" for one in _checked_source(files["params.yaml"], folder))
     new_repository = not (folder / ".git").exists()
     folder.mkdir(parents=True, exist_ok=True)
     if new_repository and not _git(folder, "init"):
@@ -95,5 +135,5 @@ def create_project(folder: Path, data: str | None = None, example: str | None = 
     _git(folder, "add", *files)
     committed = new_repository and _git(folder, "commit", "-m", "Start a fitgap project")
     commands = f"  cd {shlex.quote(str(folder))}\n  dvc repro"
-    steps = f"Made {folder}. Look over its params.yaml, then:\n\n{commands}"
+    steps = f"{remarks}Made {folder}. Look over its params.yaml, then:\n\n{commands}"
     return steps if committed else f"{steps}\n\nCommit the new files before you use dvc exp run."

@@ -34,7 +34,7 @@ def are_alarming(copies: Copies, sides: Sides) -> bool:
 
 
 def data_notes(copies: Copies, sides: Sides) -> list[str]:
-    dataset, notes = copies.dataset, []
+    dataset, notes = copies.dataset, list(copies.dataset.notes)
     if dataset.ignored:
         ignored = count(dataset.ignored, "file")
         notes.append(f"Ignored as hidden, not images or in no class folder: {ignored}.")

@@ -15,9 +15,12 @@ from fitgap.reporting.figures import sheets, style
 from fitgap.reporting.figures.studies import overview, studies_compared
 from fitgap.reporting.pages import write_pages
 from fitgap.reporting.study import StudyView
-from fitgap.results import FORMAT_VERSION, StudyResults
+from fitgap.results import StudyResults
 from fitgap.text.markdown import markdown_text
 from fitgap.text.spreadsheet import write_csv
+
+# Of verdicts.json.
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
 
 def write_report(
     folder: Path, studies: Sequence[StudyResults], copies: Copies, sides: Sides
-) -> None:
+) -> list[StudyView]:
     dataset = copies.dataset
     folder.mkdir(parents=True, exist_ok=True)
     views = [StudyView(stored, dataset, sides) for stored in studies]
@@ -107,7 +110,8 @@ def write_report(
     pairs = tables.Table(
         ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
     )
-    warnings = splitting.warnings(splitting.summarise(dataset, sides))
+    warnings = [caution.text for caution in dataset.cautions]
+    warnings += splitting.warnings(splitting.summarise(dataset, sides))
     if leaks.are_alarming(copies, sides):
         warnings += copies.warnings(sides)
         for view in views:
@@ -127,3 +131,4 @@ def write_report(
         "assumptions": notes.assumptions(dataset, sides),
     }
     write_pages(folder, page)
+    return views

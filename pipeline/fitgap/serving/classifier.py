@@ -43,7 +43,7 @@ class Classifier:
     def prepare(self, original: np.ndarray) -> np.ndarray:
         """One image's decoded pixels, or one point, as the data set would hold it."""
         if self.takes_images:
-            return images.prepare(original, self.study.input_shape)
+            return images.prepare(original, self.study.input_shape, self.study.preparation)
         return original.astype(np.float32)
 
     @torch.no_grad()

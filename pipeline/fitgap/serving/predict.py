@@ -36,7 +36,7 @@ def predict(study: Path, paths: Sequence[Path], out: TextIO) -> None:
 
     def prepared(file: Path) -> np.ndarray | None:
         try:
-            return classifier.prepare(images.decode(file))
+            return classifier.prepare(images.read(images.content_of(file)))
         except images.Unreadable as reason:
             unreadable[file] = reason
             return None

@@ -3,7 +3,6 @@
 import base64
 import binascii
 import contextlib
-import io
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,12 @@ from fitgap.errors import UserError
 from fitgap.serving.classifier import Classifier
 
 
-def _pixels(number: int, file: bytes) -> np.ndarray:
+def _prepared(classifier: Classifier, number: int, file: bytes) -> np.ndarray:
     # A server is sent base64, which MLflow decodes for some shapes of request and not for others.
     with contextlib.suppress(binascii.Error):
         file = base64.b64decode(file.replace(b"\n", b""), validate=True)
     try:
-        return images.decode(io.BytesIO(file))
+        return classifier.prepare(images.read(file))
     except images.Unreadable as reason:
         raise UserError(
             f"Input {number}, counted from 0, {reason}. Send an image file's bytes, or its base64."
@@ -28,10 +27,14 @@ def _pixels(number: int, file: bytes) -> np.ndarray:
 
 def answer(classifier: Classifier, given: Any) -> pd.DataFrame:
     """`given` is one column of image files, or an array of points."""
-    originals = given
     if classifier.takes_images:
-        originals = (_pixels(*numbered) for numbered in enumerate(given.iloc[:, 0]))
-    prepared = [classifier.prepare(one) for one in originals]
+        prepared = [_prepared(classifier, *numbered) for numbered in enumerate(given.iloc[:, 0])]
+    else:
+        prepared = list(map(classifier.prepare, given))
+    return as_table(classifier, prepared)
+
+
+def as_table(classifier: Classifier, prepared: list[np.ndarray]) -> pd.DataFrame:
     if not prepared:
         raise UserError("There is no input. Send one image or more.")
     answers, by_class = classifier.predict(np.stack(prepared))

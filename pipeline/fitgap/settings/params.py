@@ -1,4 +1,4 @@
-"""params.yaml as typed objects. `params_file` reads them; docs/params.md describes each key."""
+"""params.yaml as typed objects. `reading` reads them; docs/params.md describes each key."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,32 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fitgap.errors import suggestion
 from fitgap.settings.recipe import Count, Number, Recipe, Section, Share, Whole
 
+MOST_TRIALS = 50_000
+
 Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+Text = Annotated[str, Field(min_length=1)]
+COLUMN_ROLES = ("path", "label", "split", "group")
+Resize = Literal["stretch", "pad", "crop"]
+
+
+def _as_text(name: Any) -> Any:
+    """YAML reads a name such as 7 as a number."""
+    return str(name) if type(name) is int else name
+
+
+class Preparation(Section):
+    """How an image becomes a model's input. It is stored with the data set and with the model."""
+
+    resize: Resize
+    # The values that become black and white, in images of more than 8 bits.
+    pixel_range: tuple[float, float] | None = None
+
+
+# What format 1 did.
+CROPPED = Preparation(resize="crop")
 
 
 class Data(Section):
@@ -20,18 +43,46 @@ class Data(Section):
     samples: Annotated[Whole, Field(ge=20, le=1_000_000)] = 2000
     task: Literal["classes", "denoised"] = "classes"
     noise: Annotated[Number, Field(gt=0, le=1)] = 0.1
+    resize: Resize = "stretch"
+    pixel_range: tuple[Number, Number] | None = None
+    include: tuple[Text, ...] = ()
+    exclude: tuple[Text, ...] = ()
+    columns: dict[str, Text] = Field(default_factory=dict)
+    label: Text | None = None
+
+    @field_validator("include", "exclude", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list_of_one(cls, patterns: Any) -> Any:
+        listed = patterns if isinstance(patterns, list | tuple) else [patterns] * bool(patterns)
+        return list(map(_as_text, listed))
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _known_roles(cls, columns: Any) -> Any:
+        if not isinstance(columns, dict):
+            return {} if columns is None else columns
+        for role in columns.keys() - COLUMN_ROLES:
+            raise ValueError(f"{role} is no kind of column. {suggestion(str(role), COLUMN_ROLES)}")
+        return {role: _as_text(name) for role, name in columns.items() if name is not None}
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _black_comes_first(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("should give black, then a larger value for white")
+        return ends
 
     @field_validator("classes", mode="before")
     @classmethod
     def _digits_are_names(cls, names: Any) -> Any:
         if not isinstance(names, list):
             return names
-        names = [str(name) if type(name) is int else name for name in names]
+        names = list(map(_as_text, names))
         if any(names.count(name) > 1 for name in names):
             raise ValueError("names a class twice")
         return names
 
-    @field_validator("group")
+    @field_validator("group", "label")
     @classmethod
     def _is_a_pattern(cls, pattern: str | None) -> str | None:
         try:
@@ -97,6 +148,11 @@ class Study:
     settings: tuple[Recipe, ...]
     # Keys that are written down, but that none of the settings reads.
     idle: tuple[str, ...] = ()
+
+    def trial_count(self, nested: bool) -> int:
+        """Of the sweep: on the plain split, on each fold and, if nested, on each fold's folds."""
+        folds = self.protocol.folds or self.protocol.random_splits or 0
+        return len(self.settings) * self.protocol.seeds * (1 + folds + nested * folds**2)
 
 
 @dataclass(frozen=True)

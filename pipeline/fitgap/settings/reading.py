@@ -13,10 +13,10 @@ from ruamel.yaml import YAML, YAMLError
 
 from fitgap.errors import UserError, suggestion
 from fitgap.project import paths
-from fitgap.settings.params import Data, Params, Protocol, Run, Split, Study
+from fitgap.settings.params import MOST_TRIALS, Data, Params, Protocol, Run, Split, Study
 from fitgap.settings.recipe import Recipe, Section
 
-MOST_SETTINGS, MOST_TRIALS = 2000, 50_000
+MOST_SETTINGS = 2000
 # A study's name becomes a folder, a DVC stage, a command's argument and an MLflow filter.
 STUDY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -25,15 +25,26 @@ S = TypeVar("S", bound=Section)
 
 def load_params(path: Path = paths.PARAMS) -> Params:
     try:
-        # ruamel reads YAML 1.2, as DVC does; PyYAML would take 1e-4 for text.
-        tree = YAML(typ="safe", pure=True).load(path.read_bytes())
+        return parse_params(parse_yaml(path.read_bytes(), path))
     except FileNotFoundError:
         raise UserError(
             f"There is no {path} here. Go to your project's folder, or make one: fitgap init DIR"
         ) from None
+
+
+def study_named(name: str | None, params: Params) -> str:
+    """The study that a command means."""
+    if name is not None and name not in params.studies:
+        raise UserError(f"params.yaml has no study {name}. {suggestion(name, params.studies)}")
+    return name or next(iter(params.studies))
+
+
+def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
+    try:
+        # ruamel reads YAML 1.2, as DVC does; PyYAML would take 1e-4 for text.
+        return YAML(typ="safe", pure=True).load(content)
     except YAMLError as error:
         raise UserError(f"{path} is not valid YAML:\n{error}") from None
-    return parse_params(tree)
 
 
 def parse_params(tree: Any) -> Params:

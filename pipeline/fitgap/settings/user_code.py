@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.machinery
+import re
 import shutil
 import sys
 import tempfile
@@ -16,6 +17,11 @@ from typing import Any
 
 from fitgap.errors import UserError
 from fitgap.project import paths
+
+# Functions that the Python interface was given, by the reference that stands for each. With each
+# are the files that define it anew, if its source could be found.
+GIVEN: dict[str, tuple[Callable[..., Any], dict[str, bytes]]] = {}
+GIVEN_PREFIX = "given_"
 
 
 def _project_folders() -> list[str]:
@@ -70,6 +76,8 @@ def source_files(reference: str) -> list[Path]:
 
 def project_files(reference: str) -> dict[str, bytes]:
     """`source_files` by their paths in the project. Empty for a module that is installed."""
+    if reference in GIVEN:
+        return GIVEN[reference][1]
     folders = _project_folders()
     if not _module_files(reference.partition(":")[0], folders):
         return {}
@@ -116,11 +124,18 @@ class StoredCode:
 
 def load_function(reference: str) -> Callable[..., Any]:
     module_name, _, name = reference.partition(":")
+    if reference in GIVEN and not (StoredCode.in_force and GIVEN[reference][1]):
+        return GIVEN[reference][0]
     if not StoredCode.in_force:
         sys.path[:0] = [folder for folder in _project_folders() if folder not in sys.path]
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
+        if re.fullmatch(f"{GIVEN_PREFIX}[0-9a-f]+", getattr(error, "name", None) or ""):
+            raise UserError(
+                f"{name} was a function in a Python session, and its code could not be stored. "
+                "Give it to fitgap.study again, with the same folder: nothing will be retrained."
+            ) from None
         raise UserError(f"{reference}: importing {module_name} failed: {error!r}.") from error
     function = getattr(module, name, None)
     if not callable(function):

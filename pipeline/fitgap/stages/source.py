@@ -9,10 +9,12 @@ from fitgap.project import fingerprints, paths
 from fitgap.project.cache import TrialCache
 from fitgap.project.files import write_json
 from fitgap.settings.params import Params, Study
+from fitgap.stages import record
 from fitgap.text.progress import say
 
 
-def run(params: Params) -> None:
+def check(params: Params) -> None:
+    """What can be known before the data are read."""
     if params.run.ray_address and importlib.util.find_spec("ray") is None:
         raise UserError(
             "params.yaml: run.ray_address needs an extra package. "
@@ -22,26 +24,22 @@ def run(params: Params) -> None:
         from fitgap.training.machine import choose_device
 
         choose_device(params.run)
-    source = params.data.source
-    if source in sources.NAMED_SOURCES and Path(paths.home(), source).is_dir():
-        say(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
-
-    code = {
-        stage: fingerprints.package_code(files) for stage, files in fingerprints.STAGE_CODE.items()
-    }
-    # The data and split sections are folded in because DVC refuses a params key that is left out.
-    stages = {
-        "download": {"code": code["download"], "source": sources.fingerprint(params.data)},
-        "split": {"code": code["split"], "split": params.split.model_dump()},
-        "report": {"code": code["report"]},
-    }
     for study in params.studies.values():
         _check_extras(study)
-        users = fingerprints.users_code(study.settings)
-        stages[f"train-{study.name}"] = {"code": code["train"], "user_code": users}
+        fingerprints.users_code(study.settings)
     for study in params.studies.values():
         if study.idle:
             say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
+
+
+def run(params: Params) -> None:
+    check(params)
+    source = params.data.source
+    if source in sources.NAMED_SOURCES and Path(paths.home(), source).is_dir():
+        say(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
+    names = ("download", "split", "report", *(f"train-{name}" for name in params.studies))
+    stages = {name: record.dependencies(params, name) for name in names}
+    stages["download"]["source"] = sources.fingerprint(params.data)
     TrialCache.in_project().harvest(paths.MODELS)
     for stage, fingerprint in stages.items():
         write_json(paths.FINGERPRINTS / f"{stage}.json", fingerprint)

@@ -10,14 +10,16 @@ from fitgap.text.progress import say
 
 
 def run(params: Params) -> None:
-    dataset = Dataset.load(paths.DECODED)
+    dataset = Dataset.load(paths.here(paths.DECODED))
     sides = splitting.plain_split(dataset, params.split)
     summary = splitting.summarise(dataset, sides)
-    sides.save(paths.SPLIT)
+    sides.save(paths.here(paths.SPLIT))
     copies = Copies.found_in(dataset)
-    copies.save(paths.SPLIT)
+    copies.save(paths.here(paths.SPLIT))
     # Folds and label noise read these settings too, so training must depend on them.
-    write_json(paths.SPLIT / "summary.json", {"settings": params.split.model_dump(), **summary})
+    write_json(
+        paths.here(paths.SPLIT) / "summary.json", {"settings": params.split.model_dump(), **summary}
+    )
     say(", ".join(f"{len(rows):,} {side}" for side, rows in sides.by_name().items()))
     for warning in splitting.warnings(summary) + copies.warnings(sides):
         say(warning)

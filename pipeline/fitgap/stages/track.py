@@ -12,8 +12,8 @@ def run(params: Params) -> None:
         from fitgap.tracking.store import Store, explained_failures, project_lock
         from fitgap.tracking.sync import Sync
 
-        studies = [StudyResults.load(paths.MODELS / name) for name in params.studies]
+        studies = [StudyResults.load(paths.here(paths.MODELS) / name) for name in params.studies]
         with explained_failures(), project_lock("track"):
-            Sync(Store(params.run.experiment), paths.REPORTS).run(studies)
+            Sync(Store(params.run.experiment), paths.here(paths.REPORTS)).run(studies)
             stamp.renew(params)
-    print_results(paths.REPORTS)
+    print_results(paths.here(paths.REPORTS))

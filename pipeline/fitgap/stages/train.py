@@ -10,7 +10,7 @@ from fitgap.tracking.live import LiveTracker
 
 
 def run(params: Params, name: str, tracked: bool = True) -> None:
-    dataset, sides = Dataset.load(paths.DECODED), Sides.load(paths.SPLIT)
+    dataset, sides = Dataset.load(paths.here(paths.DECODED)), Sides.load(paths.here(paths.SPLIT))
     live = LiveTracker(params.run.experiment, params.studies[name], dataset.digest)
     with live if tracked else nullcontext() as tracker:
         # Only now, so that the tracker opens its store while PyTorch is being imported.

@@ -4,6 +4,7 @@ Whatever fails to arrive is filled in from the files by the track stage.
 """
 
 import contextlib
+import os
 import pickle
 import queue
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import threading
 from typing import Self
 
+from fitgap.project import paths
 from fitgap.project.garbage import collect_seldom
 from fitgap.results import Result, Trial
 from fitgap.settings.params import Study
@@ -29,7 +31,12 @@ class LiveTracker:
         # -P keeps the project's own modules from shadowing a library.
         command = [sys.executable, "-P", "-m", __name__]
         # In a session of its own it outlives Ctrl-C, and closes its runs when its input ends.
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            env=os.environ | {"DVC_ROOT": str(paths.home())},
+            start_new_session=True,
+        )
         threading.Thread(target=self._send, daemon=True).start()
         return self
 

@@ -20,7 +20,16 @@ ARTIFACT = "model"
 # Within the model, the folder that `StudyResults.load` reads.
 STUDY_FOLDER = "artifacts/study"
 ENTRY = Path(__file__).with_name("served.py")
-PACKAGES = ("mlflow", "torch", "numpy", "pillow", "pydantic", "safetensors")
+PACKAGES = (
+    "mlflow",
+    "torch",
+    "numpy",
+    "pillow",
+    "pydantic",
+    "safetensors",
+    "tifffile",
+    "imagecodecs",
+)
 
 
 def _signature(study: StudyResults) -> ModelSignature:

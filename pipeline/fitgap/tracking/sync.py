@@ -10,6 +10,7 @@ from mlflow.entities import Run
 
 from fitgap.project.files import digest, file_digest, read_json
 from fitgap.results import StudyResults
+from fitgap.settings.params import CROPPED
 from fitgap.text.progress import progress
 from fitgap.tracking.model import log_model
 from fitgap.tracking.store import Store
@@ -95,7 +96,9 @@ class Sync:
         verdict: dict[str, Any] = self.verdicts[study.name]
         metrics = {name: at for name, at in self.metrics[study.name].items() if at is not None}
         trials = [(result.trial.id, result.digest) for result in study.results]
-        result = digest(trials, verdict["delivered"], metrics)
+        # A summary of format 1 keeps its digest.
+        prepared = [] if study.preparation == CROPPED else [study.preparation.model_dump()]
+        result = digest(trials, verdict["delivered"], metrics, *prepared)
         figures = sorted((self.reports / "figures" / study.name).glob("*.png"))
         tags = {
             CURRENT: "true",

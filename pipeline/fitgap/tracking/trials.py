@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -25,6 +26,8 @@ DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
 @cache
 def commit() -> str:
     asked = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+    if not shutil.which("git"):
+        return ""
     return subprocess.run(asked, cwd=paths.home(), capture_output=True, text=True).stdout.strip()
 
 

@@ -1,7 +1,9 @@
 """Fixed features of images: HOG, a frozen encoder, or the user's own function."""
 
 import difflib
+import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,17 +38,31 @@ def check_encoder(name: str) -> None:
         )
 
 
-def encoder(name: str, size: int | None, device: str) -> Extractor:
-    """The pooled output of a pretrained network, fed as it was in its own training."""
+def _pretrained(name: str) -> Any:
     import timm
 
     try:
-        network = timm.create_model(name, pretrained=True, num_classes=0)
+        return timm.create_model(name, pretrained=True, num_classes=0)
     except Exception as error:
         raise UserError(
             f"features: the weights of {name} could not be loaded from huggingface.co or its "
             f"local cache. Check the name and the network. ({type(error).__name__}: {error})"
         ) from error
+
+
+def encoder_checksum(name: str) -> str:
+    """Of its weights: a publisher can change what a name stands for."""
+    hasher = hashlib.sha256()
+    for key, tensor in sorted(_pretrained(name).state_dict().items()):
+        hasher.update(key.encode() + tensor.numpy().tobytes())
+    return hasher.hexdigest()
+
+
+def encoder(name: str, size: int | None, device: str) -> Extractor:
+    """The pooled output of a pretrained network, fed as it was in its own training."""
+    import timm
+
+    network = _pretrained(name)
     network.eval().to(device, memory_format=torch.channels_last)
     config = timm.data.resolve_model_data_config(network)
     shape = (size, size) if size else config["input_size"][1:]

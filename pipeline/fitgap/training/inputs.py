@@ -9,6 +9,7 @@ from fitgap.results import Arrays
 from fitgap.settings.recipe import Recipe
 from fitgap.training.feature_table import feature_table
 from fitgap.training.features import extractor
+from fitgap.training.ids import Ids
 
 GRID_POINTS = {1: 400, 2: 121}
 
@@ -17,11 +18,17 @@ class Inputs:
     """Lives as long as a study, so each image's features are computed at most once in it."""
 
     def __init__(
-        self, dataset: Dataset, used: np.ndarray, noise_seed: int, device: str, kept: TrialCache
+        self,
+        dataset: Dataset,
+        used: np.ndarray,
+        noise_seed: int,
+        device: str,
+        kept: TrialCache,
+        ids: Ids | None = None,
     ) -> None:
         """`used` holds, in order, every row that the study can ask for."""
         self.dataset, self.used, self.noise_seed = dataset, used, noise_seed
-        self.device, self.kept = device, kept
+        self.device, self.kept, self.ids = device, kept, ids
         self._tables: dict[tuple[object, ...], np.ndarray] = {}
 
     def table(self, recipe: Recipe) -> np.ndarray:
@@ -29,7 +36,8 @@ class Inputs:
         if kind not in self._tables:
             table = np.asarray(self.dataset.inputs[..., : recipe.dimensions])
             if recipe.features != "pixels":
-                table = feature_table(recipe, table, self.used, self.device, self.kept)
+                made_by = self.ids and self.ids.features(recipe)
+                table = feature_table(recipe, table, self.used, self.device, self.kept, made_by)
             self._tables[kind] = np.asarray(table)
         return self._tables[kind]
 

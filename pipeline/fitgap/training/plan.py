@@ -1,8 +1,8 @@
 """Which trials a study needs, on which images, and whether the data allow them."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.errors import UserError
 from fitgap.project import fingerprints
-from fitgap.project.files import digest
-from fitgap.results import FORMAT_VERSION, Role, Trial
+from fitgap.results import Role, Trial
 from fitgap.settings import user_code
-from fitgap.settings.params import Split, Study
+from fitgap.settings.params import MOST_TRIALS, Split, Study
 from fitgap.settings.recipe import Recipe
+from fitgap.training.ids import Ids, lockstep
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,19 @@ class Planner:
     def __init__(self, study: Study, dataset: Dataset, sides: Sides, split: Split) -> None:
         self.study, self.dataset, self.sides, self.split = study, dataset, sides, split
         self.protocol = study.protocol
-        self.code = fingerprints.package_code(fingerprints.LEARNING_CODE)
+        # Of the workers, which tell it before anything is planned.
+        self.has_bfloat16 = False
         self.users_code = fingerprints.users_code(study.settings)
         self.users_files = {
             name: content
             for reference in self.users_code
             for name, content in user_code.project_files(reference).items()
         }
+
+    @cached_property
+    def ids(self) -> Ids:
+        """Made when first needed, since it loads the study's encoders."""
+        return Ids(self.study.settings, self.has_bfloat16)
 
     @property
     def nested(self) -> bool:
@@ -97,22 +103,20 @@ class Planner:
         outer_fold: int | None = None,
         last_epoch: int | None = None,
     ) -> Planned:
-        rows = [hashlib.sha256(rows.tobytes()).hexdigest() for rows in sides.by_name().values()]
-        lockstep = digest(rows, seed, last_epoch)
-        # The letters keep a spreadsheet from reading an id such as 12e345 as a number.
-        setting = "s" + digest(recipe.model_dump(mode="json"))
-        code = [self.code, *(self.users_code.get(name) for name in (recipe.model, recipe.features))]
-        place = [self.dataset.digest, self.split.seed, role, fold, outer_fold]
+        batches = lockstep(sides, seed, last_epoch)
+        # The split's seed draws the label noise.
+        place = (self.dataset.digest, self.split.seed, role, fold, outer_fold, batches)
         trial = Trial(
-            id="t" + digest(place, lockstep, setting, code, FORMAT_VERSION),
-            setting=setting,
+            id=self.ids.trial(recipe, *place),
+            setting=self.ids.setting(recipe),
             role=role,
             fold=fold,
             outer_fold=outer_fold,
             seed=seed,
             recipe=recipe,
+            encoder=self.ids.encoders.get(recipe.features),
         )
-        return Planned(trial, sides, lockstep, last_epoch)
+        return Planned(trial, sides, batches, last_epoch)
 
     def outer_splits(self) -> list[Sides]:
         return [Sides(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.sides)]
@@ -127,10 +131,22 @@ class Planner:
             raise UserError(f"params.yaml: studies.{self.study.name}: {error}") from None
 
     def _check_splits(self) -> None:
+        units = len(np.unique(self.dataset.split_keys))
+        if self.nested and self.split.test and units <= len(self.dataset.classes):
+            raise UserError(
+                f"there are no test images, since the {len(self.dataset):,} images are only "
+                f"{units:,} distinct pictures or groups, and each class needs one to train on. "
+                "Add others."
+            )
         if self.nested and not self.protocol.folds:
             raise UserError(
                 "there are no test images. Raise split.test, or add folds: 5 to estimate the "
                 "error by nested cross-validation."
+            )
+        if (trials := self.study.trial_count(self.nested)) > MOST_TRIALS:
+            raise UserError(
+                f"makes {trials:,} trials{' with its nested folds' * self.nested}; the most is "
+                f"{MOST_TRIALS:,}. Use fewer folds, seeds or settings."
             )
         splits = self.folds(self.sides) or [self.sides]
         if not all(len(sides.validation) for sides in splits):

@@ -35,6 +35,7 @@ def run_study(trainer: StackTrainer) -> StudyResults:
         results=results,
         delivered=choice.delivered(results, study.protocol, judge),
         code=planner.users_files,
+        preparation=dataset.preparation,
     )
     stored.save(trainer.folder)
     return stored

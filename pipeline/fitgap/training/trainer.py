@@ -51,18 +51,18 @@ class StackTrainer:
         watcher: Watcher | None = None,
     ) -> None:
         self.name, self.dataset, self.folder = planner.study.name, planner.dataset, folder
-        self.planner = planner
+        self.planner, planner.has_bfloat16 = planner, workers.has_bfloat16
         self.workers, self.kept, self.watcher = workers, kept, watcher
         self.checkpoint_seconds = checkpoint_seconds
         self.inputs = Inputs(
-            self.dataset, planner.used_rows, planner.split.seed, workers.device, kept
+            self.dataset, planner.used_rows, planner.split.seed, workers.device, kept, planner.ids
         )
         self._trial_bytes = functools.cache(stacking.trial_bytes)
 
     def train(self, plan: Sequence[Planned], phase: str) -> list[Result]:
         """The results, in the plan's order."""
         title = f"{self.name}, {phase}"
-        fetched = (self.kept.fetch(trial, self.folder) for trial in _ids(plan))
+        fetched = (self._fetch(planned.trial) for planned in plan)
         results = {result.trial.id: result for result in fetched if result}
         if results:
             say(f"{title}: {count(len(results), 'trial')} kept from before")
@@ -76,6 +76,10 @@ class StackTrainer:
             results |= {result.trial.id: result for result in self._save(stacks[number], learned)}
             self.kept.end(_ids(stacks[number]))
         return [results[trial] for trial in _ids(plan)]
+
+    def _fetch(self, trial: Trial) -> Result | None:
+        result = self.kept.fetch(trial.id, self.folder)
+        return result and result.described_as(trial)
 
     def _stacks(self, plan: Sequence[Planned], done: set[str]) -> list[list[Planned]]:
         """Interrupted stacks as they were, then new ones for the other trials."""
@@ -131,6 +135,7 @@ class StackTrainer:
                 measures=own.measures,
                 history=own.history,
                 weights=own.weights,
+                scores=own.scores,
                 predictions={side: one | places[side] for side, one in own.predictions.items()},
             )
             self.kept.add(result)
@@ -147,7 +152,7 @@ def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[W
         return connected(run, users_code)
     device = machine.choose_device(run)
     if device == "cuda" and len(cards := machine.cards()) > 1:
-        return one_process_each(device, cards)
+        return one_process_each(device, cards, users_code)
     return nullcontext(ThisProcess(device))
 
 
@@ -170,5 +175,5 @@ def open_trainer(
             check_encoder(encoder)
     planner, seconds = planners[name], params.run.checkpoint_seconds
     with _workers(params.run, planner.users_files) as workers:
-        folder, cache = paths.MODELS / name, TrialCache.in_project()
+        folder, cache = paths.here(paths.MODELS) / name, TrialCache.in_project()
         yield StackTrainer(planner, folder, workers, cache, seconds, watcher)

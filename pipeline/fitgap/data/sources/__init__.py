@@ -14,7 +14,7 @@ from fitgap.data.sources import denoised, generated, own, public
 from fitgap.errors import UserError, listing, suggestion
 from fitgap.project import paths
 from fitgap.project.files import digest
-from fitgap.settings.params import Data
+from fitgap.settings.params import Data, Preparation
 
 NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
     "fashion-mnist-sample": public.fashion_mnist_sample,
@@ -25,6 +25,17 @@ NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
     "circle": generated.circle,
     "bands": generated.bands,
     "gaussians": generated.gaussians,
+}
+DATA_SUFFIXES = (*images.SUFFIXES, ".parquet", "ubyte", "ubyte.gz")
+FIRST_KEYS = {
+    "source",
+    "classes",
+    "image_size",
+    "group",
+    "skip_unreadable",
+    "samples",
+    "task",
+    "noise",
 }
 
 
@@ -58,19 +69,51 @@ def source_path(source: str, home: Path) -> Path:
     return path
 
 
+def _located(data: Data) -> Path:
+    """In an experiment's own copy, if git or DVC has put the data there."""
+    *copies, _ = paths.versions(paths.home() / Path(data.source).expanduser())
+    for path in copies:
+        inside = (one.name.lower() for one in path.rglob("*"))
+        if path.is_file() or any(one.endswith(DATA_SUFFIXES) for one in inside):
+            return path
+    return source_path(data.source, paths.home())
+
+
+def _with_settings(data: Data, *content: str) -> str:
+    # Keys that later releases added count only when they are set.
+    settings = data.model_dump(exclude_defaults=True) | data.model_dump(include=FIRST_KEYS)
+    if data.source in NAMED_SOURCES:
+        return digest(settings)
+    return digest(settings | {"source": _located(data).name}, *content)
+
+
 def fingerprint(data: Data) -> str:
     """Changes when the decoded data would: a named source by its name, a path by its content."""
     if data.source in NAMED_SOURCES:
-        return digest(data.model_dump())
-    path = source_path(data.source, paths.home())
-    return digest(data.model_dump() | {"source": path.name}, own.fingerprint(path, data))
+        return _with_settings(data)
+    return _with_settings(data, own.fingerprint(_located(data), data))
 
 
-def read(data: Data) -> Dataset:
+def check(data: Data) -> list[str]:
+    """Refuses a layout that cannot be read, and returns what there is to say of one that can."""
+    if data.source not in NAMED_SOURCES:
+        return own.check(_located(data), data)
+    require_no_paths(data, data.source)
+    return []
+
+
+def require_no_paths(data: Data, title: str) -> None:
+    for key in ("group", "label", "include", "exclude", "columns"):
+        if getattr(data, key):
+            raise UserError(f"data.{key} reads file paths, and {title} has none. Remove it.")
+
+
+def read(data: Data, into: Path | None = None) -> Dataset:
+    """`into` is the folder in which the data set will be saved."""
     if data.source in NAMED_SOURCES:
-        if data.group:
-            raise UserError(f"data.group reads file paths, and {data.source} has none. Remove it.")
+        check(data)
         dataset = NAMED_SOURCES[data.source](data)
+        dataset = dataclasses.replace(dataset, preparation=Preparation(resize=data.resize))
         if data.classes:
             dataset = dataset.with_classes(data.classes)
         if data.image_size:
@@ -78,7 +121,12 @@ def read(data: Data) -> Dataset:
             resized = images.resize_all(dataset.inputs, data.image_size)
             dataset = dataclasses.replace(dataset, inputs=resized)
     else:
-        dataset = own.read(source_path(data.source, paths.home()), data)
+        dataset = own.read(_located(data), data, into)
+    dataset = dataclasses.replace(dataset, fingerprint=_with_settings(data, dataset.fingerprint))
+    return for_task(dataset, data)
+
+
+def for_task(dataset: Dataset, data: Data) -> Dataset:
     if data.task == "denoised":
         _require_images(dataset, "data.task: denoised")
         dataset = denoised.real_or_denoised(dataset, data.noise)
@@ -94,7 +142,7 @@ def originals(data: Data) -> Iterator[Callable[[str], np.ndarray]]:
         whole = read(data.model_copy(update={"image_size": size}))
         yield dict(zip(whole.names, whole.inputs, strict=True)).__getitem__
     else:
-        with own.opened(source_path(data.source, paths.home()), data) as collection:
+        with own.opened(_located(data), data) as collection:
             yield collection.pixels
 
 

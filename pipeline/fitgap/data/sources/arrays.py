@@ -47,7 +47,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def collect_idx(folder: Path) -> Collection:
-    return _collect({path.name: read_idx(path) for path in idx_files(folder)})
+    return collect({path.name: read_idx(path) for path in idx_files(folder)})
 
 
 def collect_npz(path: Path) -> Collection:
@@ -56,7 +56,7 @@ def collect_npz(path: Path) -> Collection:
             infos = zipped.infolist()
         archive.check_size(path, len(infos), sum(info.file_size for info in infos))
         with np.load(path, allow_pickle=False) as stored:
-            return _collect({key: stored[key] if _place(key) else np.empty(0) for key in stored})
+            return collect({key: stored[key] if _place(key) else np.empty(0) for key in stored})
     except (*archive.DAMAGE, ValueError) as error:
         raise UserError(
             f"data.source: {path.name} cannot be read as arrays of numbers: {error}. "
@@ -84,36 +84,28 @@ def _parts(arrays: dict[str, np.ndarray]) -> Parts:
     return parts
 
 
-def _channels_last(name: str, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind in "buif" and array.ndim == 3:
-        return array[..., None]
-    if array.dtype.kind in "buif" and array.ndim == 4:
-        if array.shape[3] in (1, 3, 4):
+def channels_last(array: np.ndarray) -> np.ndarray | None:
+    """(images, height, width, channels). None if the array is no stack of images."""
+    if array.dtype.kind in "buif" and all(array.shape[1:]):
+        if array.ndim == 3:
+            return array[..., None]
+        if array.ndim == 4 and array.shape[3] in (1, 3, 4):
             return array
-        if array.shape[1] in (1, 3, 4):
+        if array.ndim == 4 and array.shape[1] in (1, 3, 4):
             return np.moveaxis(array, 1, 3)
-    raise UserError(
-        f"data.source: {name} holds {array.dtype} of shape {array.shape}. It should hold numbers "
-        "shaped (images, height, width), with or without 1, 3 or 4 channels."
-    )
+    return None
 
 
-def _white(arrays: list[np.ndarray]) -> int:
-    """One scale for all sides, so that a dark test set is not stretched."""
-    if all(array.dtype == np.uint8 for array in arrays):
-        return 255
-    low = np.min([array.min(initial=0) for array in arrays])
-    high = np.max([array.max(initial=0) for array in arrays])
-    if not (low >= 0 and high < 2**16):
+def stack_of(name: str, array: np.ndarray) -> np.ndarray:
+    if (stack := channels_last(array)) is None:
         raise UserError(
-            f"data.source: the pixels run from {low:.3g} to {high:.3g}. Save them before any "
-            "standardising: from 0 to 1, to 255 or to 65,535."
+            f"data.source: {name} holds {array.dtype} of shape {array.shape}. It should hold "
+            "numbers shaped (images, height, width), with or without 1, 3 or 4 channels."
         )
-    # Resizing or a conversion to grey can leave floats a little above 1.
-    return 1 if high < 2 else 255 if high <= 255 else 2**16 - 1
+    return stack
 
 
-def _labels(name: str, array: np.ndarray, count: int) -> list[str]:
+def label_names(name: str, array: np.ndarray, count: int) -> list[str]:
     one_hot = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
     if one_hot and (array.sum(1) == 1).all():
         array = array.argmax(1)
@@ -129,20 +121,18 @@ def _labels(name: str, array: np.ndarray, count: int) -> list[str]:
     return [normal(label) for label in array.ravel().astype(str).tolist()]
 
 
-def _collect(arrays: dict[str, np.ndarray]) -> Collection:
+def collect(arrays: dict[str, np.ndarray]) -> Collection:
     parts = _parts(arrays)
     sides = sorted({side for side, _ in parts})
-    stacks = {SIDES[side]: _channels_last(*parts[side, "images"]) for side in sides}
-    white = _white(list(stacks.values()))
+    stacks = {SIDES[side]: stack_of(*parts[side, "images"]) for side in sides}
 
     def pixels(name: str) -> np.ndarray:
         side, row = name.split()
-        scaled = images.to_bytes(np.minimum(stacks[side][int(row)], float(white)), white)
-        return images.plain_pixels(images.as_image(scaled))
+        return images.from_array(stacks[side][int(row)])
 
     entries = [
         Entry(f"{SIDES[side]} {row}", label, side)
         for side in sides
-        for row, label in enumerate(_labels(*parts[side, "labels"], len(stacks[SIDES[side]])))
+        for row, label in enumerate(label_names(*parts[side, "labels"], len(stacks[SIDES[side]])))
     ]
     return Collection(entries, pixels)

@@ -1,5 +1,7 @@
 """A task made from any images: tell each from a copy that was made noisy, then denoised."""
 
+import dataclasses
+
 import numpy as np
 
 from fitgap.data.dataset import Dataset
@@ -13,7 +15,8 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
             for pixels, key in zip(source.inputs, source.identities, strict=True)
         ]
     )
-    return Dataset(
+    return dataclasses.replace(
+        source,
         title=f"{source.title}, real or denoised",
         classes=["real", "denoised"],
         inputs=np.concatenate([source.inputs, copies]),
@@ -23,8 +26,8 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         names=[*source.names, *(f"{name} (denoised)" for name in source.names)],
         # A copy shares its original's key, so the pair stays on one side.
         groups=np.tile(source.split_keys, 2),
-        ignored=source.ignored,
-        skipped=source.skipped,
+        soft_labels=None,
+        originals=None,
     )
 
 

@@ -1,15 +1,19 @@
 """Fetches a data set's files into a cache that all projects share."""
 
+import contextlib
+import gzip
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import platformdirs
 import requests
+import urllib3
 
 from fitgap.errors import UserError
 from fitgap.project import paths
@@ -17,6 +21,8 @@ from fitgap.text.progress import progress, say
 
 TRIES_A_HOST = 3
 FIRST_RETRY_SECONDS = 1.0
+# A host that asks for a longer wait is passed over for the next.
+MOST_RETRY_SECONDS = 60
 STALL_SECONDS = 30.0
 CHUNK_BYTES = 2**16
 
@@ -72,53 +78,70 @@ def _without_password(address: str) -> str:
 
 
 def _copy_with_retries(address: str, file: RemoteFile, target: Path) -> None:
-    for attempt in range(1, TRIES_A_HOST + 1):
-        say(f"Fetching {_without_password(address)}")
-        try:
-            return _copy(address, file, target)
-        except requests.RequestException as error:
-            if attempt == TRIES_A_HOST:
-                raise _Refused(_cause(error)) from error
-            time.sleep(FIRST_RETRY_SECONDS * attempt)
-    return None
-
-
-def _cause(error: requests.RequestException) -> str:
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return f"HTTP {error.response.status_code}"
-    if isinstance(error, requests.exceptions.ChunkedEncodingError):
-        return "the download was cut off"
-    return "stalled" if "timed out" in str(error) else "no connection"
-
-
-def _copy(address: str, file: RemoteFile, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    remote = address.startswith(("http://", "https://"))
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".part-") as scratch:
         part = Path(scratch, file.name)
-        with part.open("wb") as out:
-            out.writelines(_from_web(address, file.name) if remote else _from_disk(address))
+        for attempt in range(1, TRIES_A_HOST + 1):
+            say(f"Fetching {_without_password(address)}")
+            try:
+                remote = address.startswith(("http://", "https://"))
+                encoding = _from_web(address, part) if remote else _from_disk(address, part)
+                break
+            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                wait = _seconds_to_wait(error, attempt)
+                if attempt == TRIES_A_HOST or wait > MOST_RETRY_SECONDS:
+                    raise _Refused(_cause(error)) from error
+                time.sleep(wait)
+        # The header can describe the .gz file itself, or a second packing of it.
+        if encoding == "gzip" and not file.is_at(part):
+            with contextlib.suppress(OSError, EOFError, zlib.error):
+                part.write_bytes(gzip.decompress(part.read_bytes()))
         if not file.is_at(part):
             raise _Refused("wrong checksum (an error page, a cut-off file or other data)")
         part.replace(target)
 
 
-def _from_disk(address: str) -> Iterator[bytes]:
+def _seconds_to_wait(error: Exception, attempt: int) -> float:
+    response = getattr(error, "response", None)
+    with contextlib.suppress(KeyError, urllib3.exceptions.InvalidHeader):
+        if response is not None:
+            return urllib3.Retry().parse_retry_after(response.headers["Retry-After"])
+    return FIRST_RETRY_SECONDS * attempt
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        later = error.response.headers.get("Retry-After")
+        return f"HTTP {error.response.status_code}" + f" (Retry-After: {later})" * bool(later)
+    if isinstance(error, requests.exceptions.SSLError | urllib3.exceptions.SSLError):
+        return "TLS failed. Behind a proxy, set REQUESTS_CA_BUNDLE to its certificate"
+    if isinstance(error, urllib3.exceptions.ProtocolError):
+        return "the download was cut off"
+    return "stalled" if "timed out" in str(error) else "no connection"
+
+
+def _from_disk(address: str, part: Path) -> str:
     path = paths.home() / Path(address.removeprefix("file://")).expanduser()
     if not path.is_file():
         raise _Refused("no such file")
-    with path.open("rb") as source:
-        yield from iter(partial(source.read, CHUNK_BYTES), b"")
+    shutil.copyfile(path, part)
+    return "identity"
 
 
-def _from_web(address: str, title: str) -> Iterator[bytes]:
-    with requests.get(address, stream=True, timeout=STALL_SECONDS) as response:
+def _from_web(address: str, part: Path) -> str:
+    """Goes on from what `part` holds. Returns the encoding of the bytes, which are left as sent."""
+    done = part.stat().st_size if part.exists() else 0
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
+    with requests.get(address, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
         if response.status_code in (401, 403, 404, 410):
             raise _Refused(f"HTTP {response.status_code}")
         response.raise_for_status()
-        done, total = 0, int(response.headers.get("Content-Length", 0))
-        with progress(title, total or None, "bytes") as advance:
-            for chunk in response.iter_content(CHUNK_BYTES):
-                yield chunk
-                done += len(chunk)
-                advance(done)
+        done *= response.status_code == requests.codes.partial_content
+        rest = int(response.headers.get("Content-Length", 0))
+        with (
+            part.open("ab" if done else "wb") as out,
+            progress(part.name, done + rest if rest else None, "bytes") as advance,
+        ):
+            for chunk in response.raw.stream(CHUNK_BYTES, decode_content=False):
+                advance(done := done + out.write(chunk))
+        return response.headers.get("Content-Encoding", "identity")

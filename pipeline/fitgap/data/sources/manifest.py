@@ -1,60 +1,43 @@
-"""A CSV file with a row for each image: its path, and a label or each class's probability."""
+"""A table with a row for each image: its path, and a label or each class's probability."""
 
-import csv
-import io
-import json
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from fitgap.data import images
-from fitgap.data.dataset import TRAIN
-from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, normal
+from fitgap.data.dataset import SIDES, TRAIN
+from fitgap.data.sources import tables
+from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, captured, normal, side_in
+from fitgap.data.sources.columns import USUAL_NAMES, Columns, NoHeader, find_columns
+from fitgap.data.sources.listing import filter_notes, is_wanted
+from fitgap.data.sources.locating import Locator
+from fitgap.data.sources.tables import BadRow
 from fitgap.errors import UserError, listing
+from fitgap.settings.params import Data
+from fitgap.text.wording import count
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-OWN_COLUMNS = ("path", "label", "split", "group")
-HEADER = re.compile(r'(?:^|[,;\t])[ "]*path[ "]*(?:$|[,;\t])', re.IGNORECASE)
+SUFFIXES = tables.SUFFIXES
+OWN_COLUMNS = tuple(USUAL_NAMES)
 # Three classes written as 0.33 each still pass.
 ROUNDING = 0.02
+MOST_TABLES = 20
 
 Cells = dict[str, str]
 
 
-class BadRow(Exception):
-    """Holds the row's number, counted as a spreadsheet does, and the cause."""
+class NoManifest(UserError):
+    """The file does not label images, though another in its folder may."""
 
 
-def _lines(raw: bytes) -> list[str]:
+@contextmanager
+def rows_explained(name: str) -> Iterator[None]:
     try:
-        # This reads the byte-order mark, and otherwise says UTF-8.
-        return io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None).readlines()
-    except UnicodeDecodeError as error:
-        row = len(raw[: error.start + 1].splitlines())
-        raise BadRow(row, "is not UTF-8, so its accents are ambiguous. Save as CSV UTF-8") from None
-
-
-def _rows(lines: list[str]) -> Iterator[tuple[int, Cells]]:
-    top = next((at for at, line in enumerate(lines) if HEADER.search(line.rstrip("\n"))), None)
-    if top is None or not re.search("[,;\t]", lines[top]):
-        raise BadRow((top or 0) + 1, "should be a header with the columns path and label")
-    try:
-        delimiter = csv.Sniffer().sniff(lines[top], ",;\t").delimiter
-        table = list(csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error as error:
-        raise BadRow(top + 1, f"starts a table that cannot be read: {error}") from None
-    names = [normal(name.strip()) for name in table[0]]
-    header = [name.lower() if name.lower() in OWN_COLUMNS else name for name in names]
-    if twice := {name for name in header if name and header.count(name) > 1}:
-        raise BadRow(top + 1, f"has two columns named {listing(sorted(twice))}")
-    for number, row in enumerate(table[1:], top + 2):
-        cells = [cell.strip() for cell in row] + [""] * (len(header) - len(row))
-        if any(cells[len(header) :]):
-            raise BadRow(number, f"has more cells than the header. Quote any with {delimiter!r}")
-        if any(cells):
-            yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield
+    except BadRow as bad:
+        number, cause = bad.args
+        kind = NoManifest if isinstance(bad, NoHeader) else UserError
+        raise kind(f"{name}: row {number} {cause}.") from None
 
 
 def _probabilities(number: int, cells: Cells, classes: list[str]) -> dict[str, float]:
@@ -76,34 +59,35 @@ def _probabilities(number: int, cells: Cells, classes: list[str]) -> dict[str, f
     return shares
 
 
-def _entry(number: int, cells: Cells, soft_classes: list[str]) -> Entry:
-    for column in OWN_COLUMNS:
-        if cells.get(column) == "":
-            raise BadRow(number, f"has no {column}. Fill it in, or remove the row")
-    side = SIDE_WORDS.get(cells["split"].lower()) if "split" in cells else TRAIN
+def _entry(number: int, cells: Cells, table: Columns, data: Data, side: int | None) -> Entry:
+    own = {role: cells[name] for role, name in table.roles.items()}
+    for role in ("path", "split", "group"):
+        if own.get(role) == "":
+            raise BadRow(number, f"has no {role}. Fill it in, or remove the row")
+    side = SIDE_WORDS.get(own["split"].lower()) if "split" in own else side or TRAIN
     if side is None:
-        raise BadRow(number, f"has the split {cells['split']}. Write train, validation or test")
-    soft = _probabilities(number, cells, soft_classes) if soft_classes else None
+        raise BadRow(number, f"has the split {own['split']}. Write train, validation or test")
+    soft = _probabilities(number, cells, table.soft) if table.soft else None
+    if data.label:
+        own["label"] = captured(re.compile(data.label), own["path"].replace("\\", "/"))
     # Sorted, so that a tie does not depend on the order of the columns.
-    label = cells.get("label") or max(sorted(soft or ()), key=(soft or {}).__getitem__)
-    return Entry(cells["path"].replace("\\", "/"), normal(label), side, cells.get("group"), soft)
+    likeliest = max(sorted(soft), key=soft.__getitem__) if soft else ""
+    return Entry(own["path"], normal(own.get("label", likeliest)), side, own.get("group"), soft)
 
 
-def _entries(lines: list[str]) -> list[Entry]:
-    rows = list(_rows(lines))
-    if not rows:
-        raise BadRow(len(lines), "is the last, and no row names an image")
-    others = [name for name in rows[0][1] if name not in OWN_COLUMNS]
-    if "label" in rows[0][1]:
-        # Beside labels, other columns are notes, unless there is one for each label.
-        labels = {normal(cells["label"]) for _, cells in rows}
-        others = sorted(labels) if labels <= set(others) else []
-    elif not others:
-        raise BadRow(rows[0][0], "has no label. Add a column named label")
-    entries: list[Entry] = []
+def entries_of(table: Columns, data: Data, side: int | None = None) -> list[Entry]:
+    """A side other than train may lack labels altogether."""
+    entries = [
+        _entry(number, dict(zip(table.header, row, strict=True)), table, data, side)
+        for number, row in table.rows
+    ]
+    labelled_sides = {TRAIN, *(entry.side for entry in entries if entry.label)}
     spellings: dict[str, str] = {}
-    for number, cells in rows:
-        entries.append(entry := _entry(number, cells, others))
+    for (number, _), entry in zip(table.rows, entries, strict=True):
+        if not entry.label and entry.side in labelled_sides:
+            if "label" not in table.roles and not data.label:
+                raise NoHeader(number, "has no label. Add a column named label")
+            raise BadRow(number, "has no label. Fill it in, or remove the row")
         first = spellings.setdefault(entry.label.casefold(), entry.label)
         # A and a can be two classes of letters; Cat and cat are a slip.
         if first != entry.label and len(first) > 1:
@@ -111,21 +95,61 @@ def _entries(lines: list[str]) -> list[Entry]:
     return entries
 
 
-def _as_on_disk(folder: Path, name: str) -> str:
-    """A file from a Mac has its accents in another form than a spreadsheet types them."""
-    if name.isascii():
-        return name
-    forms = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
-    return next((form for form in forms if (folder / form).exists()), name)
+def without_unlabelled_sides(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
+    labelled_sides, notes = {TRAIN, *(entry.side for entry in entries if entry.label)}, []
+    for side in sorted({entry.side for entry in entries} - labelled_sides):
+        images = count(sum(entry.side == side for entry in entries), "image")
+        notes.append(f"The {SIDES[side]} side has no labels, so it is set aside ({images}).")
+    return [entry for entry in entries if entry.side in labelled_sides], notes
 
 
-def collect(manifest: Path) -> Collection:
-    """Relative paths start at the manifest's folder."""
-    try:
-        entries = _entries(_lines(manifest.read_bytes()))
-    except BadRow as bad:
-        number, cause = bad.args
-        raise UserError(f"{manifest.name}: row {number} {cause}.") from None
-    entries = [one._replace(name=_as_on_disk(manifest.parent, one.name)) for one in entries]
-    classes = frozenset(entries[0].soft or ())
-    return Collection(entries, lambda name: images.decode(manifest.parent / name), classes)
+def labelled(
+    name: str, locator: Locator, data: Data, side: int | None, path: Path | None = None
+) -> tuple[list[Entry], list[str]]:
+    """The entries of the table `name` under the locator's root, and notes on how it was read."""
+    base, found, refusal = name[: name.rfind("/") + 1], {}, None
+    with rows_explained(name):
+        sheets = tables.read_sheets(path or locator.root / name)
+        for sheet, rows in sheets.items():
+            try:
+                found[sheet] = find_columns(rows, data, lambda at: locator.candidates(at, base))
+            except NoHeader as failure:
+                refusal = refusal or failure
+        if refusal and not found:
+            raise refusal
+        # A sheet of notes can name an image by chance, but has no header that says so.
+        headed = {key: at for key, at in found.items() if not at.roles["path"].isdigit()}
+        found = headed or found
+        sides = {sheet: side_in(sheet) if len(found) > 1 else side for sheet in found}
+        if len(found) > 1 and len(set(sides.values()) - {None}) < len(found):
+            raise UserError(
+                f"{name}: the sheets {listing(found)} could each give the labels. Save one as a "
+                "file of its own, or name them train, validation and test."
+            )
+        entries, notes = [], []
+        for sheet, table in found.items():
+            own = entries_of(table, data, sides[sheet])
+            files = locator.candidates([entry.name for entry in own], base)
+            # Only to tell namesakes apart: train.csv by itself is not all one side.
+            hint = side_in(Path(name).stem) if sides[sheet] is None else sides[sheet]
+            for entry, namesakes in zip(own, files, strict=True):
+                own_side = entry.side if "split" in table.roles else hint
+                file = locator.only(entry.name, namesakes, base, own_side, entry.label)
+                entries.append(entry._replace(name=file))
+            notes += [f"{name}: {' '.join(table.notes)}"] * bool(table.notes)
+    if path:
+        notes += filter_notes([entry.name for entry in entries], data)
+    return [entry for entry in entries if is_wanted(entry.name, data)], notes
+
+
+def collection(entries: list[Entry], root: Path, notes: list[str]) -> Collection:
+    classes = frozenset(entries[0].soft or ()) if entries else frozenset()
+    return Collection.of_files(entries, root, declared=classes, notes=notes)
+
+
+def collect(manifest: Path, data: Data | None = None, root: Path | None = None) -> Collection:
+    """Relative paths start at `root`, which is the manifest's folder by default."""
+    data, root = data or Data(source=str(manifest)), root or manifest.parent
+    entries, notes = labelled(manifest.name, Locator(root, data), data, None, manifest)
+    entries, aside = without_unlabelled_sides(entries)
+    return collection(entries, root, notes + aside)

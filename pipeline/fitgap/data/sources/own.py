@@ -1,19 +1,23 @@
 """The user's own images, of whatever kind of source: checked, decoded and put in order."""
 
+import dataclasses
+import hashlib
+import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fitgap.data.dataset import SIDES, TRAIN, Dataset, check_classes
+from fitgap.data import images
+from fitgap.data.dataset import INPUTS, SIDES, TRAIN, Dataset, check_classes
 from fitgap.data.identity import key_of
-from fitgap.data.sources import archive, arrays, folder, manifest
-from fitgap.data.sources.collection import Collection, Entry, in_natural_order, normal
+from fitgap.data.sources import archive, arrays, folder, manifest, masks, parquet, remarks
+from fitgap.data.sources.collection import Collection, Entry, captured, in_natural_order, normal
 from fitgap.data.sources.packing import Packer, in_parallel
 from fitgap.errors import UserError, listing
 from fitgap.project import paths
@@ -21,77 +25,169 @@ from fitgap.project.files import digest, file_digest
 from fitgap.settings.params import Data
 
 FILE_SUFFIXES = (*archive.SUFFIXES, *manifest.SUFFIXES, ".npz")
+MOST_NAMED = 100
 
 
-def _is_manifest(source: Path) -> bool:
-    return source.is_file() and source.suffix.lower() in manifest.SUFFIXES
+def _is_one_file(source: Path) -> bool:
+    """Whether its own bytes are all that there is to it."""
+    return source.is_file() and source.suffix.lower() not in manifest.SUFFIXES
 
 
 def _in_folder(root: Path, data: Data) -> Collection:
-    return (
-        arrays.collect_idx(root) if arrays.idx_files(root) else folder.collect(root, data.classes)
-    )
+    if arrays.idx_files(root):
+        return arrays.collect_idx(root)
+    return folder.collect(root, data.classes, data)
+
+
+def _in_archive(source: Path, unpacked: Path, data: Data) -> Collection:
+    """Names start inside any wrapping folders, as they would in the folder that was packed."""
+    inner = archive.unpack(source, unpacked)
+    found = _in_folder(inner if arrays.idx_files(inner) else unpacked, data)
+    wrapping = "".join(f"{part}/" for part in inner.relative_to(unpacked).parts)
+    if not found.root or not all(one.name.startswith(wrapping) for one in found.entries):
+        return dataclasses.replace(found, containers=[])
+    entries = [one._replace(name=one.name.removeprefix(wrapping)) for one in found.entries]
+    rest = {key: getattr(found, key) for key in ("declared", "ignored", "notes")}
+    return Collection.of_files(entries, inner, **rest)
+
+
+def _in_table(source: Path, data: Data) -> Collection:
+    if source.suffix.lower() == ".parquet" and parquet.image_columns(source):
+        return parquet.collect(source.parent, [source.name], data)
+    # Git can bring a manifest into an experiment's copy, and leave its images behind.
+    *copies, last = paths.versions(source.parent)
+    for root in copies:
+        with suppress(UserError):
+            found = manifest.collect(source, data, root)
+            if any((root / entry.name).is_file() for entry in found.entries):
+                return found
+    return manifest.collect(source, data, last)
 
 
 @contextmanager
 def opened(source: Path, data: Data) -> Iterator[Collection]:
     if source.is_dir():
         yield _in_folder(source, data)
-    elif _is_manifest(source):
-        yield manifest.collect(source)
+    elif not _is_one_file(source):
+        yield _in_table(source, data)
     elif source.suffix.lower() == ".npz":
         yield arrays.collect_npz(source)
     else:
         with tempfile.TemporaryDirectory(dir=paths.scratch()) as unpacked:
-            yield _in_folder(archive.unpack(source, Path(unpacked)), data)
+            yield _in_archive(source, Path(unpacked), data)
+
+
+def _of_containers(files: Sequence[Path]) -> str:
+    return digest([(path.name, file_digest(path)) for path in files])
+
+
+def _of_entries(collection: Collection, classes: list[str], digests: Iterable[str]) -> str:
+    return digest(classes, list(digests), *collection.notes)
 
 
 def fingerprint(source: Path, data: Data) -> str:
     """By names and content, never by times or the source's own place."""
-    if source.is_file() and not _is_manifest(source):
+    if _is_one_file(source):
         return file_digest(source)
     if source.is_dir() and (files := arrays.idx_files(source)):
-        return digest([(path.name, file_digest(path)) for path in files])
-    root = source if source.is_dir() else source.parent
+        return _of_containers(files)
+    with opened(source, data) as collection:
+        entries, classes = _chosen(collection, data)
+    if collection.containers:
+        return _of_containers(collection.containers)
 
-    def content(entry: Entry) -> str | None:
+    def of_file(entry: Entry) -> str:
+        assert collection.content
         try:
-            return digest(entry, file_digest(root / entry.name))
-        except (OSError, ValueError):
+            return digest(entry, hashlib.sha256(collection.content(entry.name)).hexdigest())
+        except images.Unreadable:
             # Decoding names all such files at once.
             return digest(entry)
 
+    return _of_entries(collection, classes, in_parallel(of_file, entries, "Fingerprinting"))
+
+
+def check(source: Path, data: Data) -> list[str]:
+    """Refuses what `read` would, short of decoding. Returns the notes and cautions."""
     with opened(source, data) as collection:
-        entries, classes = _chosen(collection, data)
-    return digest(classes, list(in_parallel(content, entries, "Fingerprinting")))
+        entries = _chosen(collection, data)[0]
+        _refuse_missing(source.name, entries, collection, data)
+        return collection.notes + [one.text for one in masks.cautions(entries, collection, data)]
 
 
-def read(source: Path, data: Data) -> Dataset:
-    with opened(source, data) as collection, Packer(data.image_size) as packer:
-        entries, classes = _chosen(collection, data)
-        unreadable = packer.decode([entry.name for entry in entries], collection.pixels)
-        if unreadable and not data.skip_unreadable:
-            raise UserError(
-                f"These files of {source.name} cannot be read. Mend or remove them, or set "
-                "data.skip_unreadable: true."
-                + "".join(f"\n  {name}: {reason}" for name, reason in unreadable.items())
-            )
+def read(source: Path, data: Data, into: Path | None = None) -> Dataset:
+    title = re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name
+    with opened(source, data) as collection:
+        dataset = decoded(collection, data, title, into)
+    if _is_one_file(source) or not collection.root:
+        return dataclasses.replace(dataset, fingerprint=fingerprint(source, data))
+    return dataset
+
+
+def decoded(collection: Collection, data: Data, title: str, into: Path | None = None) -> Dataset:
+    """`into` is the folder in which it will be saved, so that the pixels are written only there."""
+    entries, classes = _chosen(collection, data)
+    _refuse_missing(title, entries, collection, data)
+    # Of the very bytes that are decoded: files can be changed and changed back meanwhile.
+    files: dict[str, tuple[str, int, int]] = {}
+
+    def pixels_of(name: str) -> np.ndarray:
+        if collection.content is None:
+            return collection.pixels(name)
+        content = collection.content(name)
+        files[name] = hashlib.sha256(content).hexdigest(), len(content), int.from_bytes(content[:2])
+        return images.read(content)
+
+    with Packer(data.image_size, data.resize, data.pixel_range) as packer:
+        unreadable = packer.decode([entry.name for entry in entries], pixels_of)
+        _refuse_unreadable(title, unreadable, data)
+        digests = [digest(one, *files.get(one.name, ())[:1]) for one in entries]
         entries = [entry for entry in entries if entry.name not in unreadable]
         _check_classes(entries, classes)
         columns = _columns(entries, classes)
         columns["identities"] = np.array(packer.identities, np.uint64)
+        pairs = list(zip(entries, packer.decoded, strict=True))
+        facts = [(*one.size, *files.get(entry.name, ("", 0, 0))[1:]) for entry, one in pairs]
+        columns["originals"] = np.array(facts, np.int64)
         # By content, so that renaming files or repacking them changes no result.
         keys = ("groups", "labels", "identities", "given")
         order = np.lexsort([columns[key] for key in keys if key in columns])
-        columns = {name: column[order] for name, column in columns.items()}
-        return Dataset(
-            title=re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name,
-            classes=classes,
-            inputs=packer.packed(order),
-            names=[entries[row].name for row in order],
-            ignored=collection.ignored,
-            skipped=list(unreadable),
-            **columns,
+        if into:
+            into.mkdir(parents=True, exist_ok=True)
+            (into / INPUTS).unlink(missing_ok=True)
+        inputs = packer.packed(order, into and into / INPUTS)
+    cautions = masks.cautions(entries, collection, data)
+    cautions += remarks.blank([entry.name for entry, one in pairs if one.blank])
+    cautions += remarks.cropped(columns["originals"], inputs.shape[1:], data)
+    deep_notes, clipped = remarks.deep(packer.extremes, packer.preparation)
+    return Dataset(
+        title=title,
+        classes=classes,
+        inputs=inputs,
+        names=[entries[row].name for row in order],
+        ignored=collection.ignored,
+        skipped=list(unreadable),
+        preparation=packer.preparation,
+        notes=collection.notes + deep_notes,
+        cautions=cautions + clipped,
+        fingerprint=_of_entries(collection, classes, digests),
+        **{name: column[order] for name, column in columns.items()},
+    )
+
+
+def _refuse_missing(title: str, entries: list[Entry], collection: Collection, data: Data) -> None:
+    if root := collection.root:
+        names = (one.name for one in entries if not os.path.exists(os.path.join(root, one.name)))  # noqa: PTH110, PTH118
+        _refuse_unreadable(title, dict.fromkeys(names, "No such file"), data)
+
+
+def _refuse_unreadable(title: str, reasons: dict[str, str], data: Data) -> None:
+    if reasons and not data.skip_unreadable:
+        lines = [f"\n  {name}: {reason}" for name, reason in reasons.items()]
+        more = f"\n  and {len(lines) - MOST_NAMED:,} more" * (len(lines) > MOST_NAMED)
+        raise UserError(
+            f"These files of {title} cannot be read. Mend or remove them, or set "
+            f"data.skip_unreadable: true.{''.join(lines[:MOST_NAMED])}{more}"
         )
 
 
@@ -125,6 +221,8 @@ def _chosen(collection: Collection, data: Data) -> tuple[list[Entry], list[str]]
 
 
 def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
+    if not classes:
+        raise UserError("data.source: no image is left. Check data.include and data.exclude.")
     if len(classes) < 2:
         raise UserError(
             f"data.source: two classes or more are needed, and it has only {classes[0]}."
@@ -132,7 +230,8 @@ def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
     present = {entry.label for entry in entries}
     if empty := [name for name in classes if name not in present]:
         raise UserError(
-            f"data.source: there are no images of {listing(empty)}. Add some, or remove the class."
+            f"data.source: there are no images of {listing(empty)}. Add some, or "
+            "leave that out with data.exclude or data.classes."
         )
     trained = {entry.label for entry in entries if entry.side == TRAIN}
     if untrained := [name for name in classes if name not in trained]:
@@ -148,9 +247,7 @@ def _grouped(entries: Sequence[Entry], pattern: re.Pattern[str]) -> list[Entry]:
     for entry in entries:
         if entry.group:
             raise UserError("data.group: the manifest has a group column too. Keep one of them.")
-        found = pattern.search(normal(entry.name))
-        group = found and "/".join(filter(None, found.groups() or [found[0]]))
-        if not group:
+        if not (group := captured(pattern, entry.name)):
             raise UserError(f"data.group: {pattern.pattern} finds no group in {entry.name}.")
         grouped.append(entry._replace(group=group))
     return grouped

@@ -1,23 +1,30 @@
 """Decodes images in parallel, and packs them into one array on disk."""
 
+import functools
 import itertools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from fitgap.data import images
+from fitgap.data import depth, images
 from fitgap.data.identity import identity
 from fitgap.project import paths
+from fitgap.project.files import array_header
+from fitgap.settings.params import Preparation, Resize
 from fitgap.text.progress import progress
 
 LARGEST_KEPT_SIDE = 64
 # Each thread holds a whole photograph, so more than this would cost gigabytes.
 MOST_THREADS = 16
 ITEMS_A_TASK = 32
+# Decoded images wait in memory up to this, and then in a file.
+BYTES_IN_MEMORY = 2**28
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -35,59 +42,114 @@ def in_parallel(work: Callable[[Item], Made], items: Sequence[Item], title: str)
                 yield from made
 
 
-class Packer:
-    """Holds decoded images in a file until all are known, since all of them decide the shape."""
+class Decoded(NamedTuple):
+    identity: int
+    # Height and width, as the source has it.
+    size: tuple[int, ...]
+    blank: bool
+    # As it waits in the packer's file.
+    shape: tuple[int, ...]
+    start: int
 
-    def __init__(self, size: int | None) -> None:
+
+class Deep(NamedTuple):
+    extremes: depth.Range
+    whole: bool
+
+
+@functools.lru_cache(4096)
+def _shared(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """One tuple for the many images of a size."""
+    return shape
+
+
+class Packer:
+    """Holds decoded images until all are known, since all of them decide the shape and order."""
+
+    def __init__(
+        self, size: int | None, resize: Resize = "crop", pixel_range: depth.Range | None = None
+    ) -> None:
         self.size, self.side = size, size or LARGEST_KEPT_SIDE
-        self.identities: list[int] = []
-        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-        self._places: list[tuple[int, tuple[int, ...]]] = []
+        self.preparation = Preparation(resize=resize, pixel_range=pixel_range)
+        # Of each readable image.
+        self.decoded: list[Decoded] = []
+        # The darkest and brightest values of each image that has more than 8 bits.
+        self.extremes = np.empty((0, 2))
 
     def __enter__(self) -> Self:
-        self._waiting = tempfile.TemporaryFile(dir=paths.scratch())
+        self._waiting = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(paths.scratch()))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._waiting.close()
 
+    @property
+    def identities(self) -> list[int]:
+        return [one.identity for one in self.decoded]
+
     def decode(
         self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray]
     ) -> dict[str, str]:
         """Returns the unreadable names, each with its reason."""
+        found = dict(zip(names, self._pass(names, pixels_of, False), strict=True))
+        # Deep images are read twice, since all of them decide the range of each.
+        if deep := {name: one for name, one in found.items() if isinstance(one, Deep)}:
+            self.extremes = np.array([one.extremes for one in deep.values()])
+            whole = all(one.whole for one in deep.values())
+            chosen = self.preparation.pixel_range or depth.shared_range(self.extremes, whole)
+            self.preparation = self.preparation.model_copy(update={"pixel_range": chosen})
+            found |= zip(deep, self._pass(list(deep), pixels_of, True), strict=True)
+        self.decoded = [one for name in names if isinstance(one := found[name], Decoded)]
+        return {name: one for name, one in found.items() if isinstance(one, str)}
 
-        def one(name: str) -> tuple[np.ndarray, int] | str:
+    def _pass(
+        self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray], knows_range: bool
+    ) -> Iterator[Decoded | Deep | str]:
+        def one(name: str) -> tuple[np.ndarray, Decoded] | Deep | str:
             try:
-                pixels = pixels_of(name)
+                stored = pixels_of(name)
+                if stored.dtype != np.uint8 and not knows_range:
+                    return Deep(depth.extremes(stored), stored.dtype.kind != "f")
+                return self._shrunk(stored)
             except images.Unreadable as reason:
                 return str(reason)
-            # Small images keep their size for now, in case all turn out to share it.
-            small = self.size is None and max(pixels.shape[:2]) <= self.side
-            kept = pixels if small else images.resize(pixels, self.side, self.side)
-            return kept, identity(pixels)
+            except MemoryError:
+                return images.NO_MEMORY
 
-        unreadable = {}
-        for name, decoded in zip(names, in_parallel(one, names, "Decoding"), strict=True):
-            if isinstance(decoded, str):
-                unreadable[name] = decoded
-                continue
-            pixels, key = decoded
-            self.identities.append(key)
-            shape = self._shapes.setdefault(pixels.shape, pixels.shape)
-            self._places.append((self._waiting.tell(), shape))
-            self._waiting.write(pixels.tobytes())
-        return unreadable
+        for made in in_parallel(one, names, "Decoding"):
+            if isinstance(made, Deep | str):
+                yield made
+            else:
+                yield made[1]._replace(start=self._waiting.tell())
+                self._waiting.write(made[0].tobytes())
 
-    def packed(self, order: np.ndarray) -> np.ndarray:
-        """The readable images in this order, memory-mapped."""
-        sizes = {shape[:2] for shape in self._shapes}
+    def _shrunk(self, stored: np.ndarray) -> tuple[np.ndarray, Decoded]:
+        pixel_range = self.preparation.pixel_range
+        pixels = images.as_bytes(stored, pixel_range)
+        # An image keeps its identity, and so its side, even if an unusual range should move.
+        unusual = stored.dtype != np.uint8 and pixel_range and not depth.is_usual(pixel_range)
+        key = identity(stored.astype(np.float64) if unusual else pixels)
+        # Small images keep their size for now, in case all turn out to share it.
+        small = self.size is None and max(pixels.shape[:2]) <= self.side
+        way = self.preparation.resize
+        kept = pixels if small else images.resize(pixels, self.side, self.side, way)
+        blank = bool((pixels[0, 0] == pixels[-1]).all() and (pixels[0, 0] == pixels).all())
+        return kept, Decoded(key, _shared(pixels.shape[:2]), blank, _shared(kept.shape), 0)
+
+    def packed(self, order: np.ndarray, path: Path | None = None) -> np.ndarray:
+        """The readable images in this order, memory-mapped from a .npy file at `path`."""
+        shapes = {one.shape for one in self.decoded}
+        sizes = {shape[:2] for shape in shapes}
         size = sizes.pop() if len(sizes) == 1 else (self.side, self.side)
-        shape = (*size, max(own[2] for own in self._shapes))
+        shape = (*size, max(own[2] for own in shapes))
         # Written, not mapped for writing: a full disk would then crash with no message.
-        with tempfile.TemporaryFile(dir=paths.scratch()) as file:
-            for start, own in map(self._places.__getitem__, order):
-                self._waiting.seek(start)
-                pixels = np.frombuffer(self._waiting.read(own[0] * own[1] * own[2]), np.uint8)
-                file.write(images.prepare(pixels.reshape(own), shape).tobytes())
+        with path.open("w+b") if path else tempfile.TemporaryFile(dir=paths.scratch()) as file:
+            start = file.write(array_header(np.dtype(np.uint8), (len(order), *shape)))
+            for one in map(self.decoded.__getitem__, order):
+                self._waiting.seek(one.start)
+                pixels = np.frombuffer(self._waiting.read(math.prod(one.shape)), np.uint8)
+                file.write(
+                    images.prepare(pixels.reshape(one.shape), shape, self.preparation).tobytes()
+                )
             file.flush()
-            return np.memmap(file, np.uint8, "r", shape=(len(order), *shape))
+            return np.memmap(file, np.uint8, "r", start, (len(order), *shape))

@@ -15,6 +15,11 @@ from fitgap.reporting.figures.style import CaptionedFigure
 MOST_CLASSES, IMAGES_A_CLASS = 10, 8
 MOST_PAIRS = 6
 LARGEST_SIDE = 96
+FRAMING = {
+    "stretch": "stretched to fill the frame",
+    "pad": "scaled to fit the frame, on black",
+    "crop": "scaled to cover the frame, and its middle is kept",
+}
 
 
 def _strip(dataset: Dataset, rows: Sequence[int] | np.ndarray, places: int) -> np.ndarray:
@@ -51,7 +56,9 @@ def samples(dataset: Dataset, sides: Sides) -> Iterator[CaptionedFigure]:
     for axes, name in zip(figure.axes, names, strict=True):
         words = style.shortened(name, 14)
         axes.text(-0.02, 0.5, words, transform=axes.transAxes, ha="right", va="center", size=8.5)
-    caption = "Random training images. Each is scaled to cover the frame, and its middle is kept."
+    caption = (
+        f"Random training images. One of another shape is {FRAMING[dataset.preparation.resize]}."
+    )
     if len(names) < len(dataset.classes):
         caption += f" These are the first {len(names)} of {len(dataset.classes)} classes."
     yield CaptionedFigure("images", figure, caption)

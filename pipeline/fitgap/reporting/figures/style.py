@@ -1,6 +1,5 @@
 """One look for every figure, and the same bytes every time."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fitgap.text import wording
+from fitgap.text.logs import errors_only
 
 # From Okabe and Ito's colour-blind-safe palette. Line styles differ too, for print.
 BLUE, SKY, GREEN, ORANGE, GREY, INK = "#0072B2", "#56B4E9", "#009E73", "#D55E00", "#6B6B6B", "#222"
@@ -90,8 +90,7 @@ def _fonts_for(texts: Iterable[str]) -> list[str]:
 
 @contextmanager
 def house_style(names: Iterable[str] = ()) -> Iterator[None]:
-    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
-    with matplotlib.rc_context(), warnings.catch_warnings():
+    with matplotlib.rc_context(), warnings.catch_warnings(), errors_only("matplotlib.font_manager"):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(STYLE | {"font.family": ["sans-serif", *_fonts_for(names)]})

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fitgap.errors import UserError
 from fitgap.learning.fit import Learned, fit
+from fitgap.learning.sgd.optimizers import has_bfloat16
 from fitgap.project import fingerprints
 from fitgap.settings.params import Run
 from fitgap.settings.user_code import StoredCode
@@ -66,6 +67,8 @@ class Cluster:
             )
         self.device = machine.choose_device(Run(device="cpu" if run.device == "cpu" else "auto"))
         self.slots = sum(at_once)
+        asked = ray.remote(**self._needs)(has_bfloat16)
+        self.has_bfloat16 = on_gpu and ray.get(asked.remote("cuda"))
         shares = (
             one["memory"] / slots for one, slots in zip(offers, at_once, strict=True) if slots
         )

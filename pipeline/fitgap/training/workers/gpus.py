@@ -16,13 +16,16 @@ import torch
 
 from fitgap.errors import UserError
 from fitgap.learning.fit import Learned, fit
+from fitgap.learning.sgd.optimizers import has_bfloat16
 from fitgap.project import paths
+from fitgap.settings.user_code import StoredCode
 from fitgap.training import machine
 from fitgap.training.job import Job
 from fitgap.training.workers.local import Finished, Task, Work, as_they_finish
 
-# In a worker: the queue on which it reports each epoch.
+# In a worker: the queue on which it reports each epoch, and the user's code.
 _records: Any = None
+_code: Any = None
 
 
 def _end_with_parent() -> None:
@@ -33,9 +36,9 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _start_worker(cards: Any, records: Any, threads: int) -> None:
-    global _records
-    _records = records
+def _start_worker(cards: Any, records: Any, threads: int, users_code: dict[str, bytes]) -> None:
+    global _records, _code
+    _records, _code = records, StoredCode(users_code)
     os.environ["CUDA_VISIBLE_DEVICES"] = cards.get()
     machine.use_threads(threads)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -43,13 +46,14 @@ def _start_worker(cards: Any, records: Any, threads: int) -> None:
 
 def _train(work: Work, number: int, job: Job, table: Path, device: str) -> list[Learned]:
     arguments = job.arguments(np.load(table, "r"), device)
-    return work(**arguments, listener=lambda *told: _records.put((number, *told)))
+    with _code.imported():
+        return work(**arguments, listener=lambda *told: _records.put((number, *told)))
 
 
 class Processes:
     def __init__(self, device: str, pool: ProcessPoolExecutor, records: Any, slots: int) -> None:
         self.device, self.slots, self.room = device, slots, machine.room_for_stacks(device, slots)
-        self._pool, self._records = pool, records
+        self._pool, self._records, self.has_bfloat16 = pool, records, has_bfloat16(device)
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished:
         with tempfile.TemporaryDirectory(dir=paths.scratch()) as shared:
@@ -72,13 +76,15 @@ class Processes:
 
 
 @contextmanager
-def one_process_each(device: str, cards: Sequence[str]) -> Iterator[Processes]:
+def one_process_each(
+    device: str, cards: Sequence[str], users_code: dict[str, bytes] | None = None
+) -> Iterator[Processes]:
     """`cards` are values for CUDA_VISIBLE_DEVICES."""
     spawning = multiprocessing.get_context("spawn")
     free, records = spawning.SimpleQueue(), spawning.Queue()
     for card in cards:
         free.put(card)
-    shared = (free, records, max(1, torch.get_num_threads() // len(cards)))
+    shared = (free, records, max(1, torch.get_num_threads() // len(cards)), users_code or {})
     others = multiprocessing.active_children()
     pool = ProcessPoolExecutor(len(cards), spawning, _start_worker, shared)
     try:

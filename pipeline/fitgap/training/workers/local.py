@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fitgap.learning.fit import Learned, fit
+from fitgap.learning.sgd.optimizers import has_bfloat16
 from fitgap.learning.stack import Listener
 from fitgap.text.progress import progress, say
 from fitgap.text.wording import count
@@ -39,6 +40,8 @@ class Workers(Protocol):
     # How many stacks train at once, and the bytes that each may fill.
     slots: int
     room: int
+    # Decides `precision: auto`, and with it the trials' ids.
+    has_bfloat16: bool
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished: ...
 
@@ -46,6 +49,7 @@ class Workers(Protocol):
 class ThisProcess:
     def __init__(self, device: str) -> None:
         self.device, self.slots, self.room = device, 1, machine.room_for_stacks(device)
+        self.has_bfloat16 = has_bfloat16(device)
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished:
         for number, task in enumerate(tasks):

@@ -1,0 +1,126 @@
+"""fitgap from Python. It calls the functions that DVC's stages call. See docs/python.md."""
+
+import base64
+import html
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fitgap.errors import UserError
+from fitgap.interface import folders, given_data, given_settings
+from fitgap.interface.caller import left_as_found
+from fitgap.project import paths
+from fitgap.project.files import read_json
+from fitgap.reporting.study import StudyView
+from fitgap.reporting.verdict import judge
+from fitgap.results import StudyResults
+from fitgap.serving.model import Model
+from fitgap.settings.params import Params
+from fitgap.settings.reading import parse_params
+from fitgap.stages import download, report, source, split, train
+
+__all__ = ["Found", "Model", "UserError", "load", "study"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Found:
+    """What a study found. In a notebook it shows as its verdict and its main figure."""
+
+    # As reports/trials.csv.
+    trials: pd.DataFrame
+    # As one study of reports/metrics.json.
+    metrics: dict[str, Any]
+    verdict: str
+    # The report as one HTML file.
+    report: Path
+    _model: Model | UserError
+    _figure: bytes
+
+    @property
+    def model(self) -> Model:
+        """The delivered model."""
+        if isinstance(self._model, UserError):
+            raise self._model
+        return self._model
+
+    def __repr__(self) -> str:
+        return self.verdict
+
+    def _repr_html_(self) -> str:
+        headline, *rest = map(html.escape, self.verdict.splitlines())
+        picture = f"data:image/png;base64,{base64.b64encode(self._figure).decode()}"
+        return (
+            f"<p><b>{headline}</b> {' '.join(rest[:2])}</p>"
+            f'<img alt="Train against test error" width="520" src="{picture}">'
+            f"<ul>{''.join(f'<li>{line}</li>' for line in rest[2:])}</ul>"
+        )
+
+
+def study(
+    images: Any,
+    labels: Any = None,
+    *,
+    test: Any = None,
+    groups: Any = None,
+    folder: str | Path | None = None,
+    name: str = "study",
+    data: dict[str, Any] | None = None,
+    split: dict[str, Any] | None = None,
+    run: dict[str, Any] | None = None,
+    **keys: Any,
+) -> Found:
+    """Trains a sweep, and says how much it overfits and what error can be claimed.
+
+    images: an array or tensor, a list of images, a torchvision data set, or anything that
+        `data.source` takes. Floats may have any range.
+    labels: a class for each image, unless `images` has its own.
+    test: `(images, labels)` or a data set. By default a fifth of the images are held out.
+    groups: a patient, scene or object for each image. A group is never parted by a split.
+    folder: where to keep the trials, the report and MLflow's runs. A second call with the same
+        folder trains only what is new.
+    data, split, run: those sections of params.yaml.
+    keys: any key of a study in params.yaml. `model` and `features` may be functions.
+    """
+    with left_as_found(), folders.project(folder) as root:
+        with paths.working_in(root), given_settings.as_arguments(name):
+            collection = given_data.collect(images, labels, test, groups)
+            sections = {"data": data, "split": split, "run": run}
+            tree = given_settings.tree(None if collection else images, name, keys, sections)
+            params = parse_params(tree)
+            source.check(params)
+            download.keep(given_data.dataset(collection, params.data))
+            folders.begin(tree, name)
+            view = _run_stages(params, name, tracked=folder is not None)
+        if folder is not None:
+            folders.track(root)
+        reports = root / paths.REPORTS
+        try:
+            model: Model | UserError = Model(view.stored)
+        except UserError as no_model:
+            model = no_model
+        cautions = [caution.text for caution in view.dataset.cautions]
+        return Found(
+            trials=pd.read_csv(reports / "trials.csv", dtype={"study": str}),
+            metrics=read_json(reports / "metrics.json")[name],
+            verdict="\n".join([*judge(view).paragraphs(), *cautions]),
+            report=reports / "report.html",
+            _model=model,
+            _figure=(reports / "figures/overview.png").read_bytes(),
+        )
+
+
+def _run_stages(params: Params, name: str, tracked: bool) -> StudyView:
+    split.run(params)
+    train.run(params, name, tracked)
+    return report.run(params)[0]
+
+
+def load(folder: str | Path, study: str | None = None) -> Model:
+    """The delivered model of a project, or of one models/STUDY folder.
+
+    study: which of a project's studies. By default the one that its commands mean.
+    """
+    with left_as_found():
+        return Model(StudyResults.load(folders.study_folder(Path(folder).expanduser(), study)))

@@ -1,0 +1,85 @@
+"""A delivered model for Python programs: images in, a table out."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image, ImageOps
+
+from fitgap.data import images
+from fitgap.data.sources.arrays import channels_last
+from fitgap.errors import UserError
+from fitgap.results import StudyResults
+from fitgap.serving.classifier import Classifier
+from fitgap.serving.requests import as_table
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)
+
+
+def pixels_of(image: Any) -> np.ndarray:
+    """From a path, a file's bytes, a PIL image, an array or a tensor. May raise `Unreadable`."""
+    if isinstance(image, str | Path):
+        image = images.content_of(Path(image).expanduser())
+    if isinstance(image, bytes):
+        return images.read(image)
+    if isinstance(image, Image.Image):
+        return images.as_stored(ImageOps.exif_transpose(image))
+    array = as_array(image)
+    if (stack := channels_last(array[None])) is None:
+        raise images.Unreadable(
+            f"holds {array.dtype} of shape {array.shape}, where an image is numbers shaped "
+            "(height, width), with or without 1, 3 or 4 channels"
+        )
+    return images.from_array(stack[0])
+
+
+class Model:
+    """A study's delivered model, with its classes and its way of preparing images."""
+
+    def __init__(self, study: StudyResults) -> None:
+        self._classifier = Classifier(study)
+        self.classes = study.classes
+
+    def __repr__(self) -> str:
+        recipe = self._classifier.recipe
+        return f"<fitgap model: {recipe.model} on {recipe.features}, {len(self.classes)} classes>"
+
+    def predict(self, inputs: Any) -> pd.DataFrame:
+        """A row for each path, file's bytes, PIL image, array or tensor among `inputs`.
+
+        The columns are `label`, `probability`, and `probability_CLASS` for each class. A loss that
+        gives no probabilities has `score` in their place.
+        """
+        inputs = [inputs] if self._is_one(inputs) else inputs
+        if not hasattr(inputs, "__iter__"):
+            raise UserError(f"predict takes a list of images, not {type(inputs).__name__}.")
+        prepared = [self._prepared(*numbered) for numbered in enumerate(inputs)]
+        return as_table(self._classifier, prepared)
+
+    def _is_one(self, inputs: Any) -> bool:
+        """Three axes can be one image with its channels, or a batch of grey ones."""
+        shape, own = tuple(getattr(inputs, "shape", ())), self._classifier.study.input_shape
+        if len(own) == 3 and len(shape) == 3:
+            return shape[0] == own[2] == 3 or (shape[2] in (1, 3, 4) and shape[1:] != own[:2])
+        return isinstance(inputs, str | Path | bytes | Image.Image) or len(shape) == min(
+            2, len(own)
+        )
+
+    def _prepared(self, number: int, one: Any) -> np.ndarray:
+        classifier = self._classifier
+        try:
+            if classifier.takes_images:
+                return classifier.prepare(pixels_of(one))
+            if (point := as_array(one)).shape != classifier.study.input_shape:
+                raise images.Unreadable(f"should be {classifier.study.input_shape[0]} numbers")
+            return classifier.prepare(point)
+        except images.Unreadable as reason:
+            name = f"{one}:" if isinstance(one, str | Path) else f"Input {number}, counted from 0,"
+            raise UserError(f"{name} {reason}.") from None

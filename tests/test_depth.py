@@ -1,0 +1,101 @@
+"""Pixels of more than 8 bits, and the preparation that travels with a model."""
+
+import io
+from pathlib import Path
+
+import imagecodecs
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+import tifffile
+from PIL import Image
+
+from fitgap.gate.gate import gate
+from fitgap.serving.predict import predict
+from fitgap.settings.reading import load_params
+from projects import run_stages
+from support import fashion, read
+
+SMALL = fashion(train=90, test=0, size=16)
+DEEP = {
+    "12-bit.tif": lambda pixels: (900 + 2 * pixels).astype(np.uint16),
+    "12-bit.png": lambda pixels: (16 * pixels).astype(np.uint16),
+    "signed.tif": lambda pixels: (8 * pixels - 1024).astype(np.int16),
+    "signed bytes.tif": lambda pixels: (pixels - 128).astype(np.int8),
+    "float.tif": lambda pixels: (5 * pixels - 400).astype(np.float32),
+    "double.tif": lambda pixels: pixels * 1e-9,
+    "colour.tif": lambda pixels: np.dstack([900 + 2 * pixels] * 3).astype(np.uint16),
+    "colour.png": lambda pixels: np.dstack([900 + 2 * pixels] * 3).astype(np.uint16),
+}
+
+
+def write(kind, dataset=SMALL):
+    for row, pixels in enumerate(dataset.inputs[..., 0].astype(int)):
+        path = Path("scans", dataset.classes[dataset.labels[row]], f"{row:03} {kind}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (tifffile.imwrite if kind.endswith("tif") else imagecodecs.imwrite)(
+            path, DEEP[kind](pixels)
+        )
+
+
+def by_row(dataset):
+    return dataset.inputs[np.argsort([Path(name).name for name in dataset.names])]
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_deep_pixels_keep_their_detail_on_one_scale(kind):
+    write(kind)
+    dataset = read("scans")
+    # One straight line leads from every original value to its byte.
+    assert np.corrcoef(by_row(dataset).ravel(), SMALL.inputs.ravel())[0, 1] > 0.9999
+    assert len(np.unique(dataset.inputs)) > 150
+    assert "90 images with more than 8 bits" in dataset.notes[0]
+
+
+def test_a_few_odd_images_move_neither_the_scale_nor_any_identity():
+    write("12-bit.tif")
+    before = read("scans")
+    for number, value in enumerate((0, 9000, 65535)):
+        odd = np.full((16, 16), 1000, np.uint16)
+        odd[:4] = value
+        tifffile.imwrite(f"scans/shirt/odd {number}.tif", odd)
+    after = read("scans")
+    assert np.array_equal(by_row(after)[:90], by_row(before))
+    assert set(before.identities) < set(after.identities)
+    assert "set data.pixel_range to [0, 65535]" in after.cautions[0].text
+    assert read("scans", pixel_range=[0, 65535]).cautions == []
+
+
+def test_the_report_says_what_cropping_loses():
+    write("12-bit.png")
+    for path in Path("scans").glob("*/*"):
+        Image.open(path).resize((16, 64 + len(path.parent.name))).save(path)
+    run_stages(tracked=False, data={"source": "scans", "resize": "crop"}, studies={"a": {}})
+    page = Path("reports/README.md").read_text()
+    assert "Cropping cuts into 90 of 90 images. It removes 77." in page.partition("\n## ")[0]
+    assert "is read as black and" in page
+    assert read("scans").cautions == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resize", ["stretch", "pad"])
+def test_the_preparation_travels_into_predict_mlflow_and_the_gate(resize):
+    write("float.tif", fashion(train=300, test=0, size=16))
+    for path in Path("scans").glob("*/*"):
+        tifffile.imwrite(path, np.pad(tifffile.imread(path), ((32, 0), (0, 0)), "edge"))
+    data = {"source": "scans", "resize": resize, "image_size": 18}
+    project = run_stages(data=data, studies={"a": {"weight_decay": 0.1}})
+    first = gate(load_params(), "a", 1, False, False)
+    assert first.test.candidate == pytest.approx(project.metrics()["a"]["test_error"])
+
+    mistakes = pd.read_csv("reports/mistakes.csv")
+    files = [Path("scans", name) for name in mistakes.image]
+    predict(Path("models/a"), files, out := io.StringIO())
+    champion = project.client.get_model_version_by_alias("fitgap-a", "champion")
+    served = mlflow.pyfunc.load_model(champion.source).predict([one.read_bytes() for one in files])
+    for said in (pd.read_csv(io.StringIO(out.getvalue())), served):
+        assert list(said.probability) == pytest.approx(list(mistakes.probability), abs=1e-4)
+
+    run_stages(data=data | {"resize": "crop", "pixel_range": [-9999, 9999]}, studies={"a": {}})
+    assert gate(load_params(), "a", 1, False, True).test.rival == first.test.candidate

@@ -1,0 +1,224 @@
+"""A trial is trained again when its result could differ, and only then."""
+
+import dataclasses
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fitgap.data import sources, splitting
+from fitgap.data.dataset import Dataset
+from fitgap.errors import UserError
+from fitgap.project import fingerprints
+from fitgap.project.cache import TrialCache
+from fitgap.results import StudyResults
+from fitgap.settings.params import Data, Split
+from fitgap.settings.reading import parse_study
+from fitgap.settings.recipe import Recipe
+from fitgap.training import features, ids
+from fitgap.training.feature_table import feature_table
+from fitgap.training.plan import Planner
+from projects import Project
+from support import fashion, generated, run_study, train, trials, write_folder
+
+NETWORK = """\
+from torch import nn
+
+def build(shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, outputs))
+"""
+
+
+def planned(dataset=None, bfloat16=False, **keys):
+    dataset = dataset or fashion()
+    sides = splitting.plain_split(dataset, Split())
+    planner = Planner(parse_study("a", keys), dataset, sides, Split())
+    planner.has_bfloat16 = bfloat16
+    return [one.trial.id for one in planner.sweep("holdout", sides)]
+
+
+def test_what_a_trial_ignores_is_no_part_of_its_id():
+    plain = planned(optimizer="exact")
+    assert planned(optimizer="exact", epochs=7, hidden=[3], l1_ratio=0.1, tolerance=1e-4) == plain
+    assert planned(optimizer="exact", tolerance=1e-3) != plain
+    assert planned(optimizer="exact", seed=1) != plain
+
+
+def test_a_new_key_at_its_default_changes_no_id(monkeypatch):
+    class Later(Recipe):
+        novelty: int = 0
+
+    def id_of(recipe):
+        return ids.Ids([recipe], False).trial(recipe)
+
+    monkeypatch.setitem(ids.USUAL, "novelty", 0)
+    assert id_of(Later()) == id_of(Recipe()) != id_of(Later(novelty=1))
+
+
+def test_a_trainers_version_changes_its_own_ids_alone(monkeypatch):
+    before = planned(), planned(epochs=2)
+    monkeypatch.setitem(ids.VERSIONS, "sgd", 99)
+    assert (planned() == before[0], planned(epochs=2) == before[1]) == (True, False)
+
+
+def test_an_id_holds_the_precision_that_auto_chose():
+    for bfloat16, precision in ((True, "bfloat16"), (False, "float32")):
+        chosen = planned(model="convnet", precision=precision)
+        assert planned(model="convnet", bfloat16=bfloat16) == chosen
+        assert planned(model="convnet", bfloat16=not bfloat16) != chosen
+
+
+def test_an_id_holds_the_encoders_weights(monkeypatch):
+    def with_weights(value):
+        network = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        network.weight.fill_(value)
+        monkeypatch.setattr(features, "_pretrained", lambda _: network)
+        return planned(features="resnet18.a1_in1k")
+
+    assert with_weights(1) == with_weights(1) != with_weights(2)
+
+
+def test_data_in_memory_have_the_digest_that_they_have_on_disk():
+    dataset = generated("xor", 50)
+    dataset.save(Path("decoded"))
+    loaded = Dataset.load(Path("decoded"))
+    assert (loaded.digest, planned(loaded)) == (dataset.digest, planned(dataset))
+    assert planned(dataclasses.replace(loaded, labels=1 - loaded.labels)) != planned(loaded)
+
+
+def test_the_users_code_counts_by_what_it_does():
+    Path("first.py").write_text(NETWORK)
+    before = planned(model="first:build")
+    Path("nets").mkdir()
+    Path("nets/__init__.py").touch()
+    remarked = NETWORK.replace("    return", '    """A line."""\n\n    # Why.\n    return')
+    Path("nets/moved.py").write_text(remarked)
+    assert planned(model="nets.moved:build") == before
+    Path("nets/moved.py").write_text(NETWORK.replace("outputs))", "outputs, False))"))
+    assert planned(model="nets.moved:build") != before
+
+
+def test_a_kept_trial_takes_on_the_recipe_that_asked_for_it(capsys):
+    def stored(cache, epochs):
+        study = parse_study("a", {"optimizer": "exact", "epochs": epochs})
+        (result,) = run_study(fashion(), study, Split(), kept=cache).stored.results
+        return (result.folder / "trial.json").read_bytes()
+
+    stored(cache := TrialCache(Path("cache")), 3)
+    assert stored(cache, 4) == stored(TrialCache(Path("empty")), 4)
+    assert capsys.readouterr().err.count("1 trial kept from before") == 1
+
+
+def test_settings_that_differ_only_in_an_idle_key_stay_apart():
+    results = trials(fashion(), epochs=1, sweep={"model": ["linear", "mlp"], "hidden": [2, 3]})
+    assert [len({getattr(one.trial, key) for one in results}) for key in ("id", "setting")] == [
+        4,
+        4,
+    ]
+
+
+@pytest.mark.parametrize("keys", [{}, {"loss": "logistic"}])
+def test_every_class_score_is_kept(keys):
+    dataset = fashion(("shirt", "coat")) if keys else fashion()
+    stored = StudyResults.load(train(dataset, **keys).delivered.folder.parent).delivered
+    for side in ("train", "validation", "test"):
+        scores, predictions = stored.scores(side), stored.predictions(side)
+        assert scores.shape == (len(predictions["row"]), len(dataset.classes))
+        assert np.array_equal(scores.argmax(1), predictions["predicted"])
+        sure = torch.tensor(scores).softmax(1).amax(1).numpy()
+        assert sure == pytest.approx(predictions["confidence"], abs=1e-6)
+
+
+def test_only_new_images_have_their_features_computed(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("counted.py").write_text(
+        "seen = []\ndef sums(images):\n    seen.append(len(images))\n    return images.sum(2)\n"
+    )
+    recipe, inputs, cache = Recipe(features="counted:sums"), fashion().inputs, TrialCache(Path("c"))
+    feature_table(recipe, inputs, np.flatnonzero(np.arange(600) % 12), "cpu", cache)
+    (seen := sys.modules.pop("counted").seen).clear()
+    monkeypatch.setitem(sys.modules, "counted", type(sys)("counted"))
+    sys.modules["counted"].sums = lambda images: seen.append(len(images)) or images.sum(2)
+    rows = np.r_[599:-1:-1, 3]
+    table = feature_table(recipe, inputs, rows, "cpu", cache)
+    assert (sum(seen), np.array_equal(table, inputs[rows].sum(2)[..., 0])) == (50, True)
+
+
+def test_nested_folds_count_towards_the_limit():
+    with pytest.raises(UserError, match="makes 84,200 trials with its nested folds"):
+        train(fashion(test=0), split={"test": 0}, folds=20, seeds=200)
+
+
+def test_a_stages_code_is_found_at_any_depth_and_must_exist(monkeypatch):
+    def code(text):
+        Path("part/deep/down/code.py").write_text(text)
+        return fingerprints.package_code.__wrapped__(("part",))
+
+    Path("part/deep/down").mkdir(parents=True)
+    monkeypatch.setattr(fingerprints, "PACKAGE", Path.cwd())
+    assert code("a = 1") != code("a = 2")
+    with pytest.raises(FileNotFoundError, match=r"moved\.py names no code"):
+        fingerprints.package_code(("moved.py",))
+
+
+def test_the_fingerprint_is_of_the_files_that_were_decoded(monkeypatch):
+    folder = write_folder(fashion(train=30, test=12), Path("photos"))
+    data = Data(source="photos")
+    whole = sources.fingerprint(data)
+    assert sources.read(data).fingerprint == whole
+    next(folder.glob("train/*/*.png")).unlink()
+    assert whole != sources.read(data).fingerprint == sources.fingerprint(data)
+
+
+@pytest.mark.parametrize("source", ["photos", "list.csv"])
+def test_an_experiment_reads_its_own_data_and_else_the_projects(monkeypatch, source):
+    def listed(root):
+        paths = (one.relative_to(root) for one in root.glob("photos/*/*/*.png"))
+        return "path,label\n" + "".join(f"{one},{one.parent.name}\n" for one in paths)
+
+    real, copy = Path.cwd(), Path(".dvc/tmp/exps/one").resolve()
+    for root, images in ((real, 100), (copy, 80)):
+        write_folder(fashion(train=images, test=0), root / "photos")
+        (root / "list.csv").write_text(listed(root))
+    monkeypatch.setenv("DVC_ROOT", str(real))
+    monkeypatch.chdir(copy)
+    assert len(sources.read(Data(source=source))) == 80
+    for path in list(copy.glob("photos/*/*/*.png")):
+        path.unlink()
+    assert len(sources.read(Data(source=source))) == (100 if source == "photos" else 80)
+
+
+EDITING = """\
+import pathlib
+
+def same(points):
+    params = pathlib.Path("params.yaml")
+    params.write_text(params.read_text().replace("[0.1]", "[0.1, 1]"))
+    return points
+"""
+
+
+@pytest.mark.slow
+def test_dvc_never_records_a_result_beside_inputs_that_changed_meanwhile():
+    studies = {"a": {"features": "editing:same", "sweep": {"weight_decay": [0.1]}}}
+    params = json.dumps({"data": {"source": "photos"}, "studies": studies})
+    project = Project(Path("project").resolve(), params)
+    (project.root / "editing.py").write_text(EDITING)
+    photos = write_folder(fashion(train=40, test=12), project.root / "photos")
+
+    project.run("dvc", "repro", "source")
+    shutil.move(gone := next(photos.glob("train/*/*.png")), "away.png")
+    short = project.run("dvc", "repro", "--single-item", "download", check=False)
+    assert "the source's files changed during this run" in short.stderr
+    shutil.move("away.png", gone)
+
+    edited = project.run("dvc", "repro", "train@a", check=False)
+    assert "the result of train@a is not recorded" in edited.stderr
+    again = project.run("dvc", "repro", "train@a")
+    assert "1 trial kept from before" in again.stderr
+    assert len(StudyResults.load(project.root / "models/a").results) == 2
+    assert len(Dataset.load(project.root / "data/decoded")) == 52

@@ -87,7 +87,7 @@ def test_the_preparation_travels_into_predict_mlflow_and_the_gate(resize):
     data = {"source": "scans", "resize": resize, "image_size": 18}
     project = run_stages(data=data, studies={"a": {"weight_decay": 0.1}})
     first = gate(load_params(), "a", 1, False, False)
-    assert first.test.candidate == pytest.approx(project.metrics()["a"]["test_error"])
+    assert first.test.candidate == pytest.approx(project.metrics()["a"]["claimed_error"])
 
     mistakes = pd.read_csv("reports/mistakes.csv")
     files = [Path("scans", name) for name in mistakes.image]

@@ -100,7 +100,7 @@ def study(
             model: Model | UserError = Model(view.stored)
         except UserError as no_model:
             model = no_model
-        cautions = [caution.text for caution in view.dataset.cautions]
+        cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
         return Found(
             trials=pd.read_csv(reports / "trials.csv", dtype={"study": str}),
             metrics=read_json(reports / "metrics.json")[name],

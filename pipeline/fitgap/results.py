@@ -24,7 +24,8 @@ CODE = "code"
 SCORES = "scores.safetensors"
 
 # `inner` and `outer` are the trials of nested cross-validation.
-Role = Literal["holdout", "fold", "refit", "inner", "outer"]
+# `doubt` and `mixed` are those of `StudyResults.checks`.
+Role = Literal["holdout", "fold", "refit", "inner", "outer", "doubt", "mixed"]
 Arrays = dict[str, np.ndarray]
 
 
@@ -51,7 +52,7 @@ class Trial(BaseModel):
 def _from_format_1(name: str, stored: dict[str, Any]) -> dict[str, Any]:
     """Its images were always cropped. Its trials lack scores, which `Result.scores` allows for."""
     if name == "study.json":
-        return stored | {"preparation": {"resize": "crop", "pixel_range": None}}
+        return stored | {"preparation": {"resize": "crop", "pixel_range": None}, "checks": []}
     return stored | {"trial": stored["trial"] | {"encoder": None}}
 
 
@@ -201,6 +202,8 @@ class StudyResults:
     # The user's own modules, by their paths in the project.
     code: dict[str, bytes]
     preparation: Preparation = CROPPED
+    # The delivered setting on other splits, which test the data and have no say in any choice.
+    checks: tuple[Result, ...] = ()
 
     def save(self, folder: Path) -> None:
         """The trials are in the folder already."""
@@ -216,6 +219,7 @@ class StudyResults:
             "input_shape": self.input_shape,
             "preparation": self.preparation.model_dump(),
             "trials": [result.trial.id for result in self.results],
+            "checks": [result.trial.id for result in self.checks],
             "delivered": self.delivered and self.delivered.trial.id,
             "code": {name: file_digest(folder / CODE / name) for name in self.code},
         }
@@ -237,6 +241,7 @@ class StudyResults:
             delivered=results.get(stored["delivered"]),
             code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
             preparation=Preparation(**stored["preparation"]),
+            checks=tuple(Result.load(folder / trial) for trial in stored["checks"]),
         )
 
     def model(self) -> Result:
@@ -254,4 +259,4 @@ class StudyResults:
         """A copy of the study with its delivered trial alone."""
         model = self.model()
         shutil.copytree(model.folder, folder / model.trial.id, copy_function=shutil.copyfile)
-        dataclasses.replace(self, results=[model]).save(folder)
+        dataclasses.replace(self, results=[model], checks=()).save(folder)

@@ -117,7 +117,7 @@ def decay(evidence: Evidence) -> Findings:
             f"{percent(chosen.validation.error)}.",
         )
         return
-    test = compare(chosen.validation, weakest.validation)
+    test = compare(chosen.validation, weakest.validation).among(evidence.contenders - 1)
     change = (
         f"From {_decay(weakest)} to {wording.value(chosen.recipe.weight_decay)}, validation "
         f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
@@ -235,7 +235,7 @@ def more_data(evidence: Evidence) -> Findings:
         )
         return
     if smaller:
-        test = compare(chosen.validation, smaller.validation)
+        test = compare(chosen.validation, smaller.validation).among(evidence.contenders)
         helps = test.first_is_better
         text = (
             f"From {smaller.train_images:,} to {chosen.train_images:,} training images, validation "

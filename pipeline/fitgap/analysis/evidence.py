@@ -47,6 +47,8 @@ class Evidence:
     # The names of other settings.
     diverged: list[str] = field(default_factory=list)
     unconverged: list[str] = field(default_factory=list)
+    # How many settings the chosen one was picked from.
+    contenders: int = 1
 
     @property
     def metric(self) -> str:

@@ -13,6 +13,8 @@ Z = float(special.ndtri(1 - SIGNIFICANCE / 2))
 RESAMPLES = 2000
 # Keeps the table of resampled groups near 30 MB.
 CELLS_A_PASS = 4_000_000
+# Beyond this many groups a formula gives what resampling would, and at once.
+MOST_RESAMPLED = 2000
 
 
 def wilson(error: float, count: float, z: float = Z) -> tuple[float, float]:
@@ -32,6 +34,8 @@ def _passes(units: int) -> list[int]:
 def _variance_over_groups(mistakes: Mistakes) -> float:
     wrong = mistakes.by_group(mistakes.weights * mistakes.wrong)
     weights, units = mistakes.by_group(mistakes.weights), len(wrong)
+    if units > MOST_RESAMPLED:
+        return mistakes.standard_error_of(mistakes.wrong) ** 2
     random = np.random.default_rng(0)
     picks = (random.integers(units, size=(size, units)) for size in _passes(units))
     errors = np.concatenate([wrong[pick].sum(1) / weights[pick].sum(1) for pick in picks])
@@ -76,6 +80,10 @@ class Comparison:
     @property
     def first_is_better(self) -> bool:
         return self.measurable and self.difference < 0
+
+    def among(self, comparisons: int) -> "Comparison":
+        """For one that was picked from this many for its result: Bonferroni's correction."""
+        return Comparison(self.difference, min(1.0, self.p_value * max(1, comparisons)))
 
 
 def compare(first: Mistakes, second: Mistakes) -> Comparison:

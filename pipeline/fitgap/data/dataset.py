@@ -22,11 +22,13 @@ from fitgap.project.files import (
 from fitgap.settings.params import CROPPED, Preparation
 
 SIDES = ("train", "validation", "test")
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, DROPPED = range(4)
 INPUTS = "inputs.npy"
+# A smaller share of images with siblings can hardly move an error.
+NOTABLE_SIBLINGS = 0.02
 # What trials can learn from, and so what the digest covers.
 _LEARNED_FROM = ("inputs", "labels", "identities", "given", "groups", "soft_labels")
-_ARRAYS = (*_LEARNED_FROM, "originals")
+_ARRAYS = (*_LEARNED_FROM, "originals", "thumbnails", "uncorrected")
 _ABOUT = ("title", "classes", "bayes_errors", "ignored", "skipped", "notes", "cautions")
 
 
@@ -45,7 +47,7 @@ class Dataset:
     inputs: np.ndarray
     labels: np.ndarray
     identities: np.ndarray
-    # The side that the source itself names; TRAIN where it names none.
+    # The side that the source itself names; TRAIN where it names none; DROPPED by a correction.
     given: np.ndarray
     # Each image's file name, or its place in the source.
     names: list[str]
@@ -68,6 +70,12 @@ class Dataset:
     cautions: list[Caution] = field(default_factory=list)
     # Of the source, as it was read.
     fingerprint: str = ""
+    # Each whole picture, small and grey, where `inputs` are too small or not whole.
+    thumbnails: np.ndarray | None = None
+    # With data.corrections: each image's label and side as the source gives them.
+    uncorrected: np.ndarray | None = None
+    # Where sets of siblings have become the groups: the data set as it was before.
+    apart: "Dataset | None" = None
 
     @cached_property
     def digest(self) -> str:
@@ -85,6 +93,43 @@ class Dataset:
     @property
     def is_images(self) -> bool:
         return self.inputs.ndim == 4
+
+    @property
+    def is_users_own(self) -> bool:
+        return self.originals is not None
+
+    def with_sets(self, keys: np.ndarray) -> Self:
+        """With these as its groups, unless they join nothing."""
+        units = len(self) if self.groups is None else len(np.unique(self.groups))
+        if len(np.unique(keys)) == units:
+            return self
+        joined = dataclasses.replace(self, groups=keys, apart=self)
+        # The sets decide a trial's rows, and those are in its id already.
+        vars(joined)["digest"] = self.digest
+        return joined
+
+    @cached_property
+    def has_siblings(self) -> np.ndarray:
+        """For each image, whether its set holds more than its own group or itself."""
+        if self.apart is None:
+            return np.zeros(len(self), bool)
+        set_of = np.unique(self.split_keys, return_inverse=True)[1]
+        units = np.arange(len(self)) if self.apart.groups is None else self.apart.groups
+        return (np.bincount(set_of[np.unique(units, return_index=True)[1]]) > 1)[set_of]
+
+    @property
+    def siblings_matter(self) -> bool:
+        return bool(self.has_siblings.mean() >= NOTABLE_SIBLINGS)
+
+    def positive_class(self, name: str | None) -> int:
+        if name is None:
+            return 1
+        if len(self.classes) != 2:
+            raise UserError(
+                f"data.positive is for two classes, and there are {len(self.classes)}. Remove it."
+            )
+        check_classes([name], self.classes, "positive")
+        return self.classes.index(name)
 
     @property
     def split_keys(self) -> np.ndarray:
@@ -134,9 +179,9 @@ class Dataset:
         return dataset
 
 
-def check_classes(wanted: Sequence[str], present: Sequence[str]) -> None:
+def check_classes(wanted: Sequence[str], present: Sequence[str], key: str = "classes") -> None:
     for name in wanted:
         if name not in present:
             raise UserError(
-                f"data.classes: the source has no class {name}. {suggestion(name, present)}"
+                f"data.{key}: the source has no class {name}. {suggestion(name, present)}"
             )

@@ -18,6 +18,8 @@ HEIF_SUFFIXES = {".heic", ".heif"}
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
 SUFFIXES |= {".pgm", ".ppm", *HEIF_SUFFIXES}
 MOST_PIXELS = 250_000_000
+# The side at which siblings are looked for.
+THUMBNAIL = 56
 TOO_LARGE = f"has more than {MOST_PIXELS:,} pixels"
 NO_MEMORY = "is too large for this machine's memory"
 # By EXIF orientation: whether to mirror, then how many quarter turns.

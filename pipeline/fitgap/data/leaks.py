@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from fitgap.data.dataset import Dataset
+from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.splitting import Sides
 from fitgap.project.files import load_arrays, save_arrays
 from fitgap.text.progress import progress
 
-# docs/own-data.md says what these find and miss.
+# The quick check of split.siblings: ignore. docs/siblings.md says what it finds and misses.
 MOST_DIFFERING_BITS = 8
 MOST_DIFFERENCE = 0.1
 ORDERINGS, NEIGHBOURS = 24, 6
@@ -85,6 +85,10 @@ class Copies:
     dataset: Dataset
     # Pairs of identities (pairs, 2) whose images look the same.
     near: np.ndarray
+    # Where siblings were looked for: the key by which each image drew its side,
+    drawn_by: np.ndarray | None = None
+    # and how many images were in chains of look-alikes that were too large to keep whole.
+    chained: int = 0
 
     @classmethod
     def found_in(cls, dataset: Dataset) -> Self:
@@ -108,13 +112,19 @@ class Copies:
         both_ways = np.concatenate([self.near, self.near[:, ::-1]]).tolist()
         twin_of = {one: row_of[other] for one, other in both_ways if other in row_of} | row_of
         pairs = zip(rows.tolist(), keys[rows].tolist(), strict=True)
-        found = [(row, twin_of[key]) for row, key in pairs if key in twin_of]
-        return np.array(found, np.int64).reshape(-1, 2)
+        found = {row: twin_of[key] for row, key in pairs if key in twin_of}
+        if self.dataset.apart:
+            sets = self.dataset.split_keys
+            mate_of = dict(zip(sets[seen].tolist(), seen.tolist(), strict=True))
+            pairs = zip(rows.tolist(), sets[rows].tolist(), strict=True)
+            found = {row: mate_of[key] for row, key in pairs if key in mate_of} | found
+        return np.array(sorted(found.items()), np.int64).reshape(-1, 2)
 
     def conflicts(self) -> np.ndarray:
         """Pairs of identical images with different labels."""
         keys, labels = self.dataset.identities, self.dataset.labels
         order = np.lexsort((labels, keys))
+        order = order[self.dataset.given[order] != DROPPED]
         one, other = order[:-1], order[1:]
         return np.column_stack([one, other])[
             (keys[one] == keys[other]) & (labels[one] != labels[other])

@@ -38,17 +38,30 @@ class Sides:
         return cls(**{side: np.array(rows) for side, rows in load_arrays(folder).items()})
 
 
-def plain_split(dataset: Dataset, split: Split) -> Sides:
+def plain_split(dataset: Dataset, split: Split, drawn_by: np.ndarray | None = None) -> Sides:
     """A side that the source names is kept as it is; the others are drawn from its train side."""
-    sides = np.array(dataset.given)
-    for side, share in ((TEST, split.test), (VALIDATION, split.validation)):
-        if side not in dataset.given:
-            drawn = draws(dataset.split_keys, SIDES[side], split.seed) < share
-            sides[drawn & (sides == TRAIN)] = side
+    sides, keys = np.array(dataset.given), dataset.split_keys if drawn_by is None else drawn_by
+    shares = {TEST: split.test, VALIDATION: split.validation}
+    chances = {at: draws(keys, SIDES[at], split.seed) for at in shares if at not in dataset.given}
+    for side, chance in chances.items():
+        sides[(chance < shares[side]) & (sides == TRAIN)] = side
     # A generated source has two even classes, and more points for the asking.
     if dataset.is_images:
         _train_on_every_class(dataset, sides, split.seed)
+    for side, chance in chances.items():
+        if dataset.apart and shares[side] and side not in sides:
+            _fill(dataset, sides, side, chance)
     return Sides(*(np.flatnonzero(sides == side) for side in (TRAIN, VALIDATION, TEST)))
+
+
+def _fill(dataset: Dataset, sides: np.ndarray, side: int, chance: np.ndarray) -> None:
+    """A few large sets can all miss a side. It then gets the nearest that training can spare."""
+    keys, training = dataset.split_keys, sides == TRAIN
+    for key in dict.fromkeys(keys[training][np.argsort(chance[training], kind="stable")]):
+        moved = training & (keys == key)
+        if np.isin(dataset.labels[moved], dataset.labels[training & ~moved]).all():
+            sides[moved] = side
+            return
 
 
 def _train_on_every_class(dataset: Dataset, sides: np.ndarray, seed: int) -> None:
@@ -74,7 +87,8 @@ def random_splits(dataset: Dataset, outer: Sides, count: int, split: Split) -> l
 def _inseparable(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     """Split keys, with one key for all the groups that copies of an image tie together."""
     keys = np.array(dataset.split_keys[rows])
-    while dataset.groups is not None:
+    # Sets are tied already, as far as their size allows.
+    while dataset.groups is not None and dataset.apart is None:
         before = keys
         for ties in (dataset.identities[rows], dataset.groups[rows]):
             slots = np.unique(ties, return_inverse=True)[1]

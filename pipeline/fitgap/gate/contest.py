@@ -7,10 +7,8 @@ import numpy as np
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.promotion import Duel
 from fitgap.data import images, sources
-from fitgap.data.dataset import Dataset
-from fitgap.data.leaks import Copies
+from fitgap.data.partition import Partition
 from fitgap.data.sources.packing import in_parallel
-from fitgap.data.splitting import Sides
 from fitgap.errors import UserError
 from fitgap.project import paths
 from fitgap.project.files import read_json
@@ -28,7 +26,8 @@ class Contest:
 
     def __init__(self, data: Data, candidate: StudyResults, champion: StudyResults | None) -> None:
         self.data, self.candidate, self.champion = data, candidate, champion
-        self.dataset, sides = Dataset.load(paths.DECODED), Sides.load(paths.SPLIT)
+        partition = Partition.load()
+        self.dataset, self.copies, sides = partition.dataset, partition.copies, partition.sides
         decoded_from = read_json(paths.FINGERPRINTS / "download.json")["source"]
         if (
             candidate.data_digest != self.dataset.digest
@@ -46,11 +45,11 @@ class Contest:
         self.validation = self.test if self.test_serves_for_both else validation
 
     def _unseen(self) -> np.ndarray:
-        """A mask. The copies and the group of an image that was trained on count as seen."""
+        """A mask. The siblings and the group of an image that was trained on count as seen."""
         dataset = self.dataset
         trained = [study.model().predictions("train")["identity"] for study in self.models]
         seen = np.isin(dataset.identities, np.concatenate(trained))
-        near = Copies.load(paths.SPLIT, dataset).leaks(*map(np.flatnonzero, (~seen, seen)))
+        near = self.copies.leaks(*map(np.flatnonzero, (~seen, seen)))
         if dataset.groups is not None:
             seen = np.isin(dataset.groups, dataset.groups[seen])
         seen[near[:, 0]] = True

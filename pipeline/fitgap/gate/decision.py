@@ -43,6 +43,8 @@ class Decision:
     # Each is a champion's value and the candidate's.
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     data: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    # The candidate's, as its report gives it.
+    claimed_error: float | None = None
 
     @property
     def exit_status(self) -> int:
@@ -53,6 +55,8 @@ class Decision:
         state = f"version {self.version}" if self.version else "still unset"
         parts = [f"## {markdown_text(title)}", markdown_text(self.reason)]
         parts.append(markdown_text(f"The champion of {self.registered_model} is {state}."))
+        if self.claimed_error is not None:
+            parts.append(f"The candidate's claimed error is {percent(self.claimed_error)}.")
         duels = {"validation": None if self.test_serves_for_both else self.validation}
         errors = [
             [side, f"{one.images:,}", percent(one.rival), percent(one.candidate), _doubt(one)]
@@ -67,7 +71,8 @@ class Decision:
                 "images both decide and veto. The winner's test error is then a little flattered."
             )
         if self.left_out:
-            parts.append(f"Left out as seen in training: {count(self.left_out, 'image')}.")
+            left_out = count(self.left_out, "image")
+            parts.append(f"Left out as seen in training: {left_out}, siblings and groups included.")
         if self.vanished:
             parts.append(
                 f"The data no longer hold {count(self.vanished, 'image')} that the champion was "

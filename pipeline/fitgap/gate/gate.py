@@ -10,6 +10,7 @@ from fitgap.errors import UserError, listing
 from fitgap.gate.contest import Contest
 from fitgap.gate.decision import Decision, changed_data, changed_settings
 from fitgap.project import paths
+from fitgap.project.files import read_json
 from fitgap.results import StudyResults
 from fitgap.settings.params import Params
 from fitgap.text import wording
@@ -40,6 +41,16 @@ def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: 
     return verdict
 
 
+def _claimed_error(candidate: StudyResults) -> float | None:
+    """None if the report is not about this model."""
+    if not candidate.delivered or not (paths.REPORTS / "verdicts.json").is_file():
+        return None
+    told = read_json(paths.REPORTS / "verdicts.json")["studies"].get(candidate.name, {})
+    if told.get("delivered") != candidate.delivered.trial.id:
+        return None
+    return read_json(paths.REPORTS / "metrics.json")[candidate.name].get("claimed_error")
+
+
 def _judge(
     params: Params,
     candidate: StudyResults,
@@ -56,6 +67,7 @@ def _judge(
         registry.name,
         dry_run,
         metric,
+        claimed_error=_claimed_error(candidate),
         previous_version=version,
         version=version,
     )

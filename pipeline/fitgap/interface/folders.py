@@ -13,6 +13,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from fitgap.data.siblings import memory
 from fitgap.errors import UserError, listing
 from fitgap.project import paths
 from fitgap.settings.reading import load_params, study_named
@@ -58,6 +59,7 @@ def begin(tree: dict[str, Any], study: str) -> None:
     with paths.here(paths.PARAMS).open("w", encoding="utf-8", newline="\n") as file:
         file.write(MARK)
         YAML().dump(tree, file)
+    memory.harvest()
     for output in (paths.SPLIT, paths.MODELS / study, paths.REPORTS):
         shutil.rmtree(paths.here(output), ignore_errors=True)
 

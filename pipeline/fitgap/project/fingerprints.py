@@ -26,7 +26,7 @@ LEARNING_CODE = (
     "data/identity.py",
 )
 _DATASET_CODE = ("project/files.py", "data/dataset.py", "data/identity.py")
-_SPLIT_CODE = ("data/splitting.py", "data/leaks.py")
+_SPLIT_CODE = ("data/splitting.py", "data/leaks.py", "data/partition.py", "data/siblings")
 _RESULTS_CODE = ("results.py", "analysis/selection.py", "analysis/mistakes.py")
 STAGE_CODE = {
     "download": (
@@ -34,6 +34,7 @@ STAGE_CODE = {
         *_DATASET_CODE,
         "data/images.py",
         "data/depth.py",
+        "data/corrections.py",
         "data/sources",
     ),
     "split": ("stages/split.py", *_DATASET_CODE, *_SPLIT_CODE),

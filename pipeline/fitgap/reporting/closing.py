@@ -15,21 +15,26 @@ from fitgap.text.wording import percent
 def print_results(reports: Path) -> None:
     verdicts = read_json(reports / "verdicts.json")["studies"]
     table = Table("study", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in ("decay", "train error", "test error", "95% interval"):
+    for name in ("decay", "train error", "claimed error", "95% interval"):
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("verdict")
     for study, metrics in read_json(reports / "metrics.json").items():
         decay, verdict = metrics["weight_decay"], verdicts[study]["headline"]
-        if verdicts[study]["metric"] == "balanced_error":
-            verdict += f" (balanced test error {percent(metrics['test_balanced_error'])})"
+        # The reports of format 1 have no claim of their own.
+        name = (
+            "claimed_error" if "claimed_error" in metrics else f"test_{verdicts[study]['metric']}"
+        )
         table.add_row(
             study,
             wording.MISSING if decay is None else wording.value(decay),
             percent(metrics["train_error"]),
-            percent(metrics["test_error"]),
-            f"{percent(metrics['test_error_low'])} to {percent(metrics['test_error_high'])}",
+            percent(metrics[name]) + " balanced" * (verdicts[study]["metric"] != "error"),
+            f"{percent(metrics[f'{name}_low'])} to {percent(metrics[f'{name}_high'])}",
             verdict,
         )
     Console(width=shutil.get_terminal_size((120, 24)).columns).print(table)
+    summary = reports / "summary.json"
+    for caution in read_json(summary)["cautions"] if summary.is_file() else ():
+        print(f"Caution: {caution['text']}\n")
     print(f"Read the report:   {reports / 'report.html'} or {reports / 'README.md'}")
     print("Compare the runs:  fitgap ui")

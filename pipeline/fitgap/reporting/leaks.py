@@ -3,15 +3,14 @@
 import numpy as np
 
 from fitgap.analysis.uncertainty import interval
+from fitgap.data.dataset import Caution
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.errors import listing
-from fitgap.reporting.study import StudyView
+from fitgap.reporting.study import ALARMING_SHARE, StudyView
 from fitgap.text.wording import count, percent
 
 COLUMNS = ("kind", "side", "image", "label", "other_image", "other_label")
-# From this share of a side's images, leaks are told beside the verdict.
-ALARMING_SHARE = 0.01
 
 
 def rows(copies: Copies, sides: Sides) -> list[dict[str, str]]:
@@ -41,23 +40,18 @@ def data_notes(copies: Copies, sides: Sides) -> list[str]:
     if dataset.skipped:
         skipped = count(len(dataset.skipped), "file")
         notes.append(f"Skipped as unreadable: {skipped} ({listing(dataset.skipped)}).")
-    clean = "No copy or near-copy was found across the sides, and no image with two labels."
+    kind = "near-copy" if copies.drawn_by is None else "sibling"
+    clean = f"No copy or {kind} was found across the sides, and no image with two labels."
     return notes + (copies.warnings(sides) or [clean])
 
 
 def restated(view: StudyView, copies: Copies) -> dict[str, float]:
     """The test error without the leaked images. Empty if none leaked."""
-    leaked = [
-        copies.leaks(
-            trial.predictions("test")["row"],
-            trial.predictions("train")["row"] if view.nested else view.sides.non_test,
-        )[:, 0]
-        for trial in view.tested
-    ]
-    if not sum(map(len, leaked)):
+    if view.copies is not copies:
+        view = StudyView(view.stored, view.dataset, view.sides, copies)
+    if not view.leaked.any():
         return {}
-    test = view.test_predictions
-    clean = ~np.isin(test["row"], np.concatenate(leaked))
+    test, clean = view.test_predictions, ~view.leaked
     amounts = [np.nan] * 3
     if clean.any():
         mistakes = view.judge.mistakes({key: values[clean] for key, values in test.items()})
@@ -67,12 +61,23 @@ def restated(view: StudyView, copies: Copies) -> dict[str, float]:
 
 
 def restated_in_words(view: StudyView, metrics: dict[str, float]) -> list[str]:
-    if not metrics:
+    if "leaked_test_images" not in metrics:
         return []
-    leaked, error, low, high = metrics.values()
+    leaked, name = metrics["leaked_test_images"], f"test_{view.protocol.metric}"
+    error, low, high = (metrics[f"{name}_without_leaks{end}"] for end in ("", "_low", "_high"))
     if np.isnan(error):
         return ["Every test image repeats one that the model has seen, so none tests it."]
     return [
         f"Without the {count(int(leaked), 'leaked image')}, the {view.metric_words} is "
         f"{percent(error)} ({percent(low)} to {percent(high)})."
+        + f" With them it is {percent(view.metrics[name])}, which is not to be claimed."
+        * bool(view.left_out)
     ]
+
+
+def cautions(view: StudyView, metrics: dict[str, float]) -> list[Caution]:
+    if not are_alarming(view.copies, view.sides):
+        return []
+    told = [f"{view.name}: {sentence}" for sentence in restated_in_words(view, metrics)]
+    cure = "reports/leaks.csv names each pair. Keep one of the two, or put both on one side."
+    return [Caution("leaks", " ".join([*view.copies.warnings(view.sides), *told, cure]))]

@@ -98,16 +98,18 @@ def test_results(view: StudyView) -> list[str]:
 
     baselines = ", ".join(f"{name} {percent(level)}" for name, level in view.baselines.items())
     notes = [
-        f"Error {with_interval('test_error')}; balanced error "
+        "These figures count the leaked images too. "
+        * bool(view.left_out)
+        + f"Error {with_interval('test_error')}; balanced error "
         f"{with_interval('test_balanced_error')}.",
         f"Baselines for the {view.metric_words}: {baselines}.",
         against_weakest(view),
     ]
     if "auc" in metrics:
         notes.append(
-            f"With {view.dataset.classes[1]} as the positive class: sensitivity "
+            f"With {view.dataset.classes[view.positive]} as the positive class: sensitivity "
             f"{percent(metrics['sensitivity'])}, specificity {percent(metrics['specificity'])}, "
-            f"AUC {wording.number(metrics['auc'])}."
+            f"AUC {wording.number(metrics['auc'])}. data.positive names the class to detect."
         )
     return [note for note in notes if note]
 
@@ -124,6 +126,8 @@ def assumptions(dataset: Dataset, sides: Sides) -> list[str]:
             f"The {len(rows):,} test images come in "
             f"{count(len(np.unique(dataset.groups[rows])), 'group')}, so intervals and tests "
             "resample whole groups."
+            + " A set of siblings is a group, and so is an image with none."
+            * bool(dataset.apart)
         )
     return [
         independence,
@@ -131,6 +135,6 @@ def assumptions(dataset: Dataset, sides: Sides) -> list[str]:
         "which seeds: 5 in a study would show.",
         "Choices and advice read validation results only. Test results are drawn so that "
         "overfitting can be seen; tuning by them would make the claimed error too low.",
-        "A difference is called measurable when a paired test gives p < 0.05. The p-values are "
-        "not corrected for the number of comparisons.",
+        "A difference is called measurable when a paired test gives p < 0.05. Where a winner was "
+        "picked on the same images, or several studies are compared, p allows for their number.",
     ]

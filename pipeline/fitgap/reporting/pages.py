@@ -7,14 +7,13 @@ from typing import Any
 import jinja2
 
 from fitgap.project.files import write_text
-from fitgap.text.markdown import Verbatim, markdown_text
+from fitgap.text.markdown import Verbatim, markdown_code, markdown_text
 
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:
     def embedded(path: str) -> str:
-        return (
-            "data:image/svg+xml;base64," + base64.b64encode((folder / path).read_bytes()).decode()
-        )
+        kind = "svg+xml" if path.endswith(".svg") else "jpeg"
+        return f"data:image/{kind};base64,{base64.b64encode((folder / path).read_bytes()).decode()}"
 
     options: dict[str, Any] = {
         "loader": jinja2.PackageLoader("fitgap.reporting"),
@@ -28,4 +27,5 @@ def write_pages(folder: Path, page: dict[str, Any]) -> None:
     write_text(folder / "report.html", html.get_template("report.html.jinja").render(page))
     markdown = jinja2.Environment(finalize=markdown_text, **options)
     markdown.filters["verbatim"] = Verbatim
+    markdown.filters["code"] = markdown_code
     write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(page))

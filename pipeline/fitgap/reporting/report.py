@@ -6,16 +6,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fitgap.data import splitting
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.project.files import write_json
-from fitgap.reporting import figures, leaks, notes, tables, verdict
+from fitgap.reporting import (
+    comparison,
+    corrections,
+    figures,
+    leaks,
+    notes,
+    siblings,
+    summary,
+    tables,
+    verdict,
+)
+from fitgap.reporting import labels as labelling
 from fitgap.reporting.figures import sheets, style
 from fitgap.reporting.figures.studies import overview, studies_compared
+from fitgap.reporting.galleries import Darkroom
+from fitgap.reporting.labels import Labels
 from fitgap.reporting.pages import write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import StudyResults
+from fitgap.settings.params import Params, Split
 from fitgap.text.markdown import markdown_text
 from fitgap.text.spreadsheet import write_csv
 
@@ -41,7 +54,7 @@ def _saved(drawing: style.CaptionedFigure, reports: Path, folder: str) -> Pictur
     return Picture(f"{folder}/{drawing.name}.svg", title, drawing.caption, wide)
 
 
-def _study_page(view: StudyView, restated: dict[str, float], reports: Path) -> dict[str, Any]:
+def _study_page(view: StudyView, further: dict[str, float], reports: Path) -> dict[str, Any]:
     sections: dict[str, list[Picture]] = {}
     for section, drawing in figures.study_figures(view):
         sections.setdefault(section, []).append(_saved(drawing, reports, f"figures/{view.name}"))
@@ -54,12 +67,20 @@ def _study_page(view: StudyView, restated: dict[str, float], reports: Path) -> d
         "sweep_figures": sections.pop(figures.SWEEP, []),
         "test_figures": sections.pop(figures.TEST, []),
         "sections": sections,
-        "test_results": notes.test_results(view) + leaks.restated_in_words(view, restated),
+        "test_results": [
+            *notes.test_results(view),
+            *leaks.restated_in_words(view, further),
+            *siblings.worth_in_words(view, further),
+            *corrections.in_words(view, further),
+        ],
         "classes": tables.classes_table(view),
     }
 
 
-def _write_tables(views: Sequence[StudyView], folder: Path) -> None:
+def _write_tables(views: Sequence[StudyView], labels: Labels | None, folder: Path) -> None:
+    write_csv(folder / "labels.csv", labelling.COLUMNS, labels.table() if labels else [])
+    write_csv(folder / "siblings.csv", siblings.COLUMNS, siblings.rows(views[0]))
+    write_csv(folder / "leaks.csv", leaks.COLUMNS, leaks.rows(views[0].copies, views[0].sides))
     trials = tables.trial_rows(views)
     write_csv(folder / "trials.csv", list(trials[0]), trials)
     by_class = [row for view in views for row in tables.class_rows(view)]
@@ -68,7 +89,7 @@ def _write_tables(views: Sequence[StudyView], folder: Path) -> None:
     write_csv(folder / "mistakes.csv", tables.MISTAKE_COLUMNS, mistakes)
 
 
-def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
+def _stored_verdict(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
     return {
         "headline": judged.headline,
         "metric": view.protocol.metric,
@@ -79,56 +100,76 @@ def _summary(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
     }
 
 
+def _data_sections(lead: StudyView, labels: Labels | None, darkroom: Darkroom) -> dict[str, Any]:
+    dataset, sides = lead.dataset, lead.sides
+    drawings = itertools.chain(
+        sheets.samples(dataset, sides), sheets.copies_found(lead.copies, sides)
+    )
+    return {
+        "data_notes": leaks.data_notes(lead.copies, sides),
+        "data_figures": [
+            _saved(one, darkroom.reports, "figures")
+            for one in (drawings if dataset.is_images else ())
+        ],
+        "sibling_notes": siblings.found_in_words(dataset),
+        "sibling_sets": siblings.galleries(lead, darkroom),
+        "label_notes": labels.notes() if labels else [],
+        "doubtful": labels.gallery(darkroom) if labels else None,
+    }
+
+
 def write_report(
-    folder: Path, studies: Sequence[StudyResults], copies: Copies, sides: Sides
+    folder: Path,
+    studies: Sequence[StudyResults],
+    copies: Copies,
+    sides: Sides,
+    params: Params | None = None,
 ) -> list[StudyView]:
     dataset = copies.dataset
+    data, split = (params.data, params.split) if params else (None, Split())
     folder.mkdir(parents=True, exist_ok=True)
-    views = [StudyView(stored, dataset, sides) for stored in studies]
-    _write_tables(views, folder)
-    write_csv(folder / "leaks.csv", leaks.COLUMNS, leaks.rows(copies, sides))
-    restated = {view.name: leaks.restated(view, copies) for view in views}
-    write_json(
-        folder / "metrics.json", {one.name: one.metrics | restated[one.name] for one in views}
-    )
-    with style.house_style([*dataset.classes, *dataset.names]):
-        pages = [_study_page(view, restated[view.name], folder) for view in views]
-        drawings = itertools.chain(
-            sheets.samples(dataset, sides), sheets.copies_found(copies, sides)
-        )
-        pictures = (
-            [_saved(drawing, folder, "figures") for drawing in drawings]
-            if dataset.is_images
-            else []
-        )
-        summary = _saved(overview(views), folder, "figures")
-        compared = _saved(studies_compared(views), folder, "figures")
-    summaries = {
-        view.name: _summary(view, page["verdict"]) for view, page in zip(views, pages, strict=True)
+    views = [
+        StudyView(one, dataset, sides, copies, data.positive if data else None) for one in studies
+    ]
+    lead, labels = views[0], Labels.judged_by_the_best(views)
+    _write_tables(views, labels, folder)
+    further = {
+        view: leaks.restated(view, copies)
+        | siblings.worth(view)
+        | corrections.uncorrected(view, split)
+        for view in views
     }
-    write_json(folder / "verdicts.json", {"format_version": FORMAT_VERSION, "studies": summaries})
-    pairs = tables.Table(
-        ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
-    )
-    warnings = [caution.text for caution in dataset.cautions]
-    warnings += splitting.warnings(splitting.summarise(dataset, sides))
-    if leaks.are_alarming(copies, sides):
-        warnings += copies.warnings(sides)
-        for view in views:
-            told = leaks.restated_in_words(view, restated[view.name])
-            warnings += [f"{view.name}: {sentence}" for sentence in told]
-    page = {
-        "title": dataset.title,
-        "data": notes.data(dataset, sides),
-        "digest": dataset.digest,
-        "warnings": warnings,
-        "data_notes": leaks.data_notes(copies, sides),
-        "data_figures": pictures,
-        "studies": pages,
-        "overview": summary,
-        "compared": compared,
-        "pairs": pairs,
-        "assumptions": notes.assumptions(dataset, sides),
+    named = {"positive_class": dataset.classes[lead.positive]} if len(dataset.classes) == 2 else {}
+    metrics = {view.name: view.metrics | further[view] | named for view in views}
+    write_json(folder / "metrics.json", metrics)
+    cautions = summary.cautions(lead, further[lead], labels)
+    write_json(folder / "summary.json", summary.stored(lead, cautions))
+    with (
+        style.house_style([*dataset.classes, *dataset.names]),
+        Darkroom(folder, dataset, data) as darkroom,
+    ):
+        pages = [_study_page(view, further[view], folder) for view in views]
+        page = {
+            "title": dataset.title,
+            "data": notes.data(dataset, sides),
+            "digest": dataset.digest,
+            "warnings": [caution.text for caution in cautions],
+            "studies": pages,
+            "overview": _saved(overview(views), folder, "figures"),
+            "compared": _saved(studies_compared(views), folder, "figures"),
+            "choice": tables.Table(
+                ["studies", "validation errors", "paired test"], comparison.rows(views), 3
+            ),
+            "pairs": tables.Table(
+                ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
+            ),
+            "assumptions": notes.assumptions(dataset, sides),
+            **_data_sections(lead, labels, darkroom),
+        }
+    verdicts = {
+        view.name: _stored_verdict(view, own["verdict"])
+        for view, own in zip(views, pages, strict=True)
     }
+    write_json(folder / "verdicts.json", {"format_version": FORMAT_VERSION, "studies": verdicts})
     write_pages(folder, page)
     return views

@@ -12,6 +12,7 @@ from fitgap.analysis import classes
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import interval
 from fitgap.data.dataset import Dataset
+from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.errors import UserError
 from fitgap.results import Arrays, Result, StudyResults
@@ -20,16 +21,28 @@ from fitgap.text import wording
 from fitgap.training import choice
 from fitgap.training.choice import Judge, Setting
 
+# From this share of a side's images, leaks are told beside the verdict.
+ALARMING_SHARE = 0.01
+
 
 def _agree(one: Recipe, other: Recipe, keys: Iterable[str]) -> bool:
     return all(getattr(one, key) == getattr(other, key) for key in keys)
 
 
 class StudyView:
-    def __init__(self, stored: StudyResults, dataset: Dataset, sides: Sides) -> None:
+    def __init__(
+        self,
+        stored: StudyResults,
+        dataset: Dataset,
+        sides: Sides,
+        copies: Copies | None = None,
+        positive: str | None = None,
+    ) -> None:
         if stored.data_digest != dataset.digest:
             raise UserError(f"models/{stored.name} was trained on other data. Run dvc repro.")
         self.stored, self.dataset, self.sides = stored, dataset, sides
+        self.copies = copies or Copies(dataset, np.empty((0, 2), np.uint64))
+        self.positive = dataset.positive_class(positive)
         self.name, self.protocol, self.swept = stored.name, stored.protocol, stored.swept
         self.judge = Judge(dataset, self.protocol.metric)
         self.balanced = self.protocol.metric == "balanced_error"
@@ -43,6 +56,18 @@ class StudyView:
         self.settings = [setting for settings in problems.values() for setting in settings]
         self.winners = {problem: self.best_of(settings) for problem, settings in problems.items()}
         self.chosen = self.winners[choice.delivered_problem(problems)]
+        self.contenders = len(problems[choice.delivered_problem(problems)])
+
+    def checks(self, role: str) -> list[Result]:
+        return [one for one in self.stored.checks if one.trial.role == role and not one.diverged]
+
+    @cached_property
+    def side_names(self) -> np.ndarray:
+        """For each image of the data set."""
+        names = np.full(len(self.dataset), "dropped", object)
+        for name, rows in self.sides.by_name().items():
+            names[rows] = name
+        return names
 
     def in_role(self, role: str) -> list[Result]:
         return [result for result in self.stored.results if result.trial.role == role]
@@ -102,6 +127,32 @@ class StudyView:
         joined = {key: np.concatenate([fold[key] for fold in folds]) for key in folds[0]}
         order = np.argsort(joined["row"])
         return {key: values[order] for key, values in joined.items()}
+
+    @cached_property
+    def leaked(self) -> np.ndarray:
+        """For each of `test_predictions`, whether the model has seen a copy or sibling of it."""
+        rows = [
+            self.copies.leaks(
+                trial.predictions("test")["row"],
+                trial.predictions("train")["row"] if self.nested else self.sides.non_test,
+            )[:, 0]
+            for trial in self.tested
+        ]
+        return np.isin(self.test_predictions["row"], np.concatenate(rows)) if rows else np.empty(0)
+
+    @cached_property
+    def left_out(self) -> int:
+        """Leaked images that the claim is without. A published benchmark keeps its few."""
+        leaked, searched = int(self.leaked.sum()), self.copies.drawn_by is not None
+        return leaked if searched or leaked >= ALARMING_SHARE * len(self.leaked) else 0
+
+    @cached_property
+    def claimed_predictions(self) -> Arrays:
+        """Empty if there is no error to claim."""
+        if not self.left_out:
+            return self.test_predictions
+        kept = {key: values[~self.leaked] for key, values in self.test_predictions.items()}
+        return kept if len(kept["row"]) else {}
 
     def test_mistakes(self, metric: str | None = None) -> Mistakes:
         judge = dataclasses.replace(self.judge, metric=metric or self.protocol.metric)
@@ -169,10 +220,14 @@ class StudyView:
             "train_error": measure("train_error"),
             "validation_error": validation,
         }
-        for metric in ("error", "balanced_error"):
-            test = self.test_mistakes(metric) if self.test_predictions else None
+        errors = {
+            f"test_{metric}": self.test_mistakes(metric) if self.test_predictions else None
+            for metric in ("error", "balanced_error")
+        }
+        claimed = self.claimed_predictions
+        errors["claimed_error"] = self.judge.mistakes(claimed) if claimed else None
+        for name, test in errors.items():
             low, high = interval(test) if test else (math.nan, math.nan)
-            name = f"test_{metric}"
             metrics |= {
                 name: test.error if test else math.nan,
                 f"{name}_low": low,
@@ -180,6 +235,7 @@ class StudyView:
             }
         metrics["gap"] = metrics["test_error"] - metrics["train_error"]
         if len(self.dataset.classes) == 2 and self.test_predictions:
-            specificity, sensitivity = (1 - classes.class_errors(self.confusion)).tolist()
+            recalls = (1 - classes.class_errors(self.confusion)).tolist()
+            sensitivity, specificity = recalls[self.positive], recalls[1 - self.positive]
             metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": self._auc()}
         return {name: round(amount, 12) for name, amount in metrics.items()}

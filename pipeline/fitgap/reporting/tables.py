@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fitgap.analysis.classes import class_errors
-from fitgap.analysis.uncertainty import wilson
+from fitgap.analysis.uncertainty import interval
 from fitgap.data.dataset import SIDES
 from fitgap.reporting.study import StudyView
 from fitgap.text import wording
 from fitgap.text.wording import percent
-from fitgap.training.choice import Setting
+from fitgap.training.choice import Judge, Setting
 
 TRIAL_MEASURES = (
     *(f"{side}_{measure}" for measure in ("error", "loss") for side in SIDES),
@@ -21,7 +21,10 @@ TRIAL_MEASURES = (
     *(f"{side}_balanced_error" for side in SIDES),
     "optimality_gap",
 )
-CLASS_COLUMNS = ("study", "class", "test_images", "mistakes", "error", "most_taken_for")
+CLASS_COLUMNS = (
+    *("study", "class", "test_images", "mistakes", "error", "most_taken_for"),
+    *(f"{name}{end}" for name in ("recall", "precision") for end in ("", "_low", "_high")),
+)
 MISTAKE_COLUMNS = ("study", "image", "label", "predicted", "probability", "margin")
 MOST_LISTED_MISTAKES = 100
 MOST_ROWS = 20
@@ -61,10 +64,21 @@ def trial_rows(views: Sequence[StudyView]) -> list[Row]:
     return rows
 
 
+def _share_right(view: StudyView, among: np.ndarray) -> tuple[float, float, float]:
+    """With its interval, which resamples any groups."""
+    if not among.any():
+        return math.nan, math.nan, math.nan
+    test = {key: view.test_predictions[key][among] for key in ("row", "label", "predicted")}
+    mistakes = Judge(view.dataset, "error").mistakes(test)
+    low, high = interval(mistakes)
+    return round(1 - mistakes.error, 12), 1 - high, 1 - low
+
+
 def class_rows(view: StudyView) -> Iterator[Row]:
     if not view.test_predictions:
         return
     names, errors = view.dataset.classes, class_errors(view.confusion)
+    test = view.test_predictions
     for number, counts in enumerate(view.confusion):
         wrong = np.where(np.arange(len(names)) == number, 0, counts)
         rival = names[wrong.argmax()] if wrong.any() else ""
@@ -75,6 +89,8 @@ def class_rows(view: StudyView) -> Iterator[Row]:
             int(wrong.sum()),
             errors[number],
             rival,
+            *_share_right(view, test["label"] == number),
+            *_share_right(view, test["predicted"] == number),
         )
         yield dict(zip(CLASS_COLUMNS, cells, strict=True))
 
@@ -101,6 +117,9 @@ class Table:
 
 def _mean_and_spread(setting: Setting, measure: str) -> str:
     values = setting.values(measure)
+    if measure == "validation_balanced_error" and not setting.diverged:
+        # Pooled, as selection reads it.
+        return percent(setting.validation.mistakes.error)
     if len(values) == 1 or np.isnan(values).any():
         return percent(values.mean())
     return f"{percent(values.mean())} ± {100 * values.std(ddof=1):.1f}"
@@ -151,12 +170,21 @@ def classes_table(view: StudyView) -> Table:
     if len(rows) > MOST_ROWS:
         note = f"The hardest {MOST_ROWS} of {len(rows)} classes; classes.csv has them all."
         rows = sorted(rows, key=lambda row: -np.nan_to_num(row["error"]))[:MOST_ROWS]
-    independent = view.dataset.groups is None
-    cells = []
-    for row in rows:
-        count = row["test_images"]
-        reach = " to ".join(map(percent, wilson(row["error"], count))) if count else wording.MISSING
-        cells.append([row["class"], row["most_taken_for"], f"{count:,}", percent(row["error"])])
-        cells[-1] += [reach] if independent else []
-    header = ["class", "most often taken for", "images", "error"]
-    return Table(header + ["95% interval"] * independent, cells, 2, note=note)
+
+    def with_interval(row: Row, name: str) -> str:
+        reach = f" ({percent(row[f'{name}_low'])} to {percent(row[f'{name}_high'])})"
+        return percent(row[name]) + reach * (not math.isnan(row[name]))
+
+    cells = [
+        [
+            *(row["class"], row["most_taken_for"], f"{row['test_images']:,}"),
+            *(with_interval(row, name) for name in ("recall", "precision")),
+        ]
+        for row in rows
+    ]
+    meaning = (
+        "Recall is the share of a class's images that are found, and precision the share of such "
+        "answers that are right. Each has its 95% interval."
+    )
+    header = ["class", "most often taken for", "images", "recall", "precision"]
+    return Table(header, cells, 2, note=f"{meaning} {note}".strip())

@@ -9,11 +9,12 @@ from fitgap.analysis import diagnosis
 from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import Comparison, compare
+from fitgap.reporting import siblings
 from fitgap.reporting.study import StudyView
 from fitgap.settings.recipe import PROBLEM_KEYS
 from fitgap.text import wording
 from fitgap.text.wording import percent
-from fitgap.training.choice import Setting
+from fitgap.training.choice import Judge, Setting
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
 FIT_KEYS = (
@@ -43,6 +44,8 @@ class Verdict:
     use: str = ""
     claim: str = ""
     interval: str = ""
+    # The figure that leaks or siblings would have given.
+    flattering: str = ""
 
     @property
     def next_step(self) -> Finding | None:
@@ -62,6 +65,7 @@ class Verdict:
     def paragraphs(self) -> list[str]:
         lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
         lines.append(f"Claim {self.claim} ({self.interval})." if self.claim else "")
+        lines[-1] = f"{lines[-1]} {self.flattering}".strip()
         for finding in self.findings:
             change = " and ".join(finding.change.splitlines())
             cure = f" {finding.advice}: {change}" if change else ""
@@ -114,6 +118,7 @@ def gather(view: StudyView, chosen: Setting) -> Evidence:
         less_data=_point(view, less_data) if less_data else None,
         swept={key: view.values(key) for key in view.swept if len(view.values(key)) > 1},
         diverged=[view.label(one.recipe) for one in view.settings if one.id in view.barred],
+        contenders=view.contenders,
         unconverged=[
             view.label(one.recipe)
             for one in view.settings
@@ -132,13 +137,13 @@ def judge(view: StudyView) -> Verdict:
     evidence = gather(view, view.chosen)
     findings = diagnosis.diagnose(evidence)
     claim = interval = ""
-    if view.test_predictions:
-        validation, test = view.chosen.validation.mistakes, view.test_mistakes()
+    if view.claimed_predictions:
+        validation = view.chosen.validation.mistakes
+        test = view.judge.mistakes(view.claimed_predictions)
         # A refit on far more images than were validated is expected to do better than they did.
         if not view.nested and not evidence.refit_images:
             findings += diagnosis.shift(validation, test, view.metric_words)
-        name = f"test_{view.protocol.metric}"
-        low, high = (percent(view.metrics[f"{name}_{end}"]) for end in ("low", "high"))
+        low, high = (percent(view.metrics[f"claimed_error_{end}"]) for end in ("low", "high"))
         kind = "cross-validated" if view.nested else "test"
         claim, interval = (
             f"{percent(test.error)} {kind} {view.metric_words}",
@@ -151,7 +156,20 @@ def judge(view: StudyView) -> Verdict:
         headline = "Underfits more than it overfits"
     keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
     use = wording.setting(view.chosen.recipe, keys)
-    return Verdict(headline, not faults, findings, _errors(evidence.chosen), use, claim, interval)
+    errors = _errors(evidence.chosen)
+    return Verdict(headline, not faults, findings, errors, use, claim, interval, _flattering(view))
+
+
+def _flattering(view: StudyView) -> str:
+    if view.left_out and not view.claimed_predictions:
+        return "There is no error to claim: every test image repeats one that the model has seen."
+    if view.left_out:
+        return (
+            f"That is without {wording.count(view.left_out, 'leaked image')}; the flattering "
+            f"figure with them is {percent(view.test_mistakes().error)}."
+        )
+    ignoring = siblings.worth(view).values()
+    return "".join(f"With siblings ignored it would seem {percent(one)}." for one in ignoring)
 
 
 def _errors(point: Point) -> str:
@@ -160,7 +178,7 @@ def _errors(point: Point) -> str:
     return f"{train}, validation {percent(point.validation.error)}."
 
 
-def _in_words(test: Comparison, first: str, second: str) -> str:
+def in_words(test: Comparison, first: str, second: str) -> str:
     if not test.measurable:
         return f"no measurable difference ({wording.p_value(test.p_value)})"
     better = first if test.difference < 0 else second
@@ -181,25 +199,34 @@ def against_weakest(view: StudyView) -> str:
     return (
         f"{where} the chosen decay has {percent(first.error)} {view.metric_words} and "
         f"the weakest, {wording.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
-        f"{_in_words(compare(first, second), 'the chosen one', 'the weakest')}."
+        f"{in_words(compare(first, second), 'the chosen one', 'the weakest')}."
     )
 
 
 def between_studies(views: list[StudyView]) -> list[list[str]]:
     """Rows of a table. Past a handful of studies, each is compared only with the first."""
-    pairs = list(itertools.combinations([view for view in views if view.test_predictions], 2))
+    pairs = list(itertools.combinations([view for view in views if view.claimed_predictions], 2))
     if len(views) > MOST_STUDIES_IN_ALL_PAIRS:
         pairs = [pair for pair in pairs if pair[0] is pairs[0][0]]
     rows = []
     for one, other in pairs:
         metric = "balanced_error" if one.balanced and other.balanced else "error"
-        first, second = one.test_mistakes(metric), other.test_mistakes(metric)
+        both = one.claimed_predictions, other.claimed_predictions
+        shared = np.intersect1d(both[0]["row"], both[1]["row"])
+        if not len(shared):
+            continue
+        first, second = (
+            Judge(one.dataset, metric).mistakes(
+                {key: values[np.isin(own["row"], shared)] for key, values in own.items()}
+            )
+            for own in both
+        )
         errors = f"{percent(first.error)}, {percent(second.error)}"
         rows.append(
             [
                 f"{one.name}, {other.name}",
                 errors + (" (balanced)" if metric != "error" else ""),
-                _in_words(compare(first, second), one.name, other.name),
+                in_words(compare(first, second).among(len(pairs)), one.name, other.name),
             ]
         )
     return rows

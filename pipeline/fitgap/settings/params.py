@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fitgap.errors import suggestion
 from fitgap.settings.recipe import Count, Number, Recipe, Section, Share, Whole
@@ -49,6 +49,8 @@ class Data(Section):
     exclude: tuple[Text, ...] = ()
     columns: dict[str, Text] = Field(default_factory=dict)
     label: Text | None = None
+    positive: Annotated[Text, BeforeValidator(_as_text)] | None = None
+    corrections: Text | None = None
 
     @field_validator("include", "exclude", mode="before")
     @classmethod
@@ -96,6 +98,8 @@ class Split(Section):
     seed: Seed = 0
     validation: Annotated[Number, Field(gt=0, lt=1)] = 0.2
     test: Share = 0.2
+    # By default together for a user's own images, and ignored in a named data set.
+    siblings: Literal["together", "ignore"] | None = None
 
 
 class Run(Section):

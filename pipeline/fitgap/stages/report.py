@@ -1,8 +1,6 @@
 """Selects, computes the statistics, and draws."""
 
-from fitgap.data.dataset import Dataset
-from fitgap.data.leaks import Copies
-from fitgap.data.splitting import Sides
+from fitgap.data.partition import Partition
 from fitgap.project import paths
 from fitgap.reporting.report import write_report
 from fitgap.reporting.study import StudyView
@@ -13,7 +11,7 @@ from fitgap.settings.params import Params
 def run(params: Params) -> list[StudyView]:
     # By params.yaml, not by folder: a removed study's folder stays behind.
     studies = [StudyResults.load(paths.here(paths.MODELS) / name) for name in params.studies]
-    copies = Copies.load(paths.here(paths.SPLIT), Dataset.load(paths.here(paths.DECODED)))
+    partition = Partition.load()
     return write_report(
-        paths.here(paths.REPORTS), studies, copies, Sides.load(paths.here(paths.SPLIT))
+        paths.here(paths.REPORTS), studies, partition.copies, partition.sides, params
     )

@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from fitgap.data import sources
+from fitgap.data.siblings import memory
 from fitgap.errors import UserError, listing
 from fitgap.project import fingerprints, paths
 from fitgap.project.cache import TrialCache
@@ -41,6 +42,7 @@ def run(params: Params) -> None:
     stages = {name: record.dependencies(params, name) for name in names}
     stages["download"]["source"] = sources.fingerprint(params.data)
     TrialCache.in_project().harvest(paths.MODELS)
+    memory.harvest()
     for stage, fingerprint in stages.items():
         write_json(paths.FINGERPRINTS / f"{stage}.json", fingerprint)
 

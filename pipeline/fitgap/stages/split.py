@@ -1,8 +1,8 @@
-"""Assigns each image to train, validation or test, and checks for leaks."""
+"""Assigns each image to train, validation or test, with its siblings, and checks for leaks."""
 
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
-from fitgap.data.leaks import Copies
+from fitgap.data.partition import Partition
 from fitgap.project import paths
 from fitgap.project.files import write_json
 from fitgap.settings.params import Params
@@ -10,16 +10,16 @@ from fitgap.text.progress import say
 
 
 def run(params: Params) -> None:
-    dataset = Dataset.load(paths.here(paths.DECODED))
-    sides = splitting.plain_split(dataset, params.split)
+    partition = Partition.of(Dataset.load(paths.here(paths.DECODED)), params.split)
+    dataset, sides = partition.dataset, partition.sides
     summary = splitting.summarise(dataset, sides)
-    sides.save(paths.here(paths.SPLIT))
-    copies = Copies.found_in(dataset)
-    copies.save(paths.here(paths.SPLIT))
+    partition.save()
     # Folds and label noise read these settings too, so training must depend on them.
     write_json(
         paths.here(paths.SPLIT) / "summary.json", {"settings": params.split.model_dump(), **summary}
     )
     say(", ".join(f"{len(rows):,} {side}" for side, rows in sides.by_name().items()))
-    for warning in splitting.warnings(summary) + copies.warnings(sides):
+    if dataset.siblings_matter:
+        say(f"Images with siblings, which show the same thing: {dataset.has_siblings.sum():,}.")
+    for warning in splitting.warnings(summary) + partition.copies.warnings(sides):
         say(warning)

@@ -2,15 +2,14 @@
 
 from contextlib import nullcontext
 
-from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.project import paths
+from fitgap.data.partition import Partition
 from fitgap.settings.params import Params
 from fitgap.tracking.live import LiveTracker
 
 
 def run(params: Params, name: str, tracked: bool = True) -> None:
-    dataset, sides = Dataset.load(paths.here(paths.DECODED)), Sides.load(paths.here(paths.SPLIT))
+    partition = Partition.load()
+    dataset, sides = partition.dataset, partition.sides
     live = LiveTracker(params.run.experiment, params.studies[name], dataset.digest)
     with live if tracked else nullcontext() as tracker:
         # Only now, so that the tracker opens its store while PyTorch is being imported.

@@ -18,6 +18,11 @@ def markdown_text(value: Any) -> str:
     return _MARKDOWN_SIGNS.sub(lambda sign: "\\" + sign[0], " ".join(str(value).split()))
 
 
+def markdown_code(line: str) -> Verbatim:
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return Verbatim(f"{fence} {' '.join(line.split())} {fence}")
+
+
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)

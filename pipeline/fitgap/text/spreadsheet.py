@@ -27,3 +27,8 @@ def write_csv(path: Path, columns: Sequence[str], rows: list[dict[str, Any]]) ->
     encoding = "ascii" if plain else "utf-8-sig"
     with path.open("w", newline="", encoding=encoding, errors="replace") as file:
         write_rows(file, [columns, *([row[column] for column in columns] for row in rows)])
+
+
+def as_typed(cell: str) -> str:
+    """Without the mark that `write_csv` puts before what could be a formula."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell[1:]) else cell

@@ -94,7 +94,8 @@ class Sync:
 
     def _summary(self, study: StudyResults) -> None:
         verdict: dict[str, Any] = self.verdicts[study.name]
-        metrics = {name: at for name, at in self.metrics[study.name].items() if at is not None}
+        numbers = self.metrics[study.name].items()
+        metrics = {name: at for name, at in numbers if isinstance(at, int | float)}
         trials = [(result.trial.id, result.digest) for result in study.results]
         # A summary of format 1 keeps its digest.
         prepared = [] if study.preparation == CROPPED else [study.preparation.model_dump()]

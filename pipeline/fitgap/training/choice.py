@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +36,16 @@ class Judge:
             groups=None if groups is None else groups[rows],
         )
 
+    def pooled(self, trials: Sequence[Arrays]) -> list[Mistakes]:
+        """For `Mistakes.mean`. Classes are balanced over all folds, since one may lack a class."""
+        each = [self.mistakes(one) for one in trials]
+        if self.metric != "balanced_error":
+            return each
+        counts = np.bincount(np.concatenate([one["label"] for one in trials]))
+        share = len(trials) / np.count_nonzero(counts)
+        pairs = zip(each, trials, strict=True)
+        return [replace(own, weights=share / counts[one["label"]]) for own, one in pairs]
+
 
 @dataclass(frozen=True, eq=False)
 class Setting:
@@ -63,12 +73,12 @@ class Setting:
         return float(self.values(measure).mean())
 
     def mistakes(self, side: str) -> Mistakes:
-        return Mistakes.mean([self.judge.mistakes(one.predictions(side)) for one in self.results])
+        return Mistakes.mean(self.judge.pooled([one.predictions(side) for one in self.results]))
 
     @cached_property
     def validation(self) -> Candidate:
         predictions = [result.predictions("validation") for result in self.results]
-        mistakes = [self.judge.mistakes(one) for one in predictions]
+        mistakes = self.judge.pooled(predictions)
         losses = [one.weights @ own["loss"] for one, own in zip(mistakes, predictions, strict=True)]
         return Candidate(
             mistakes=Mistakes.mean(mistakes),

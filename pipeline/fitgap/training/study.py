@@ -4,7 +4,7 @@ import statistics
 
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.results import Result, Role, StudyResults
-from fitgap.training import choice
+from fitgap.training import checks, choice
 from fitgap.training.trainer import StackTrainer
 
 
@@ -25,6 +25,10 @@ def run_study(trainer: StackTrainer) -> StudyResults:
             inner = trainer.train(plan, f"outer fold {fold}")
             results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
     judge = choice.Judge(dataset, study.protocol.metric)
+    delivered = choice.delivered(results, study.protocol, judge)
+    # They are no part of the sweep, so MLflow is not told of them.
+    trainer.watcher = None
+    checked = trainer.train(checks.plan(planner, delivered), "checks on the data")
     stored = StudyResults(
         name=study.name,
         protocol=study.protocol,
@@ -33,9 +37,10 @@ def run_study(trainer: StackTrainer) -> StudyResults:
         data_digest=dataset.digest,
         input_shape=dataset.inputs.shape[1:],
         results=results,
-        delivered=choice.delivered(results, study.protocol, judge),
+        delivered=delivered,
         code=planner.users_files,
         preparation=dataset.preparation,
+        checks=tuple(checked),
     )
     stored.save(trainer.folder)
     return stored

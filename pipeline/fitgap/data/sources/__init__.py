@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fitgap.data import images
+from fitgap.data import corrections, images
 from fitgap.data.dataset import Dataset
 from fitgap.data.sources import denoised, generated, own, public
 from fitgap.errors import UserError, listing, suggestion
 from fitgap.project import paths
-from fitgap.project.files import digest
+from fitgap.project.files import digest, file_digest
 from fitgap.settings.params import Data, Preparation
 
 NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
@@ -82,6 +82,10 @@ def _located(data: Data) -> Path:
 def _with_settings(data: Data, *content: str) -> str:
     # Keys that later releases added count only when they are set.
     settings = data.model_dump(exclude_defaults=True) | data.model_dump(include=FIRST_KEYS)
+    # Only the report reads it.
+    settings.pop("positive", None)
+    if data.corrections:
+        settings["corrections"] = file_digest(corrections.corrections_file(data.corrections))
     if data.source in NAMED_SOURCES:
         return digest(settings)
     return digest(settings | {"source": _located(data).name}, *content)
@@ -127,9 +131,11 @@ def read(data: Data, into: Path | None = None) -> Dataset:
 
 
 def for_task(dataset: Dataset, data: Data) -> Dataset:
+    dataset = corrections.corrected(dataset, data)
     if data.task == "denoised":
         _require_images(dataset, "data.task: denoised")
         dataset = denoised.real_or_denoised(dataset, data.noise)
+    dataset.positive_class(data.positive)
     return dataset
 
 

@@ -28,6 +28,8 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         groups=np.tile(source.split_keys, 2),
         soft_labels=None,
         originals=None,
+        thumbnails=None,
+        uncorrected=None,
     )
 
 

@@ -37,7 +37,7 @@ def rows_explained(name: str) -> Iterator[None]:
     except BadRow as bad:
         number, cause = bad.args
         kind = NoManifest if isinstance(bad, NoHeader) else UserError
-        raise kind(f"{name}: row {number} {cause}.") from None
+        raise kind(f"{name}: row {number} {cause}{'' if cause.endswith('?') else '.'}") from None
 
 
 def _probabilities(number: int, cells: Cells, classes: list[str]) -> dict[str, float]:

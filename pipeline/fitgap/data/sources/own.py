@@ -156,6 +156,7 @@ def decoded(collection: Collection, data: Data, title: str, into: Path | None = 
             into.mkdir(parents=True, exist_ok=True)
             (into / INPUTS).unlink(missing_ok=True)
         inputs = packer.packed(order, into and into / INPUTS)
+        thumbnails = packer.thumbnails(order, inputs)
     cautions = masks.cautions(entries, collection, data)
     cautions += remarks.blank([entry.name for entry, one in pairs if one.blank])
     cautions += remarks.cropped(columns["originals"], inputs.shape[1:], data)
@@ -164,6 +165,7 @@ def decoded(collection: Collection, data: Data, title: str, into: Path | None = 
         title=title,
         classes=classes,
         inputs=inputs,
+        thumbnails=thumbnails,
         names=[entries[row].name for row in order],
         ignored=collection.ignored,
         skipped=list(unreadable),

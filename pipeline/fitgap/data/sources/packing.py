@@ -25,6 +25,7 @@ MOST_THREADS = 16
 ITEMS_A_TASK = 32
 # Decoded images wait in memory up to this, and then in a file.
 BYTES_IN_MEMORY = 2**28
+WHOLE = Preparation(resize="stretch")
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -50,6 +51,8 @@ class Decoded(NamedTuple):
     # As it waits in the packer's file.
     shape: tuple[int, ...]
     start: int
+    # The side of the thumbnail that follows it there, or 0.
+    thumbnail: int = 0
 
 
 class Deep(NamedTuple):
@@ -105,7 +108,7 @@ class Packer:
     def _pass(
         self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray], knows_range: bool
     ) -> Iterator[Decoded | Deep | str]:
-        def one(name: str) -> tuple[np.ndarray, Decoded] | Deep | str:
+        def one(name: str) -> tuple[bytes, Decoded] | Deep | str:
             try:
                 stored = pixels_of(name)
                 if stored.dtype != np.uint8 and not knows_range:
@@ -121,9 +124,9 @@ class Packer:
                 yield made
             else:
                 yield made[1]._replace(start=self._waiting.tell())
-                self._waiting.write(made[0].tobytes())
+                self._waiting.write(made[0])
 
-    def _shrunk(self, stored: np.ndarray) -> tuple[np.ndarray, Decoded]:
+    def _shrunk(self, stored: np.ndarray) -> tuple[bytes, Decoded]:
         pixel_range = self.preparation.pixel_range
         pixels = images.as_bytes(stored, pixel_range)
         # An image keeps its identity, and so its side, even if an unusual range should move.
@@ -134,7 +137,27 @@ class Packer:
         way = self.preparation.resize
         kept = pixels if small else images.resize(pixels, self.side, self.side, way)
         blank = bool((pixels[0, 0] == pixels[-1]).all() and (pixels[0, 0] == pixels).all())
-        return kept, Decoded(key, _shared(pixels.shape[:2]), blank, _shared(kept.shape), 0)
+        decoded = Decoded(key, _shared(pixels.shape[:2]), blank, _shared(kept.shape), 0)
+        if way == "stretch" and self.side >= images.THUMBNAIL:
+            return kept.tobytes(), decoded
+        side = min(images.THUMBNAIL, max(pixels.shape[:2]))
+        thumbnail = images.prepare(pixels, (side, side, 1), WHOLE)
+        return kept.tobytes() + thumbnail.tobytes(), decoded._replace(thumbnail=side)
+
+    def _waiting_at(self, start: int, shape: tuple[int, ...]) -> np.ndarray:
+        self._waiting.seek(start)
+        return np.frombuffer(self._waiting.read(math.prod(shape)), np.uint8).reshape(shape)
+
+    def thumbnails(self, order: np.ndarray, packed: np.ndarray) -> np.ndarray | None:
+        """None where the packed images serve as well."""
+        side = max(one.thumbnail for one in self.decoded)
+        if not side or all(one.size == packed.shape[1:3] for one in self.decoded):
+            return None
+        thumbnails = np.empty((len(order), side, side, 1), np.uint8)
+        for row, one in enumerate(map(self.decoded.__getitem__, order)):
+            own = self._waiting_at(one.start + math.prod(one.shape), (one.thumbnail,) * 2 + (1,))
+            thumbnails[row] = images.resize(own, side, side, "stretch")
+        return thumbnails
 
     def packed(self, order: np.ndarray, path: Path | None = None) -> np.ndarray:
         """The readable images in this order, memory-mapped from a .npy file at `path`."""
@@ -146,10 +169,7 @@ class Packer:
         with path.open("w+b") if path else tempfile.TemporaryFile(dir=paths.scratch()) as file:
             start = file.write(array_header(np.dtype(np.uint8), (len(order), *shape)))
             for one in map(self.decoded.__getitem__, order):
-                self._waiting.seek(one.start)
-                pixels = np.frombuffer(self._waiting.read(math.prod(one.shape)), np.uint8)
-                file.write(
-                    images.prepare(pixels.reshape(one.shape), shape, self.preparation).tobytes()
-                )
+                pixels = self._waiting_at(one.start, one.shape)
+                file.write(images.prepare(pixels, shape, self.preparation).tobytes())
             file.flush()
             return np.memmap(file, np.uint8, "r", start, (len(order), *shape))

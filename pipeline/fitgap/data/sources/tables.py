@@ -74,7 +74,7 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             sheets = pd.read_excel(path, None, engine="openpyxl", **plain)
             return {name: as_rows(frame) for name, frame in sheets.items()}
         if kind == ".jsonl":
-            frame = pd.read_json(path, lines=True, dtype=False, convert_dates=False)
+            frame = pd.read_json(path, lines=True, dtype=False)
             return {"": as_rows(frame, header=True)}
         if kind == ".parquet":
             return {"": as_rows(pd.read_parquet(path), header=True)}

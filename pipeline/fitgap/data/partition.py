@@ -1,0 +1,68 @@
+"""What the split stage decides: which images belong together, their sides, and what leaks."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fitgap.data import splitting
+from fitgap.data.dataset import Dataset
+from fitgap.data.leaks import Copies
+from fitgap.data.siblings import memory
+from fitgap.data.splitting import Sides
+from fitgap.project import paths
+from fitgap.project.files import load_arrays, save_arrays
+from fitgap.settings.params import Split
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    # Its data set has each set of siblings as a group.
+    copies: Copies
+    sides: Sides
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.copies.dataset
+
+    @classmethod
+    def of(cls, decoded: Dataset, split: Split) -> Self:
+        # Only the split stage pays for importing faiss.
+        from fitgap.data.siblings.links import NO_LINKS, find_links
+        from fitgap.data.siblings.sets import sets_of
+
+        wanted = split.siblings or ("together" if decoded.is_users_own else "ignore")
+        if wanted == "ignore" or not decoded.is_images:
+            # Even then, identical images tie their groups.
+            tied = decoded.groups is not None
+            dataset = decoded.with_sets(sets_of(decoded, NO_LINKS).keys) if tied else decoded
+            return cls(Copies.found_in(dataset), splitting.plain_split(dataset, split))
+        images = decoded.inputs if decoded.thumbnails is None else decoded.thumbnails
+        distinct = np.unique(decoded.identities, return_index=True)[1]
+        sets = sets_of(decoded, find_links(images, distinct))
+        dataset = decoded.with_sets(sets.keys)
+        drawn_by = memory.keys_to_draw_by(decoded.split_keys, sets.keys)
+        copies = Copies(dataset, decoded.identities[sets.links.pairs], drawn_by, sets.chained)
+        return cls(copies, splitting.plain_split(dataset, split, drawn_by))
+
+    def save(self) -> None:
+        folder, dataset, drawn_by = paths.here(paths.SPLIT), self.dataset, self.copies.drawn_by
+        self.sides.save(folder)
+        self.copies.save(folder)
+        if dataset.apart:
+            save_arrays(folder / "sets", {"keys": dataset.split_keys})
+        if drawn_by is not None:
+            own, chained = (dataset.apart or dataset).split_keys, np.array([self.copies.chained])
+            arrays = {"own": own, "drawn_by": drawn_by, "chained": chained}
+            save_arrays(folder / memory.FOLDER, arrays)
+
+    @classmethod
+    def load(cls) -> Self:
+        folder, dataset = paths.here(paths.SPLIT), Dataset.load(paths.here(paths.DECODED))
+        if (folder / "sets").is_dir():
+            dataset = dataset.with_sets(load_arrays(folder / "sets")["keys"])
+        copies = Copies.load(folder, dataset)
+        if (folder / memory.FOLDER).is_dir():
+            found = load_arrays(folder / memory.FOLDER)
+            copies = Copies(dataset, copies.near, found["drawn_by"], int(found["chained"][0]))
+        return cls(copies, Sides.load(folder))

@@ -1,0 +1,42 @@
+"""The studies against each other on validation, which is where a choice among them belongs."""
+
+import itertools
+from collections.abc import Sequence
+
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.uncertainty import compare
+from fitgap.reporting.study import StudyView
+from fitgap.reporting.verdict import MOST_STUDIES_IN_ALL_PAIRS, in_words
+from fitgap.text.wording import percent
+from fitgap.training.choice import Judge, Setting
+
+
+def on_validation(views: Sequence[StudyView]) -> dict[str, Mistakes]:
+    """Each winner's mistakes, on the same images and by the same metric."""
+    chosen = {view: view.chosen for view in views if view.chosen}
+    balanced = all(view.balanced for view in chosen)
+    judge = Judge(views[0].dataset, "balanced_error" if balanced else "error")
+    all_have_folds = all(view.protocol.folds for view in chosen)
+    found = {}
+    for view, winner in chosen.items():
+        plain = [one for one in view.in_role("holdout") if one.trial.setting == winner.id]
+        trials = winner.results if all_have_folds else plain
+        if all(one.predictions("validation") for one in trials):
+            found[view.name] = Setting(trials, judge).mistakes("validation")
+    return found
+
+
+def rows(views: Sequence[StudyView]) -> list[list[str]]:
+    mistakes, contenders = on_validation(views), {view.name: view.contenders for view in views}
+    pairs = list(itertools.combinations(mistakes, 2))
+    if len(views) > MOST_STUDIES_IN_ALL_PAIRS:
+        pairs = [pair for pair in pairs if pair[0] == pairs[0][0]]
+    balanced = " (balanced)" * all(view.balanced for view in views if view.chosen)
+    table = []
+    for one, other in pairs:
+        test = compare(mistakes[one], mistakes[other])
+        # The better one won on these same images, and this pair is one of several.
+        test = test.among(len(pairs) * contenders[one if test.difference < 0 else other])
+        errors = f"{percent(mistakes[one].error)}, {percent(mistakes[other].error)}{balanced}"
+        table.append([f"{one}, {other}", errors, in_words(test, one, other)])
+    return table

@@ -1,0 +1,111 @@
+"""The labels that the best study doubts, and what the user's corrections did to the claim."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fitgap.analysis.doubts import Doubts, doubts
+from fitgap.data.dataset import Caution
+from fitgap.reporting.galleries import Darkroom, Gallery
+from fitgap.reporting.study import StudyView
+from fitgap.text.wording import count, percent
+
+COLUMNS = ("path", "side", "label", "suggested", "doubt", "flagged")
+MOST_SHOWN = 12
+HOW = (
+    "Copy the rows that you agree with from reports/labels.csv into a file, with the right label "
+    "or an empty one to drop the image, and write in params.yaml, under data:"
+    "\n  corrections: corrections.csv"
+)
+
+
+@dataclass(frozen=True)
+class Labels:
+    view: StudyView
+    # Of the data set, for each image that was judged.
+    rows: np.ndarray
+    found: Doubts
+
+    @classmethod
+    def judged_by_the_best(cls, views: Sequence[StudyView]) -> Self | None:
+        """None for points, or where no study has stored scores."""
+        able = [view for view in views if view.chosen and view.delivered and view.dataset.is_images]
+        if not able:
+            return None
+        view = min(able, key=lambda one: one.chosen.mean("validation_error") if one.chosen else 1)
+        assert view.chosen
+        held_out = [(one, "validation") for one in view.checks("doubt") or view.chosen.results]
+        held_out += [] if view.nested else [(one, "test") for one in view.tested]
+        scores = [own for one, side in held_out if (own := one.scores(side)) is not None]
+        if len(scores) < len(held_out):
+            return None
+        every = np.concatenate([one.predictions(side)["row"] for one, side in held_out])
+        # Further seeds and random splits judge an image again.
+        rows, first = np.unique(every, return_index=True)
+        may_fit = ~np.isin(rows, view.sides.test)
+        labels = view.dataset.labels[rows]
+        return cls(view, rows, doubts(np.concatenate(scores)[first], labels, may_fit))
+
+    @property
+    def _ranked(self) -> np.ndarray:
+        return np.argsort(-self.found.doubt, kind="stable")
+
+    def table(self) -> list[dict[str, Any]]:
+        dataset, found, sides = self.view.dataset, self.found, self.view.side_names
+        cells = (
+            (
+                dataset.names[row],
+                sides[row],
+                dataset.classes[dataset.labels[row]],
+                dataset.classes[found.suggested[at]],
+                float(f"{found.doubt[at]:.6g}"),
+                bool(found.flagged[at]),
+            )
+            for at, row in zip(self._ranked, self.rows[self._ranked], strict=True)
+        )
+        return [dict(zip(COLUMNS, one, strict=True)) for one in cells]
+
+    @property
+    def estimate(self) -> str:
+        judged, wrong = count(len(self.rows), "label"), self.found.doubt.sum()
+        if not self.found.can_tell:
+            return (
+                f"Even the best study, {self.view.name}, errs too often to tell how many of the "
+                f"{judged} that it judged are wrong, so none is flagged."
+            )
+        return (
+            f"About {wrong:,.0f} of {judged} ({percent(wrong / len(self.rows))}) look wrong to the "
+            f"study {self.view.name}, which flags {self.found.flagged.sum():,}."
+        )
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{self.estimate} Each image was judged by a model that was not trained on it. A hard "
+            "image looks the same as a wrong label, so look before you decide."
+        ]
+        if len(self.rows) < len(self.view.sides.non_test) + len(self.view.sides.test):
+            notes.append("Training images are judged too in a study with folds: 5.")
+        return notes + [HOW] * (not self.cautions())
+
+    def cautions(self) -> list[Caution]:
+        text = f"{self.estimate} Wrong labels teach mistakes and inflate the error. {HOW}"
+        return [Caution("labels", text)] * (self.found.many and self.view.dataset.is_users_own)
+
+    def gallery(self, darkroom: Darkroom) -> Gallery:
+        """One of each set of siblings."""
+        dataset, found, shown = self.view.dataset, self.found, dict[int, int]()
+        keys = np.where(dataset.has_siblings, dataset.split_keys, dataset.identities)
+        for at in self._ranked:
+            if found.suggested[at] != dataset.labels[self.rows[at]] and len(shown) < MOST_SHOWN:
+                shown.setdefault(int(keys[self.rows[at]]), at)
+        photos = [
+            darkroom.photo(
+                self.rows[at],
+                f"Labelled {dataset.classes[dataset.labels[self.rows[at]]]}, looks like "
+                f"{dataset.classes[found.suggested[at]]} (doubt {found.doubt[at]:.0%})",
+            )
+            for at in shown.values()
+        ]
+        return Gallery("The most doubtful labels", photos)

@@ -136,3 +136,20 @@ def browser_page(width=1400):
         browser = playwright.chromium.launch(executable_path=chromium, args=offline)
         yield browser.new_page(viewport={"width": width, "height": 1000})
         browser.close()
+
+
+def scene(seed, side=64):
+    """A picture with detail at several scales, unlike that of any other seed."""
+    random = np.random.default_rng(seed)
+    layers = (
+        Image.fromarray(random.normal(size=(cells, cells)).astype(np.float32)).resize(
+            (side, side), Image.Resampling.BICUBIC
+        )
+        for cells in (4, 10, 24)
+    )
+    return Image.fromarray((120 + 22 * sum(map(np.asarray, layers))).clip(0, 255).astype(np.uint8))
+
+
+def save(image, path, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)

@@ -5,9 +5,13 @@ import pytest
 from scipy import stats
 from sklearn import calibration, metrics
 
-from fitgap.analysis import classes, uncertainty
+from fitgap.analysis import classes, diagnosis, uncertainty
+from fitgap.analysis.evidence import Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import compare, interval
+from fitgap.settings.recipe import Recipe
+from fitgap.training.choice import Judge
+from support import generated
 
 SETS = 3000
 
@@ -119,3 +123,39 @@ def test_class_measures_match_scikit_learns():
     bins = classes.calibration(confidence, labels == predicted)
     expected = calibration.calibration_curve(labels == predicted, confidence, n_bins=10)
     assert np.array([bins.accuracy, bins.confidence]) == pytest.approx(np.array(expected))
+
+
+def test_many_groups_get_the_interval_that_resampling_would_give(monkeypatch):
+    groups = np.arange(1500) // 3
+    grouped = mistakes((np.random.default_rng(0).random(500) < 0.2)[groups], groups)
+    resampled = interval(grouped)
+    monkeypatch.setattr(uncertainty, "MOST_RESAMPLED", 100)
+    assert interval(grouped) == pytest.approx(resampled, abs=0.002)
+
+
+@pytest.mark.parametrize(("models", "gain", "said"), [(8, 0, (0, 0.03)), (8, 0.1, (0.8, 1))])
+def test_a_gain_is_seldom_claimed_for_the_luckiest_of_equal_models(models, gain, said):
+    random, claims = np.random.default_rng(0), []
+    for _ in range(1500):
+        hardness = random.beta(0.5, 2, 500)
+        judged = [
+            mistakes(random.random(500) < hardness + gain * (at == 0)) for at in range(models)
+        ]
+        points = [
+            Point(Recipe(weight_decay=at), 100, 0, 0, one, 1) for at, one in enumerate(judged)
+        ]
+        best = min(points, key=lambda point: point.validation.error)
+        evidence = Evidence(best, judged[0], {}, 500, weakest=points[0], contenders=models)
+        claims.append(next(diagnosis.decay(evidence)).key == "decay_helps_error")
+    assert said[0] <= np.mean(claims) <= said[1]
+
+
+def test_balanced_error_is_pooled_over_folds_that_lack_a_class():
+    """Two of five folds hold the rare class, and the model always answers the common one."""
+    folds = [
+        {"row": 10 * fold + np.arange(10), "label": (np.arange(10) < 5 * (fold < 2)).astype(int)}
+        for fold in range(5)
+    ]
+    judge = Judge(generated("xor"), "balanced_error")
+    pooled = judge.pooled([one | {"predicted": np.zeros(10, int)} for one in folds])
+    assert Mistakes.mean(pooled).error == pytest.approx(0.5)

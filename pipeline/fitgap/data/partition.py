@@ -14,6 +14,9 @@ from fitgap.project import paths
 from fitgap.project.files import load_arrays, save_arrays
 from fitgap.settings.params import Split
 
+# In smaller images a sibling cannot be told from a look-alike.
+SMALLEST_SIDE = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:
@@ -32,12 +35,12 @@ class Partition:
         from fitgap.data.siblings.sets import sets_of
 
         wanted = split.siblings or ("together" if decoded.is_users_own else "ignore")
-        if wanted == "ignore" or not decoded.is_images:
+        images = decoded.inputs if decoded.thumbnails is None else decoded.thumbnails
+        if wanted == "ignore" or not decoded.is_images or max(images.shape[1:3]) < SMALLEST_SIDE:
             # Even then, identical images tie their groups.
             tied = decoded.groups is not None
             dataset = decoded.with_sets(sets_of(decoded, NO_LINKS).keys) if tied else decoded
             return cls(Copies.found_in(dataset), splitting.plain_split(dataset, split))
-        images = decoded.inputs if decoded.thumbnails is None else decoded.thumbnails
         distinct = np.unique(decoded.identities, return_index=True)[1]
         sets = sets_of(decoded, find_links(images, distinct))
         dataset = decoded.with_sets(sets.keys)

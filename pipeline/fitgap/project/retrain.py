@@ -7,7 +7,7 @@ from pathlib import Path
 from fitgap.project import paths
 from fitgap.project.files import read_json, write_text
 from fitgap.text.credentials import without_credentials
-from fitgap.text.markdown import markdown_table
+from fitgap.text.markdown import markdown_table, markdown_text
 from fitgap.text.wording import percent
 from fitgap.tracking.address import named_uri
 
@@ -43,13 +43,22 @@ def _results() -> str:
         [
             study,
             verdicts[study]["headline"],
-            *(percent(own[f"{side}_error"]) for side in ("train", "validation", "test")),
-            f"{percent(own['test_error_low'])} to {percent(own['test_error_high'])}",
+            *(percent(own[f"{side}_error"]) for side in ("train", "validation", "claimed")),
+            f"{percent(own['claimed_error_low'])} to {percent(own['claimed_error_high'])}",
         ]
         for study, own in read_json(paths.REPORTS / "metrics.json").items()
     ]
-    header = ["Study", "verdict", "train error", "validation error", "test error", "95% interval"]
-    return markdown_table(header, rows)
+    header = [
+        "Study",
+        "verdict",
+        "train error",
+        "validation error",
+        "claimed error",
+        "95% interval",
+    ]
+    cautions = read_json(paths.REPORTS / "summary.json")["cautions"]
+    told = (f"**Caution:** {markdown_text(caution['text'])}" for caution in cautions)
+    return "\n\n".join([markdown_table(header, rows), *told])
 
 
 def _pull(summary: list[str]) -> bool:

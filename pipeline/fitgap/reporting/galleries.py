@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL.Image import Resampling
 
 from fitgap.data import images, sources
 from fitgap.data.dataset import Dataset
@@ -56,10 +56,11 @@ class Darkroom(ExitStack):
         return pixels
 
     def photo(self, row: int, caption: str) -> Photo:
-        path, image = f"{FOLDER}/{row}.jpg", images.as_image(self._pixels(row))
+        image = images.as_image(self._pixels(row))
         scale = SIDE / max(image.size)
-        way = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
-        (self.reports / FOLDER).mkdir(parents=True, exist_ok=True)
         size = [max(1, round(side * scale)) for side in image.size]
-        image.resize(size, way).save(self.reports / path, quality=85)
+        # A small image shows its pixels as squares, which PNG keeps sharp.
+        way, suffix = (Resampling.NEAREST, "png") if scale > 2 else (Resampling.LANCZOS, "jpeg")
+        (self.reports / FOLDER).mkdir(parents=True, exist_ok=True)
+        image.resize(size, way).save(self.reports / (path := f"{FOLDER}/{row}.{suffix}"))
         return Photo(path, self.dataset.names[row], caption)

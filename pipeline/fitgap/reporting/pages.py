@@ -12,7 +12,7 @@ from fitgap.text.markdown import Verbatim, markdown_code, markdown_text
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:
     def embedded(path: str) -> str:
-        kind = "svg+xml" if path.endswith(".svg") else "jpeg"
+        kind = path.rpartition(".")[2].replace("svg", "svg+xml")
         return f"data:image/{kind};base64,{base64.b64encode((folder / path).read_bytes()).decode()}"
 
     options: dict[str, Any] = {

@@ -117,12 +117,9 @@ class Table:
 
 def _mean_and_spread(setting: Setting, measure: str) -> str:
     values = setting.values(measure)
-    if measure == "validation_balanced_error" and not setting.diverged:
-        # Pooled, as selection reads it.
-        return percent(setting.validation.mistakes.error)
     if len(values) == 1 or np.isnan(values).any():
         return percent(values.mean())
-    return f"{percent(values.mean())} ± {100 * values.std(ddof=1):.1f}"
+    return f"{percent(setting.mean(measure))} ± {100 * values.std(ddof=1):.1f}"
 
 
 def settings_table(view: StudyView) -> Table:

@@ -70,6 +70,9 @@ class Setting:
         return np.array([result.measure(measure) for result in self.results])
 
     def mean(self, measure: str) -> float:
+        """A balanced error on validation is that of all folds pooled."""
+        if measure == "validation_balanced_error" and len(self.results) > 1 and not self.diverged:
+            return self.validation.mistakes.error
         return float(self.values(measure).mean())
 
     def mistakes(self, side: str) -> Mistakes:

@@ -1,0 +1,252 @@
+"""Images that show the same thing: finding them, and what a split and a claim make of them."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance
+
+from fitgap.analysis.uncertainty import interval
+from fitgap.data.partition import Partition
+from fitgap.data.siblings import candidates, links
+from fitgap.gate.contest import Contest
+from fitgap.results import StudyResults
+from fitgap.settings.params import Split
+from fitgap.settings.reading import load_params
+from fitgap.stages import download, source, split
+from fitgap.training.choice import Judge
+from projects import run_stages
+from support import fashion, read, save, scene
+
+
+def recompressed(image):
+    image.save(file := io.BytesIO(), "JPEG", quality=60)
+    return Image.open(file)
+
+
+CHANGES = {
+    "mirrored": lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+    "turned": lambda image: image.transpose(Image.Transpose.ROTATE_90),
+    "turned and mirrored": lambda image: image.transpose(Image.Transpose.TRANSVERSE),
+    "brightened": lambda image: ImageEnhance.Brightness(image).enhance(1.3),
+    "darkened": lambda image: image.point(lambda level: 255 * (level / 255) ** 2),
+    "recompressed": recompressed,
+    "cropped": lambda image: image.crop((3, 2, 61, 60)).resize(image.size),
+}
+
+
+def linked(pictures):
+    pixels = np.atleast_3d(np.stack(pictures)).reshape(*np.shape(pictures)[:3], -1)
+    return set(map(tuple, links.find_links(pixels, np.arange(len(pixels))).pairs.tolist()))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_each_kind_of_copy_is_found_and_nothing_else(indexed, monkeypatch):
+    if indexed:
+        monkeypatch.setattr(candidates, "MOST_WITHOUT_AN_INDEX", 0)
+        monkeypatch.setattr(candidates, "CELLS_SEARCHED", 6)
+    scenes = [scene(seed) for seed in range(150)]
+    copies = [change(scenes[at]) for at, change in enumerate([*CHANGES.values()] * 4)]
+    assert linked(scenes + copies) == {(at, 150 + at) for at in range(len(copies))}
+
+
+def test_look_alikes_are_not_siblings_but_their_copies_are():
+    tops = list(fashion(train=400, test=0, size=28).inputs)
+    found = linked([*tops, *(one[:, ::-1] for one in tops[:20])])
+    # Fashion-MNIST does show a few garments twice.
+    assert found >= {(at, 400 + at) for at in range(20)}
+    assert len(found) <= 22
+
+
+def test_a_shared_banner_links_nothing():
+    pictures = np.stack([scene(seed) for seed in range(100)])
+    pictures[:, :10] = np.asarray(scene(1000))[:10]
+    assert not linked(list(pictures))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (3, 5, 9, 3), (40, 8, 8, 1)])
+def test_few_or_tiny_images_are_searched_without_fault(shape):
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    assert not len(links.find_links(pixels, np.arange(len(pixels))).pairs)
+
+
+def write_sets(count=60, kinds=("mirrored", "brightened"), start=0, root="photos"):
+    """Each scene's label is a coin toss, so no model can be right about a new one."""
+    for seed in range(start, start + count):
+        folder = Path(root, ("heads", "tails")[np.random.default_rng(seed).integers(2)])
+        save(scene(seed), folder / f"{seed}-original.png")
+        for kind in kinds:
+            save(CHANGES[kind](scene(seed)), folder / f"{seed}-{kind}.png")
+
+
+def split_now(data=None, **keys):
+    """Each image's side, by the stages up to the split."""
+    sections = {"data": {"source": "photos"} | (data or {}), "split": keys, "studies": {"a": {}}}
+    Path("params.yaml").write_text(json.dumps(sections))
+    source.run(params := load_params())
+    shutil.rmtree("data/split", ignore_errors=True)
+    download.run(params)
+    split.run(params)
+    made = Partition.load()
+    return {
+        made.dataset.names[at]: side for side, own in made.sides.by_name().items() for at in own
+    }
+
+
+def scene_of(name):
+    return Path(name).name.partition("-")[0]
+
+
+def parted(sides):
+    return len({(scene_of(name), side) for name, side in sides.items()}) - len(
+        set(map(scene_of, sides))
+    )
+
+
+def summary():
+    return json.loads(Path("reports/summary.json").read_text())
+
+
+def test_a_memorising_model_cannot_claim_coin_tosses():
+    write_sets(80, ("brightened", "recompressed", "darkened"))
+    study = {"weight_decay": 0.01, "folds": 3}
+    data = {"source": "photos", "image_size": 16}
+    metrics = run_stages(tracked=False, data=data, studies={"a": study}).metrics()["a"]
+    said = summary()
+    assert said["error_low"] < 0.5 < said["error_high"]
+    assert metrics["error_ignoring_siblings"] < 0.1
+    assert [one["kind"] for one in said["cautions"]] == ["siblings"]
+    worth = f"{metrics['error_ignoring_siblings']:.1%} if siblings are ignored, {said['error']:.1%}"
+    assert worth.replace("0.00%", "0.0%") in Path("reports/README.md").read_text().split("\n## ")[0]
+    names = Partition.load().dataset.names
+    for result in StudyResults.load(Path("models/a")).results:
+        sides = ("train", "validation", "test")
+        assert not parted(
+            {names[at]: one for one in sides for at in result.predictions(one)["row"]}
+        )
+    listed = list(csv.DictReader(Path("reports/siblings.csv").read_text().splitlines()))
+    assert len({(row["set"], scene_of(row["path"])) for row in listed}) == 80
+    assert len(list(Path("reports/figures/photos").iterdir())) >= 16
+
+
+@pytest.mark.parametrize("data", [{}, {"resize": "crop", "image_size": 8}, {"resize": "pad"}])
+def test_siblings_stay_together_however_images_are_prepared_unless_ignored(data):
+    write_sets()
+    for path in Path("photos").glob("*/*"):
+        Image.open(path).resize((64, 96)).save(path)
+    assert not parted(split_now(data))
+    assert parted(split_now(data, siblings="ignore")) > 20
+
+
+def test_siblings_and_copies_join_the_users_groups():
+    write_sets(kinds=())
+    for seed in range(0, 60, 2):
+        save(CHANGES["turned"](scene(seed)), f"photos/heads/{seed}-turned-g{seed + 1}.png")
+    for path in Path("photos").glob("*/*original.png"):
+        path.rename(path.with_stem(f"{path.stem}-g{scene_of(path)}"))
+    sides = split_now({"group": r"g\d+"})
+    assert not parted(sides)
+    assert len(set(Partition.load().dataset.groups.tolist())) == 30
+
+    for path in Path("photos").glob("*/*turned*"):
+        scene(int(scene_of(path))).save(path)
+    assert not parted(split_now({"group": r"g\d+"}, siblings="ignore"))
+
+
+def test_images_keep_their_sides_as_siblings_arrive_even_in_a_fresh_clone():
+    write_sets(kinds=())
+    before = split_now()
+    write_sets(90)
+    sections = {"data": {"source": "photos", "image_size": 8}, "studies": {"a": {}}}
+    run_stages(tracked=False, **sections)
+    after = split_now()
+    assert before.items() <= after.items()
+    assert not parted(after)
+    for unseen_by_git in ("data", ".fitgap"):
+        shutil.rmtree(unseen_by_git)
+    assert split_now() == after
+    for folder in ("data", ".fitgap", "reports"):
+        shutil.rmtree(folder)
+    assert split_now() != after
+
+
+def film(seed, frames):
+    """A camera that pans a pixel a frame."""
+    wide = np.hstack([scene(seed + 1000 * at) for at in range(2 + frames // 64)])
+    return [wide[:, at : at + 64] for at in range(frames)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_film_stays_whole_and_every_side_gets_one(seed):
+    for number in range(6):
+        for at, frame in enumerate(film(number, 25)):
+            save(frame, f"photos/{number % 2}/{number}-{at}.png")
+    sides = split_now(seed=seed)
+    assert not parted(sides)
+    assert set(sides.values()) == {"train", "validation", "test"}
+
+
+def test_one_endless_chain_is_cut_and_said():
+    for at, frame in enumerate(film(0, 500)):
+        save(frame, f"photos/{at // 50 % 2}/{at}-.png")
+    made = Partition.of(read("photos"), Split())
+    assert made.copies.chained > 450
+    assert np.unique(made.dataset.groups, return_counts=True)[1].max() <= 50
+    assert 50 < len(made.sides.test) < 160
+
+
+def test_a_shared_backdrop_does_not_make_one_set():
+    for seed in range(120):
+        picture = np.array(scene(999))
+        picture[22:42, 22:42] = np.asarray(scene(seed, 20))
+        save(picture, f"photos/{seed % 2}/{seed}-.png")
+    made = Partition.of(read("photos"), Split())
+    assert not made.dataset.siblings_matter
+    assert not made.copies.by_kind(made.sides)
+
+
+def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
+    write_sets(60, (), root="photos/train")
+    write_sets(40, (), start=60, root="photos/test")
+    sections = {"data": {"source": "photos", "image_size": 16}, "studies": {"a": {}}}
+    honest = run_stages(tracked=False, **sections).metrics()["a"]
+    assert summary()["cautions"] == []
+    for path in Path("photos/train").glob("*/*"):
+        save(CHANGES["brightened"](Image.open(path)), Path("photos/test", *path.parts[2:]))
+    leaky = run_stages(**sections)
+    metrics = leaky.metrics()["a"]
+    assert summary()["error"] == metrics["claimed_error"] == honest["test_error"]
+    assert (metrics["leaked_test_images"], summary()["cautions"][0]["kind"]) == (60, "leaks")
+    assert metrics["test_error"] < honest["test_error"] - 0.1
+    card = Path("reports/README.md").read_text().split("\n>")[0]
+    assert card.index(f"**{honest['test_error']:.1%}") < card.index(f"{metrics['test_error']:.1%}.")
+    (logged,) = (run for run in leaky.runs() if run.data.tags["fitgap.kind"] == "summary")
+    assert logged.data.metrics["claimed_error"] == metrics["claimed_error"]
+
+    contest = Contest(load_params().data, StudyResults.load(Path("models/a")), None)
+    trained = {scene_of(contest.dataset.names[at]) for at in Partition.load().sides.train}
+    assert trained.isdisjoint(scene_of(contest.dataset.names[at]) for at in contest.test)
+    assert len(contest.test) >= 40
+
+
+def test_intervals_cover_with_the_sets_that_are_found():
+    for seed in range(150):
+        save(scene(seed, 32), f"photos/{seed % 2}/{seed}-.png")
+        for kind in list(CHANGES)[: seed % 6]:
+            save(CHANGES[kind](scene(seed, 32)), f"photos/{seed % 2}/{seed}-{kind}.png")
+    dataset = Partition.of(read("photos"), Split()).dataset
+    scenes = np.array([int(scene_of(name)) for name in dataset.names])
+    random, rows = np.random.default_rng(0), np.arange(len(dataset))
+
+    def covers(judge):
+        wrong = random.random(len(rows)) < random.beta(0.2, 0.8, 150)[scenes]
+        said = {"row": rows, "label": dataset.labels, "predicted": dataset.labels ^ wrong}
+        low, high = interval(judge.mistakes(said))
+        return low <= 0.2 <= high
+
+    assert 0.93 <= np.mean([covers(Judge(dataset, "error")) for _ in range(1000)]) <= 0.97
+    assert np.mean([covers(Judge(dataset.apart, "error")) for _ in range(300)]) < 0.85

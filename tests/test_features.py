@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from fitgap.errors import UserError
+from fitgap.learning.pretrained.weights import check_encoder
 from fitgap.project import fingerprints
 from fitgap.settings.recipe import Recipe
-from fitgap.training.features import check_encoder, extractor
+from fitgap.training.features import extractor
 from support import fashion, generated, train, trials
 
 NETWORK = """

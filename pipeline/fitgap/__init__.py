@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from fitgap import moved
 
 if TYPE_CHECKING:
-    from fitgap.api import Found, Model, load, study
+    from fitgap.api import Found, Model, fit, load, study
     from fitgap.errors import UserError
 
-__all__ = ["Found", "Model", "UserError", "load", "study"]
+__all__ = ["Found", "Model", "UserError", "fit", "load", "study"]
 
 # These libraries read their switches when first imported, so the switches are set here.
 NO_TELEMETRY = {

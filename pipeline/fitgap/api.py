@@ -2,6 +2,8 @@
 
 import base64
 import html
+import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,18 @@ from typing import Any
 import pandas as pd
 
 from fitgap.errors import UserError
+from fitgap.fitting.run import fit_project
 from fitgap.interface import folders, given_data, given_settings
 from fitgap.interface.caller import left_as_found
 from fitgap.project import paths
 from fitgap.project.files import read_json
-from fitgap.reporting.study import StudyView
-from fitgap.reporting.verdict import judge
 from fitgap.results import StudyResults
 from fitgap.serving.model import Model
 from fitgap.settings.params import Params
 from fitgap.settings.reading import parse_params
 from fitgap.stages import download, report, source, split, train
 
-__all__ = ["Found", "Model", "UserError", "load", "study"]
+__all__ = ["Found", "Model", "UserError", "fit", "load", "study"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,6 +36,8 @@ class Found:
     verdict: str
     # The report as one HTML file.
     report: Path
+    # The name of the study that the rest is about.
+    study: str
     _model: Model | UserError
     _figure: bytes
 
@@ -92,29 +95,52 @@ def study(
             source.check(params)
             download.keep(given_data.dataset(collection, params.data))
             folders.begin(tree, name)
-            view = _run_stages(params, name, tracked=folder is not None)
+            _run_stages(params, name, tracked=folder is not None)
         if folder is not None:
             folders.track(root)
-        reports = root / paths.REPORTS
-        try:
-            model: Model | UserError = Model(view.stored)
-        except UserError as no_model:
-            model = no_model
-        cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
-        return Found(
-            trials=pd.read_csv(reports / "trials.csv", dtype={"study": str}),
-            metrics=read_json(reports / "metrics.json")[name],
-            verdict="\n".join([*judge(view).paragraphs(), *cautions]),
-            report=reports / "report.html",
-            _model=model,
-            _figure=(reports / "figures/overview.png").read_bytes(),
-        )
+        return _found(root, name)
 
 
-def _run_stages(params: Params, name: str, tracked: bool) -> StudyView:
+def _run_stages(params: Params, name: str, tracked: bool) -> None:
     split.run(params)
     train.run(params, name, tracked)
-    return report.run(params)[0]
+    report.run(params)
+
+
+def _found(root: Path, name: str) -> Found:
+    reports, stored = root / paths.REPORTS, StudyResults.load(root / paths.MODELS / name, True)
+    try:
+        model: Model | UserError = Model(stored)
+    except UserError as no_model:
+        model = no_model
+    verdict = read_json(reports / "verdicts.json")["studies"][name]["paragraphs"]
+    cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
+    return Found(
+        trials=pd.read_csv(reports / "trials.csv", dtype={"study": str}),
+        metrics=read_json(reports / "metrics.json")[name],
+        verdict="\n".join([*verdict, *cautions]),
+        report=reports / "report.html",
+        study=name,
+        _model=model,
+        _figure=(reports / "figures/overview.png").read_bytes(),
+    )
+
+
+def fit(
+    source: str | Path, into: str | Path | None = None, minutes: float | None = None, **data: Any
+) -> Found:
+    """As `fitgap fit`: writes a project that suits the images, runs it, and gives its best study.
+
+    into: the project's folder. A project that is there already keeps its params.yaml.
+    minutes: a budget that decides sizes and studies.
+    data: keys for the `data` section of a new params.yaml, such as `group`.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise UserError("fit takes the path of your images. For arrays, use fitgap.study.")
+    lines = [f"{key}: {json.dumps(at, default=os.fspath)}" for key, at in data.items()]
+    with left_as_found():
+        root = fit_project(os.fspath(source), None if into is None else Path(into), minutes, lines)
+        return _found(root.resolve(), read_json(root / paths.REPORTS / "summary.json")["study"])
 
 
 def load(folder: str | Path, study: str | None = None) -> Model:
@@ -123,4 +149,5 @@ def load(folder: str | Path, study: str | None = None) -> Model:
     study: which of a project's studies. By default the one that its commands mean.
     """
     with left_as_found():
-        return Model(StudyResults.load(folders.study_folder(Path(folder).expanduser(), study)))
+        stored = folders.study_folder(Path(folder).expanduser(), study)
+        return Model(StudyResults.load(stored, delivered_only=True))

@@ -4,7 +4,7 @@ import errno
 import importlib
 import io
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -29,7 +29,7 @@ FULL_DISK = (
 
 Stage = Literal["source", "download", "split", "train", "report", "track"]
 StudyOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A study in params.yaml; the first by default.")
+    str | None, typer.Option(metavar="NAME", help="By default, the study that deliver names.")
 ]
 Margin = Annotated[
     float, typer.Option(min=0, help="How many paired standard errors better the model must be.")
@@ -37,7 +37,31 @@ Margin = Annotated[
 NewClasses = Annotated[
     bool, typer.Option("--new-classes", help="If the classes changed, judge it as a first model.")
 ]
+DataLines = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="LINE", help="A line for params.yaml's data section."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
+
+
+@app.command()
+def fit(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A folder, archive or table of images.")
+    ],
+    into: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The project's folder; NAME-study by default."),
+    ] = None,
+    minutes: Annotated[
+        float | None, typer.Option(metavar="N", help="A budget that decides sizes and studies.")
+    ] = None,
+    lines: DataLines = None,
+) -> None:
+    """Look at the images, write a project that suits them, run it, and give the verdict."""
+    from fitgap.fitting.run import closing_words, fit_project
+
+    print(closing_words(fit_project(source, into, minutes, lines or ())))
 
 
 @app.command()
@@ -53,10 +77,7 @@ def init(
     example: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start from an example, such as classroom.")
     ] = None,
-    lines: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="LINE", help="A line for params.yaml's data section."),
-    ] = None,
+    lines: DataLines = None,
 ) -> None:
     """Make a git and DVC project in which `dvc repro` works."""
     from fitgap.project.scaffold import create_project
@@ -72,10 +93,14 @@ def ui(
     ] = None,
 ) -> None:
     """Serve MLflow's UI on 127.0.0.1, and print links to the charts of train against test."""
+    from fitgap.project.delivery import delivered_study
     from fitgap.settings.reading import load_params, study_named
 
     params = load_params()
     first = study_named(study, params)
+    # Before the first run there is no best study yet.
+    with suppress(UserError):
+        first = delivered_study(study, params)
 
     from fitgap.tracking.server import show
 
@@ -88,9 +113,10 @@ def predict(
     study: StudyOption = None,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.project.delivery import delivered_study
+    from fitgap.settings.reading import load_params
 
-    name = study_named(study, load_params())
+    name = delivered_study(study, load_params())
 
     from fitgap.serving.predict import predict
 
@@ -101,6 +127,22 @@ def predict(
 
 
 @app.command()
+def export(
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    study: StudyOption = None,
+) -> None:
+    """Write the model as one ONNX file: from an image's RGB bytes to probabilities."""
+    from fitgap.project.delivery import delivered_study
+    from fitgap.settings.reading import load_params
+
+    name = delivered_study(study, load_params())
+
+    from fitgap.serving.export import export
+
+    print(export(MODELS / name, file))
+
+
+@app.command()
 def gate(
     study: StudyOption = None,
     margin: Margin = 1,
@@ -108,14 +150,15 @@ def gate(
     dry_run: DryRun = False,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.project.delivery import delivered_study, line_of_versions
+    from fitgap.settings.reading import load_params
 
     params = load_params()
-    name = study_named(study, params)
+    name = delivered_study(study, params)
 
     from fitgap.gate.gate import gate
 
-    verdict = gate(params, name, margin, new_classes, dry_run)
+    verdict = gate(params, name, margin, new_classes, dry_run, line_of_versions(study, params))
     print(verdict.markdown(), end="")
     raise typer.Exit(verdict.exit_status)
 
@@ -128,10 +171,11 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.project.delivery import line_of_versions
+    from fitgap.settings.reading import load_params
 
     params = load_params()
-    name = study_named(study, params)
+    name = line_of_versions(study, params)
 
     from fitgap.tracking.registry import Registry
     from fitgap.tracking.store import explained_failures, project_lock
@@ -151,7 +195,8 @@ def retrain(
     from fitgap.project.retrain import retrain
     from fitgap.settings.reading import load_params, study_named
 
-    options = ["--study", study_named(study, load_params()), f"--margin={margin}"]
+    study_named(study, load_params())
+    options = [f"--study={study}"] * bool(study) + [f"--margin={margin}"]
     options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
     raise typer.Exit(retrain(options, dry_run))
 

@@ -25,6 +25,7 @@ MOVES = {
     "kept": "project.cache",
     "kept:Kept": "project.cache:TrialCache",
     "labels": "text.wording",
+    "training.features:check_encoder": "learning.pretrained.weights:check_encoder",
     "learning.certificate": "learning.exact.certificate",
     "learning.convex": "learning.exact.convex",
     "learning.convex:Problem": "learning.exact.convex:Objectives",

@@ -52,7 +52,8 @@ class Trial(BaseModel):
 def _from_format_1(name: str, stored: dict[str, Any]) -> dict[str, Any]:
     """Its images were always cropped. Its trials lack scores, which `Result.scores` allows for."""
     if name == "study.json":
-        return stored | {"preparation": {"resize": "crop", "pixel_range": None}, "checks": []}
+        added = {"checks": [], "searched": [], "temperature": 1.0}
+        return stored | added | {"preparation": {"resize": "crop", "pixel_range": None}}
     return stored | {"trial": stored["trial"] | {"encoder": None}}
 
 
@@ -204,6 +205,10 @@ class StudyResults:
     preparation: Preparation = CROPPED
     # The delivered setting on other splits, which test the data and have no say in any choice.
     checks: tuple[Result, ...] = ()
+    # The swept keys that were `auto`.
+    searched: tuple[str, ...] = ()
+    # The delivered model's scores are divided by it before they become probabilities.
+    temperature: float = 1.0
 
     def save(self, folder: Path) -> None:
         """The trials are in the folder already."""
@@ -219,6 +224,8 @@ class StudyResults:
             "input_shape": self.input_shape,
             "preparation": self.preparation.model_dump(),
             "trials": [result.trial.id for result in self.results],
+            "searched": self.searched,
+            "temperature": self.temperature,
             "checks": [result.trial.id for result in self.checks],
             "delivered": self.delivered and self.delivered.trial.id,
             "code": {name: file_digest(folder / CODE / name) for name in self.code},
@@ -226,8 +233,10 @@ class StudyResults:
         _write_versioned(folder / "study.json", stored)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, delivered_only: bool = False) -> Self:
         stored = _read_versioned(folder / "study.json")
+        if delivered_only:
+            stored |= {"trials": [stored["delivered"]] * bool(stored["delivered"]), "checks": []}
         _check_files(folder / CODE, stored["code"])
         results = {trial: Result.load(folder / trial) for trial in stored["trials"]}
         return cls(
@@ -242,6 +251,8 @@ class StudyResults:
             code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
             preparation=Preparation(**stored["preparation"]),
             checks=tuple(Result.load(folder / trial) for trial in stored["checks"]),
+            searched=tuple(stored["searched"]),
+            temperature=stored["temperature"],
         )
 
     def model(self) -> Result:

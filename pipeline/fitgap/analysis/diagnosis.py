@@ -138,7 +138,12 @@ def edges(evidence: Evidence) -> Findings:
         return
     for key, factor in (("weight_decay", 10), ("learning_rate", 3), ("width", 2)):
         values, chosen = evidence.swept.get(key, []), getattr(evidence.chosen.recipe, key)
-        if len(values) < 2 or chosen == 0 or min(values) < chosen < max(values):
+        if (
+            key in evidence.searched
+            or len(values) < 2
+            or chosen == 0
+            or min(values) < chosen < max(values)
+        ):
             continue
         end, step = ("largest", factor) if chosen == max(values) else ("smallest", 1 / factor)
         wider = sorted([*values, float(f"{chosen * step:.2g}")])

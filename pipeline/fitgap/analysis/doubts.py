@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
+from fitgap.analysis.uncertainty import wilson
+
 LEAST_NOISE, MOST_NOISE = 0.002, 0.4
 # Published data sets have about this share of wrong labels, and any model is sometimes this sure.
 USUAL_NOISE = 0.03
-# Twice the log-likelihood ratio that chance passes one time in a hundred, on one side.
-CLEAR = 5.4
 # A model that expects to err more often than this cannot tell its own mistakes from the labels'.
 MOST_OWN_ERROR = 0.2
 # Nor can one that disputes this share of what guessing would, however sure it is.
@@ -44,25 +44,24 @@ def _log_chances(
     return np.log1p(-noise) + given - total, np.log(noise / (own.shape[1] - 1)) + others - total
 
 
-def _fit(scores: np.ndarray, labels: np.ndarray, most_noise: float) -> optimize.OptimizeResult:
+def _fitted(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     def surprise(numbers: np.ndarray) -> float:
         return -np.logaddexp(*_log_chances(scores, labels, *numbers)).mean()
 
-    bounds = [(-5, 5), (LEAST_NOISE, most_noise)]
-    return optimize.minimize(surprise, [0, USUAL_NOISE / 2], method="L-BFGS-B", bounds=bounds)
+    bounds = [(-5, 5), (LEAST_NOISE, MOST_NOISE)]
+    return tuple(optimize.minimize(surprise, [0, USUAL_NOISE], method="L-BFGS-B", bounds=bounds).x)
 
 
 def doubts(scores: np.ndarray, labels: np.ndarray, may_fit: np.ndarray) -> Doubts:
     """`scores` are (images, classes). Only the images that `may_fit` marks decide the model."""
-    scores = scores.astype(np.float64)
-    rows = np.flatnonzero(may_fit)
+    scores, rows = scores.astype(np.float64), np.flatnonzero(may_fit)
     rows = rows[:: 1 + len(rows) * scores.shape[1] // MOST_SCORES_FITTED]
-    free, usual = (_fit(scores[rows], labels[rows], most) for most in (MOST_NOISE, USUAL_NOISE))
-    right, wrong = _log_chances(scores, labels, *free.x)
+    sharpness, noise = _fitted(scores[rows], labels[rows])
+    right, wrong = _log_chances(scores, labels, sharpness, noise)
     doubt, suggested = special.expit(wrong - right), scores.argmax(1)
-    sureness = special.softmax(np.exp(free.x[0]) * scores[rows], 1).max(1)
+    sureness = special.softmax(np.exp(sharpness) * scores[rows], 1).max(1)
     disputed = (suggested != labels)[rows].mean() / (1 - 1 / scores.shape[1])
     can_tell = bool(1 - sureness.mean() <= MOST_OWN_ERROR and disputed <= MOST_DISPUTED)
-    many = can_tell and bool(2 * len(rows) * (usual.fun - free.fun) > CLEAR)
     flagged = (doubt > 0.5) & (suggested != labels) & can_tell
+    many = wilson(float(flagged[rows].mean()), len(rows))[0] > USUAL_NOISE
     return Doubts(doubt, suggested, flagged, can_tell, many)

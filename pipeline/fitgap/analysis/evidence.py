@@ -49,6 +49,8 @@ class Evidence:
     unconverged: list[str] = field(default_factory=list)
     # How many settings the chosen one was picked from.
     contenders: int = 1
+    # Keys whose range a search has widened as far as it paid.
+    searched: tuple[str, ...] = ()
 
     @property
     def metric(self) -> str:

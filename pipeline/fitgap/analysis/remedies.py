@@ -1,6 +1,7 @@
 """What to try next for a given model: a sentence, and the change to params.yaml."""
 
 from fitgap.analysis.evidence import Evidence
+from fitgap.settings.recipe import ENCODER_SIDE
 from fitgap.text import wording
 
 STRONG_DECAY = 0.1
@@ -16,6 +17,8 @@ def smaller_steps(learning_rate: float) -> tuple[str, str]:
 
 def more_capacity(evidence: Evidence) -> tuple[str, str]:
     recipe = evidence.chosen.recipe
+    if recipe.fine_tunes:
+        return "Train more of the network", f"fine_tune: {2 * recipe.fine_tune}"
     if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
         return "Try weaker decay", SWEEP_OF_DECAYS
     if recipe.model == "linear":
@@ -30,7 +33,16 @@ def more_capacity(evidence: Evidence) -> tuple[str, str]:
 def more_restraint(evidence: Evidence) -> tuple[str, str]:
     recipe = evidence.chosen.recipe
     if "weight_decay" not in evidence.swept:
-        return "Sweep the decay", SWEEP_OF_DECAYS
+        return (
+            "Sweep the decay",
+            "sweep: {weight_decay: auto}" if recipe.fine_tunes else SWEEP_OF_DECAYS,
+        )
+    if recipe.encoder and (recipe.encoder_size or ENCODER_SIDE) < ENCODER_SIDE:
+        larger = f"encoder_size: {ENCODER_SIDE}\ndata: {{image_size: {ENCODER_SIDE}}}"
+        return "Try showing the encoder more detail", larger
+    if recipe.encoder:
+        # The gap that is left on pretrained features closes with more images, not with a prior.
+        return "", ""
     pixels = evidence.images and recipe.features == "pixels"
     if recipe.model == "linear" and pixels and not recipe.augment:
         return "Try features that ignore small shifts", "features: hog"

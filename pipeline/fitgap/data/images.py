@@ -128,6 +128,28 @@ def from_array(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., :1] if grey else pixels)
 
 
+def channels_last(array: np.ndarray) -> np.ndarray | None:
+    """(images, height, width, channels). None if the array is no stack of images."""
+    if array.dtype.kind in "buif" and all(array.shape[1:]):
+        if array.ndim == 3:
+            return array[..., None]
+        if array.ndim == 4 and array.shape[3] in (1, 3, 4):
+            return array
+        if array.ndim == 4 and array.shape[1] in (1, 3, 4):
+            return np.moveaxis(array, 1, 3)
+    return None
+
+
+def from_any_layout(array: np.ndarray) -> np.ndarray:
+    """As `from_array`, with the channels first, last or absent."""
+    if (stack := channels_last(array[None])) is None:
+        raise Unreadable(
+            f"holds {array.dtype} of shape {array.shape}, where an image is numbers shaped "
+            "(height, width), with or without 1, 3 or 4 channels"
+        )
+    return from_array(stack[0])
+
+
 def as_bytes(pixels: np.ndarray, pixel_range: depth.Range | None = None) -> np.ndarray:
     """With no range, as for a model that was trained on bytes, the type of the pixels gives it."""
     if pixels.dtype == np.uint8:
@@ -184,8 +206,15 @@ def prepare(
     return pixels if pixels.shape == shape else pixels.repeat(channels, axis=2)
 
 
-def resize_all(images: np.ndarray, side: int) -> np.ndarray:
-    resized = np.empty((len(images), side, side, images.shape[3]), np.uint8)
-    for row, pixels in enumerate(images):
-        resized[row] = resize(pixels, side, side, "stretch")
+def shrunk(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Images, each stretched to this shape. Points stay as they are."""
+    if inputs.ndim != 4 or inputs.shape[1:] == shape:
+        return inputs
+    resized = np.empty((len(inputs), *shape), np.uint8)
+    for row, pixels in enumerate(inputs):
+        resized[row] = resize(pixels, shape[0], shape[1], "stretch")
     return resized
+
+
+def resize_all(images: np.ndarray, side: int) -> np.ndarray:
+    return shrunk(images, (side, side, images.shape[3]))

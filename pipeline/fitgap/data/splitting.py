@@ -161,10 +161,11 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
     }
 
 
-def warnings(summary: dict[str, Any]) -> list[str]:
+def warnings(summary: dict[str, Any], has_folds: bool = False) -> list[str]:
     return [
         f"The {side} set has no image of {listing(names)}. Studies with folds: 5 "
         + ("and split.test: 0 test" if side == "test" else "validate")
         + " on every class."
         for side, names in summary["lacking"].items()
+        if side == "test" or not has_folds
     ]

@@ -27,10 +27,13 @@ ONE_GROUP = (
 )
 
 
-def gate(params: Params, study: str, margin: float, new_classes: bool, dry_run: bool) -> Decision:
+def gate(
+    params: Params, study: str, margin: float, new_classes: bool, dry_run: bool, line: str = ""
+) -> Decision:
+    """`line` names the line of versions to join, if not the study's own."""
     candidate = StudyResults.load(paths.MODELS / study)
     with explained_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
-        registry = Registry(params.run.experiment, study)
+        registry = Registry(params.run.experiment, line or study)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
         if verdict.outcome == "promoted" and not dry_run:
             sides = {"validation": verdict.validation, "test": verdict.test}

@@ -16,7 +16,8 @@ from ruamel.yaml import YAML
 from fitgap.data.siblings import memory
 from fitgap.errors import UserError, listing
 from fitgap.project import paths
-from fitgap.settings.reading import load_params, study_named
+from fitgap.project.delivery import delivered_study
+from fitgap.settings.reading import load_params
 
 MARK = "# Written by fitgap.study, which writes it again on each call.\n"
 
@@ -80,4 +81,6 @@ def study_folder(folder: Path, study: str | None) -> Path:
         raise UserError(f"{folder} is neither a project nor one of its models/STUDY folders.")
     if study and (folder / paths.MODELS / study / "study.json").is_file():
         return folder / paths.MODELS / study
-    return folder / paths.MODELS / study_named(study, load_params(folder / paths.PARAMS))
+    return (
+        folder / paths.MODELS / delivered_study(study, load_params(folder / paths.PARAMS), folder)
+    )

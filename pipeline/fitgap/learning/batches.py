@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fitgap.learning.augment import CHANGES, DRAWS_AN_IMAGE
+
 SHIFT_PIXELS = 2
 # Small batches stay in a CPU's cache; large ones keep a GPU busy.
 VALUES_A_PASS = {"cpu": 2**17, "cuda": 2**22}
@@ -145,11 +147,18 @@ class Epoch:
         # Mirroring each image every other epoch shows both views sooner than a coin would.
         mirrored = (np.random.default_rng(seed).integers(2, size=count) + number) % 2 == 1
         self.mirrored = torch.tensor(mirrored & ("flip" in augment)).to(device)
+        self.draws = {
+            change: torch.tensor(random.random((count, DRAWS_AN_IMAGE), np.float32)).to(device)
+            for name, change in CHANGES.items()
+            if name in augment
+        }
 
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """The step's rows, and their inputs."""
         rows, inputs = self.rows[step], self.examples.read(self.stored_rows[step])
-        if not self.augment:
+        for change, draws in self.draws.items():
+            inputs = change(inputs, draws[rows])
+        if {"flip", "shift"}.isdisjoint(self.augment):
             return rows, inputs
         down, across = (
             (torch.arange(size, device=rows.device) + self.shifts[rows][:, axis, None]).clamp(

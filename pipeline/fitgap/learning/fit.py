@@ -17,6 +17,8 @@ from fitgap.learning.checkpoint import Checkpoint
 from fitgap.learning.exact.stack import ExactStack
 from fitgap.learning.measures import class_scores, per_image
 from fitgap.learning.member import Member, Record
+from fitgap.learning.pretrained.stack import TuningStack
+from fitgap.learning.sgd.optimizers import keep_float32
 from fitgap.learning.sgd.step import DescentStack
 from fitgap.learning.stack import Listener, Stack
 from fitgap.learning.threads import network_threads
@@ -54,11 +56,17 @@ def fit(
     checkpoint: Checkpoint | None = None,
 ) -> list[Learned]:
     """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured."""
+    keep_float32(device)
     stack: Stack
     if recipes[0].optimizer == "exact":
         stack = ExactStack(recipes, sides, classes, seed, listener)
+    elif recipes[0].fine_tunes:
+        scratch = checkpoint.path.parent if checkpoint else None
+        stack = TuningStack(recipes, sides, classes, seed, listener, device, scratch)
+        stack.start_from_the_probe(fit, device)
     else:
         stack = DescentStack(recipes, sides, classes, seed, listener)
+    if isinstance(stack, DescentStack):
         stack.last_epoch = last_epoch
     stack.advance, stack.checkpoint = advance or stack.advance, checkpoint
     with network_threads(recipes, device) as stack.threads:
@@ -73,9 +81,6 @@ def fit(
 
 
 def _run_lightning(stack: Stack, device: str) -> None:
-    if device == "cuda":
-        # Or float32 convolutions would round to 10 bits. `precision: bfloat16` is the fast path.
-        torch.backends.cudnn.allow_tf32 = False
     with warnings.catch_warnings(), errors_only("pytorch_lightning", "lightning_fabric"):
         # Lightning advises on data loaders, optimizers and idle GPUs; all three are on purpose.
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")

@@ -8,6 +8,7 @@ from torch import nn
 
 from fitgap.errors import UserError
 from fitgap.learning.objective import penalised_weights
+from fitgap.learning.pretrained.parts import Tail
 from fitgap.settings import user_code
 from fitgap.settings.recipe import Recipe
 
@@ -63,6 +64,18 @@ def convnet(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
+def _frozen_layers(network: nn.Module) -> list[nn.Module]:
+    """Those that its author left in eval mode, and norms whose parameters do not train."""
+
+    def is_frozen(layer: nn.Module) -> bool:
+        own = list(layer.parameters(recurse=False))
+        fixed = own and not any(parameter.requires_grad for parameter in own)
+        keeps_statistics = getattr(layer, "track_running_stats", False)
+        return bool(keeps_statistics and fixed) or (network.training and not layer.training)
+
+    return list(filter(is_frozen, network.modules()))
+
+
 def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
     build = user_code.load_function(recipe.model)
     contract = (
@@ -70,7 +83,9 @@ def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
         f"outputs, {outputs}, and must return a torch.nn.Module that gives that many scores"
     )
     try:
-        network = build(shape, outputs).eval()
+        network = build(shape, outputs)
+        frozen = _frozen_layers(network)
+        network.eval()
         with torch.no_grad():
             scores = tuple(network(torch.zeros(2, *shape)).shape)
     except Exception as error:
@@ -83,6 +98,13 @@ def users_network(recipe: Recipe, shape: Shape, outputs: int) -> nn.Module:
     network.register_forward_pre_hook(
         lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
     )
+
+    def keep_frozen(*_: object) -> None:
+        for layer in frozen:
+            layer.training = False
+
+    # Every call of train() wakes them again.
+    network.register_forward_pre_hook(keep_frozen)
     return network.train()
 
 
@@ -97,4 +119,6 @@ def build_network(recipe: Recipe, shape: Shape, outputs: int, seed: int) -> nn.M
     """The seed alone decides the first weights, so a sweep's trials start from the same point."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if recipe.fine_tunes:
+            return Tail(recipe, outputs)
         return NETWORKS.get(recipe.model, users_network)(recipe, shape, outputs)

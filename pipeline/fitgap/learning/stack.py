@@ -26,10 +26,12 @@ VALUES_A_LINEAR_PASS = 2**20
 def stack_key(recipe: Recipe) -> tuple[Any, ...]:
     """Recipes with equal keys can share a stack, given the same images and seed."""
     shared = ["optimizer", "features", "encoder_size", "train_size", "label_noise", "dimensions"]
-    shared += ["soft_labels"]
-    if recipe.optimizer == "exact":
+    shared += ["soft_labels", "input_size", "layers"]
+    if recipe.optimizer == "exact" or recipe.fine_tunes:
         shared += ["loss", "label_smoothing", "class_weight"]
-    else:
+    if recipe.fine_tunes:
+        shared += ["model", "fine_tune"]
+    if recipe.optimizer != "exact":
         shared += ["batch_size", "epochs", "evaluate_every", "schedule", "augment", "precision"]
     in_raw_coordinates = recipe.optimizer == "exact" and recipe.l1 > 0
     return (in_raw_coordinates, *(getattr(recipe, key) for key in shared))
@@ -51,6 +53,7 @@ class Stack(LightningModule):
         classes: int,
         seed: int,
         listener: Listener | None = None,
+        standardiser: Any = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -61,7 +64,7 @@ class Stack(LightningModule):
         self.checkpoint: Checkpoint | None = None
         self.threads: Executor = Inline()
         self.sides = {side: examples for side, examples in sides.items() if len(examples)}
-        self.standardiser = Standardiser.fitted_to(sides["train"])
+        self.standardiser = standardiser or Standardiser.fitted_to(sides["train"])
         self.members = [Member(recipe, sides["train"], classes, seed) for recipe in recipes]
         self.on_device = nn.ModuleList([*self.sides.values(), *self.members])
 

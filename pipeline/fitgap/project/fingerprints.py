@@ -39,11 +39,13 @@ STAGE_CODE = {
     ),
     "split": ("stages/split.py", *_DATASET_CODE, *_SPLIT_CODE),
     "train": (
-        *("stages/train.py", "settings/params.py", "training"),
+        *("stages/train.py", "settings/params.py", "settings/search.py", "training"),
+        *("analysis/calibration.py", "data/images.py"),
         *(*_DATASET_CODE, *_RESULTS_CODE, *LEARNING_CODE),
     ),
     "report": (
         *("stages/report.py", "analysis", "reporting", "text", "training/choice.py"),
+        *("training/held_out.py", "data/thumbnails.py"),
         *(*_SPLIT_CODE, *_RESULTS_CODE),
     ),
 }

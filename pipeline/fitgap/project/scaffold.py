@@ -6,7 +6,8 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from fitgap.data import sources
@@ -15,6 +16,7 @@ from fitgap.errors import UserError, listing, suggestion
 from fitgap.project import paths
 from fitgap.project.files import write_text
 from fitgap.project.fingerprints import PACKAGE
+from fitgap.settings.params import Data
 from fitgap.settings.reading import parse_params, parse_yaml
 
 TEMPLATES = PACKAGE / "templates"
@@ -37,6 +39,11 @@ def example_names() -> list[str]:
     return sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
 
 
+def as_yaml(source: str) -> str:
+    # A JSON string is also a YAML string, whatever the path holds.
+    return source if source in NAMED_SOURCES else json.dumps(source, ensure_ascii=False)
+
+
 def params_text(example: str | None, source: str | None) -> str:
     if example is not None and example not in example_names():
         raise UserError(f"There is no example {example}. {suggestion(example, example_names())}")
@@ -45,12 +52,10 @@ def params_text(example: str | None, source: str | None) -> str:
     text = path.read_text(encoding="utf-8")
     if source is None:
         return text
-    # A JSON string is also a YAML string, whatever the path holds.
-    written = source if source in NAMED_SOURCES else json.dumps(source, ensure_ascii=False)
-    return re.sub(r"(?m)^  source: \S+", lambda _: f"  source: {written}", text, count=1)
+    return re.sub(r"(?m)^  source: \S+", lambda _: f"  source: {as_yaml(source)}", text, count=1)
 
 
-def _source_as_seen_from(folder: Path, source: str) -> str:
+def source_as_seen_from(folder: Path, source: str) -> str:
     if source in NAMED_SOURCES:
         return source
     images, home = source_path(source, Path.cwd()), folder.resolve()
@@ -79,7 +84,7 @@ def _git(folder: Path, *arguments: str) -> bool:
     return subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode == 0
 
 
-def _with_lines(text: str, lines: Sequence[str]) -> str:
+def with_lines(text: str, lines: Sequence[str]) -> str:
     """Each line goes under `data`, in place of any with its key."""
     for line in map(str.strip, lines):
         key, colon, _ = line.partition(":")
@@ -94,38 +99,39 @@ def _with_lines(text: str, lines: Sequence[str]) -> str:
     return text
 
 
-def _checked_source(text: str, folder: Path) -> list[str]:
-    """What there is to say of the source. Refuses one that the first stages would."""
+@contextmanager
+def trial_reading(text: str, folder: Path) -> Iterator[Data]:
+    """The `data` of this params.yaml, for a look at its source before the project exists."""
     data = parse_params(parse_yaml(text.encode())).data
     if data.source not in NAMED_SOURCES:
-        source = folder.resolve() / Path(data.source).expanduser()
-        data = data.model_copy(update={"source": str(source)})
+        data = data.model_copy(
+            update={"source": str(folder.resolve() / Path(data.source).expanduser())}
+        )
+    if data.corrections:
+        data = data.model_copy(update={"corrections": str(folder.resolve() / data.corrections)})
     try:
-        # The project does not exist yet, and an archive has to be unpacked somewhere.
+        # An archive has to be unpacked somewhere.
         with tempfile.TemporaryDirectory() as scratch, paths.working_in(Path(scratch)):
-            return sources.check(data)
+            yield data
     except UserError as error:
         how = "No project was made. To make one with a line under data, add --set 'KEY: VALUE'."
         raise UserError(f"{error}\n{how}") from None
 
 
-def create_project(
-    folder: Path, data: str | None = None, example: str | None = None, lines: Sequence[str] = ()
-) -> str:
-    """Returns what to do next. Never overwrites a file."""
+def write_project(folder: Path, params: str) -> tuple[list[str], bool]:
+    """Never overwrites a file. Returns remarks on the source, and whether git has committed."""
     files = {
         name: (TEMPLATES / stored).read_text("utf-8") for name, stored in PROJECT_FILES.items()
     }
-    files["params.yaml"] = _with_lines(
-        params_text(example, data and _source_as_seen_from(folder, data)), lines
-    )
+    files["params.yaml"] = params
     if not (folder / "requirements.txt").exists():
         files["requirements.txt"] = requirements_text()
     # DVC would empty these two on the first run.
     taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
     if taken:
         raise UserError(f"{folder} already holds {listing(taken)}. Name a new folder.")
-    remarks = "".join(f"{one}\n" for one in _checked_source(files["params.yaml"], folder))
+    with trial_reading(params, folder) as data:
+        remarks = sources.check(data)
     new_repository = not (folder / ".git").exists()
     folder.mkdir(parents=True, exist_ok=True)
     if new_repository and not _git(folder, "init"):
@@ -133,7 +139,19 @@ def create_project(
     for name, text in files.items():
         write_text(folder / name, text)
     _git(folder, "add", *files)
-    committed = new_repository and _git(folder, "commit", "-m", "Start a fitgap project")
+    return remarks, new_repository and _git(folder, "commit", "-m", "Start a fitgap project")
+
+
+def create_project(
+    folder: Path, data: str | None = None, example: str | None = None, lines: Sequence[str] = ()
+) -> str:
+    """Returns what to do next."""
+    params = with_lines(params_text(example, data and source_as_seen_from(folder, data)), lines)
+    remarks, committed = write_project(folder, params)
     commands = f"  cd {shlex.quote(str(folder))}\n  dvc repro"
-    steps = f"{remarks}Made {folder}. Look over its params.yaml, then:\n\n{commands}"
-    return steps if committed else f"{steps}\n\nCommit the new files before you use dvc exp run."
+    steps = ["\n".join([*remarks, f"Made {folder}. Look over its params.yaml, then:"]), commands]
+    steps += ["Commit the new files before you use dvc exp run."] * (not committed)
+    steps += [
+        "These studies are for teaching. For a model to use on your photos: fitgap fit SOURCE"
+    ]
+    return "\n\n".join(steps)

@@ -27,10 +27,10 @@ def print_results(reports: Path) -> None:
         table.add_row(
             study,
             wording.MISSING if decay is None else wording.value(decay),
-            percent(metrics["train_error"]),
-            percent(metrics[name]) + " balanced" * (verdicts[study]["metric"] != "error"),
+            percent(metrics.get("train_balanced_error", metrics["train_error"])),
+            percent(metrics[name]),
             f"{percent(metrics[f'{name}_low'])} to {percent(metrics[f'{name}_high'])}",
-            verdict,
+            verdict + " (errors are balanced)" * (verdicts[study]["metric"] != "error"),
         )
     Console(width=shutil.get_terminal_size((120, 24)).columns).print(table)
     summary = reports / "summary.json"

@@ -1,6 +1,7 @@
 """The studies against each other on validation, which is where a choice among them belongs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from fitgap.analysis.mistakes import Mistakes
@@ -40,3 +41,15 @@ def rows(views: Sequence[StudyView]) -> list[list[str]]:
         errors = f"{percent(mistakes[one].error)}, {percent(mistakes[other].error)}{balanced}"
         table.append([f"{one}, {other}", errors, in_words(test, one, other)])
     return table
+
+
+def best(views: Sequence[StudyView]) -> StudyView:
+    """The lowest validation error. A tie goes to the lower loss, then to the first."""
+    mistakes = on_validation(views)
+
+    def rank(view: StudyView) -> tuple[float, float]:
+        if view.name not in mistakes or not view.chosen:
+            return math.inf, math.inf
+        return round(mistakes[view.name].error, 12), view.chosen.validation.loss
+
+    return min(views, key=rank)

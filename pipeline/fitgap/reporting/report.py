@@ -25,10 +25,11 @@ from fitgap.reporting.figures import sheets, style
 from fitgap.reporting.figures.studies import overview, studies_compared
 from fitgap.reporting.galleries import Darkroom
 from fitgap.reporting.labels import Labels
+from fitgap.reporting.operating import Operating
 from fitgap.reporting.pages import write_pages
 from fitgap.reporting.study import StudyView
 from fitgap.results import StudyResults
-from fitgap.settings.params import Params, Split
+from fitgap.settings.params import BEST, Params, Split
 from fitgap.text.markdown import markdown_text
 from fitgap.text.spreadsheet import write_csv
 
@@ -54,7 +55,9 @@ def _saved(drawing: style.CaptionedFigure, reports: Path, folder: str) -> Pictur
     return Picture(f"{folder}/{drawing.name}.svg", title, drawing.caption, wide)
 
 
-def _study_page(view: StudyView, further: dict[str, float], reports: Path) -> dict[str, Any]:
+def _study_page(
+    view: StudyView, further: dict[str, float], operating: Operating | None, reports: Path
+) -> dict[str, Any]:
     sections: dict[str, list[Picture]] = {}
     for section, drawing in figures.study_figures(view):
         sections.setdefault(section, []).append(_saved(drawing, reports, f"figures/{view.name}"))
@@ -73,6 +76,8 @@ def _study_page(view: StudyView, further: dict[str, float], reports: Path) -> di
             *siblings.worth_in_words(view, further),
             *corrections.in_words(view, further),
         ],
+        "alarms": operating.notes() if operating else [],
+        "passing_on": operating and operating.table(),
         "classes": tables.classes_table(view),
     }
 
@@ -94,6 +99,8 @@ def _stored_verdict(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
         "headline": judged.headline,
         "metric": view.protocol.metric,
         "markdown": "\n\n".join(map(markdown_text, judged.paragraphs())),
+        "claim": judged.claim_in_words,
+        "paragraphs": judged.paragraphs(),
         "findings": [vars(finding) for finding in judged.findings],
         "selected": sorted(view.selected),
         "delivered": view.delivered and view.delivered.trial.id,
@@ -131,7 +138,8 @@ def write_report(
     views = [
         StudyView(one, dataset, sides, copies, data.positive if data else None) for one in studies
     ]
-    lead, labels = views[0], Labels.judged_by_the_best(views)
+    among = views if params and params.deliver == BEST else views[:1]
+    lead, labels = comparison.best(among), Labels.judged_by_the_best(views)
     _write_tables(views, labels, folder)
     further = {
         view: leaks.restated(view, copies)
@@ -140,21 +148,30 @@ def write_report(
         for view in views
     }
     named = {"positive_class": dataset.classes[lead.positive]} if len(dataset.classes) == 2 else {}
+    # A lesson's report has no model to put to work.
+    at_work = {
+        view: Operating(view, data.recall)
+        for view in views
+        if data and (dataset.is_users_own or data.positive or view.protocol.calibrate)
+    }
+    for view, operating in at_work.items():
+        further[view] |= operating.metrics()
     metrics = {view.name: view.metrics | further[view] | named for view in views}
     write_json(folder / "metrics.json", metrics)
-    cautions = summary.cautions(lead, further[lead], labels)
-    write_json(folder / "summary.json", summary.stored(lead, cautions))
+    cautions = summary.cautions(views, lead, further[lead], labels)
+    write_json(folder / "summary.json", summary.stored(lead, cautions, among))
     with (
         style.house_style([*dataset.classes, *dataset.names]),
         Darkroom(folder, dataset, data) as darkroom,
     ):
-        pages = [_study_page(view, further[view], folder) for view in views]
+        pages = [_study_page(view, further[view], at_work.get(view), folder) for view in views]
         page = {
             "title": dataset.title,
             "data": notes.data(dataset, sides),
             "digest": dataset.digest,
             "warnings": [caution.text for caution in cautions],
             "studies": pages,
+            "best": lead.name if len(among) > 1 else None,
             "overview": _saved(overview(views), folder, "figures"),
             "compared": _saved(studies_compared(views), folder, "figures"),
             "choice": tables.Table(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fitgap.analysis import classes
+from fitgap.analysis.calibration import log_probabilities
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import interval
 from fitgap.data.dataset import Dataset
@@ -18,7 +19,7 @@ from fitgap.errors import UserError
 from fitgap.results import Arrays, Result, StudyResults
 from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
 from fitgap.text import wording
-from fitgap.training import choice
+from fitgap.training import choice, held_out
 from fitgap.training.choice import Judge, Setting
 
 # From this share of a side's images, leaks are told beside the verdict.
@@ -118,10 +119,37 @@ class StudyView:
         outer = [one for one in self.in_role("outer") if not one.diverged]
         return outer if len(outer) == self.protocol.folds else []
 
+    def temperature(self, trial: Result) -> float:
+        if trial is self.delivered:
+            return self.stored.temperature
+        return held_out.temperature(trial, self.stored.results, self.protocol)
+
+    def test_probabilities(self, trial: Result) -> np.ndarray:
+        scores = trial.scores("test")
+        assert scores is not None
+        return np.exp(log_probabilities(trial.recipe.loss, scores, self.temperature(trial)))
+
+    @cached_property
+    def calibrated(self) -> bool:
+        return self.protocol.calibrate and bool(self.tested) and self.gives_probabilities
+
+    def _calibrated(self, trial: Result) -> Arrays:
+        test = trial.predictions("test")
+        if not self.calibrated:
+            return test
+        return test | {
+            "uncalibrated": test["confidence"],
+            "confidence": self.test_probabilities(trial).max(1),
+        }
+
+    def calibration(self, confidence: str = "confidence") -> classes.Calibration:
+        test = self.claimed_predictions or self.test_predictions
+        return classes.calibration(test[confidence], test["predicted"] == test["label"])
+
     @cached_property
     def test_predictions(self) -> Arrays:
         """Empty if there is no error to claim."""
-        folds = [trial.predictions("test") for trial in self.tested]
+        folds = [self._calibrated(trial) for trial in self.tested]
         if not folds:
             return {}
         joined = {key: np.concatenate([fold[key] for fold in folds]) for key in folds[0]}
@@ -233,9 +261,17 @@ class StudyView:
                 f"{name}_low": low,
                 f"{name}_high": high,
             }
+        if self.balanced:
+            metrics["train_balanced_error"] = measure("train_balanced_error")
         metrics["gap"] = metrics["test_error"] - metrics["train_error"]
         if len(self.dataset.classes) == 2 and self.test_predictions:
             recalls = (1 - classes.class_errors(self.confusion)).tolist()
             sensitivity, specificity = recalls[self.positive], recalls[1 - self.positive]
             metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": self._auc()}
+        if self.calibrated:
+            metrics |= {
+                "temperature": self.stored.temperature,
+                "calibration_error": self.calibration().expected_error,
+                "calibration_error_before": self.calibration("uncalibrated").expected_error,
+            }
         return {name: round(amount, 12) for name, amount in metrics.items()}

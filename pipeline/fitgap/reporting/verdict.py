@@ -62,10 +62,14 @@ class Verdict:
         """What weakens the claim."""
         return " ".join(f"{one.headline}." for one in self.findings if one.key in CAUTION_KEYS)
 
+    @property
+    def claim_in_words(self) -> str:
+        claim = f"Claim {self.claim} ({self.interval})." if self.claim else ""
+        return f"{claim} {self.flattering}".strip()
+
     def paragraphs(self) -> list[str]:
         lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
-        lines.append(f"Claim {self.claim} ({self.interval})." if self.claim else "")
-        lines[-1] = f"{lines[-1]} {self.flattering}".strip()
+        lines.append(self.claim_in_words)
         for finding in self.findings:
             change = " and ".join(finding.change.splitlines())
             cure = f" {finding.advice}: {change}" if change else ""
@@ -119,6 +123,7 @@ def gather(view: StudyView, chosen: Setting) -> Evidence:
         swept={key: view.values(key) for key in view.swept if len(view.values(key)) > 1},
         diverged=[view.label(one.recipe) for one in view.settings if one.id in view.barred],
         contenders=view.contenders,
+        searched=view.stored.searched,
         unconverged=[
             view.label(one.recipe)
             for one in view.settings

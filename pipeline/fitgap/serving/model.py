@@ -9,11 +9,10 @@ import torch
 from PIL import Image, ImageOps
 
 from fitgap.data import images
-from fitgap.data.sources.arrays import channels_last
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.classifier import Classifier
-from fitgap.serving.requests import as_table
+from fitgap.serving.requests import as_table, is_one_image
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -31,13 +30,7 @@ def pixels_of(image: Any) -> np.ndarray:
         return images.read(image)
     if isinstance(image, Image.Image):
         return images.as_stored(ImageOps.exif_transpose(image))
-    array = as_array(image)
-    if (stack := channels_last(array[None])) is None:
-        raise images.Unreadable(
-            f"holds {array.dtype} of shape {array.shape}, where an image is numbers shaped "
-            "(height, width), with or without 1, 3 or 4 channels"
-        )
-    return images.from_array(stack[0])
+    return images.from_any_layout(as_array(image))
 
 
 class Model:
@@ -64,13 +57,9 @@ class Model:
         return as_table(self._classifier, prepared)
 
     def _is_one(self, inputs: Any) -> bool:
-        """Three axes can be one image with its channels, or a batch of grey ones."""
-        shape, own = tuple(getattr(inputs, "shape", ())), self._classifier.study.input_shape
-        if len(own) == 3 and len(shape) == 3:
-            return shape[0] == own[2] == 3 or (shape[2] in (1, 3, 4) and shape[1:] != own[:2])
-        return isinstance(inputs, str | Path | bytes | Image.Image) or len(shape) == min(
-            2, len(own)
-        )
+        if self._classifier.takes_images:
+            return is_one_image(inputs, self._classifier.study.input_shape)
+        return len(getattr(inputs, "shape", ())) == 1
 
     def _prepared(self, number: int, one: Any) -> np.ndarray:
         classifier = self._classifier

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -10,6 +10,7 @@ from fitgap.errors import suggestion
 from fitgap.settings.recipe import Count, Number, Recipe, Section, Share, Whole
 
 MOST_TRIALS = 50_000
+BEST: Final = "best"
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 Text = Annotated[str, Field(min_length=1)]
@@ -51,6 +52,18 @@ class Data(Section):
     label: Text | None = None
     positive: Annotated[Text, BeforeValidator(_as_text)] | None = None
     corrections: Text | None = None
+    recall: Annotated[Number, Field(gt=0, le=1)] = 0.95
+    # Where every study has an encoder: the side that it wants, in place of a thumbnail's.
+    _encoder_side: int | None = None
+
+    @property
+    def encoder_side(self) -> int | None:
+        return self._encoder_side
+
+    def for_encoders(self, side: int) -> Self:
+        copy = self.model_copy()
+        copy._encoder_side = None if self.image_size else side
+        return copy
 
     @field_validator("include", "exclude", mode="before")
     @classmethod
@@ -132,6 +145,7 @@ class Protocol(Section):
     refit: bool | None = None
     select: Literal["loss", "error", "one_standard_error"] = "loss"
     metric: Literal["error", "balanced_error"] = "error"
+    calibrate: bool = False
 
     @model_validator(mode="after")
     def _one_kind_of_resampling(self) -> Self:
@@ -152,6 +166,8 @@ class Study:
     settings: tuple[Recipe, ...]
     # Keys that are written down, but that none of the settings reads.
     idle: tuple[str, ...] = ()
+    # Keys that are `auto`. `settings` are then those of the first round.
+    searched: tuple[str, ...] = ()
 
     def trial_count(self, nested: bool) -> int:
         """Of the sweep: on the plain split, on each fold and, if nested, on each fold's folds."""
@@ -165,3 +181,4 @@ class Params:
     split: Split
     studies: dict[str, Study]
     run: Run
+    deliver: Literal["first", "best"] = "first"

@@ -13,8 +13,9 @@ from ruamel.yaml import YAML, YAMLError
 
 from fitgap.errors import UserError, suggestion
 from fitgap.project import paths
-from fitgap.settings.params import MOST_TRIALS, Data, Params, Protocol, Run, Split, Study
-from fitgap.settings.recipe import Recipe, Section
+from fitgap.settings import search
+from fitgap.settings.params import BEST, MOST_TRIALS, Data, Params, Protocol, Run, Split, Study
+from fitgap.settings.recipe import ENCODER_SIDE, Recipe, Section
 
 MOST_SETTINGS = 2000
 # A study's name becomes a folder, a DVC stage, a command's argument and an MLflow filter.
@@ -48,18 +49,27 @@ def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
 
 
 def parse_params(tree: Any) -> Params:
-    top = _mapping(tree, "", ("data", "split", "studies", "run"))
+    top = _mapping(tree, "", ("data", "split", "studies", "run", "deliver"))
     studies = _mapping(top.get("studies"), "studies")
     if not studies:
         raise _refusal("studies", "needs at least one study, such as linear: {model: linear}")
     if len({str(name).lower() for name in studies}) < len(studies):
         raise _refusal("studies", "two names differ only in case, so they could share a folder")
-    return Params(
-        data=_section(Data, top.get("data"), "data"),
-        split=_section(Split, top.get("split"), "split"),
-        studies={name: parse_study(name, keys) for name, keys in studies.items()},
-        run=_section(Run, top.get("run"), "run"),
+    if (deliver := top.get("deliver") or "first") not in ("first", BEST):
+        raise _refusal("deliver", f"should be first or best, not {_shown(deliver)}")
+    if deliver == BEST and BEST in studies:
+        raise _refusal(
+            "studies.best", "shares its name with the champion of deliver: best. Rename it"
+        )
+    data, split = (
+        _section(Data, top.get("data"), "data"),
+        _section(Split, top.get("split"), "split"),
     )
+    studies = {name: parse_study(name, keys) for name, keys in studies.items()}
+    recipes = [recipe for study in studies.values() for recipe in study.settings]
+    if all(recipe.encoder for recipe in recipes):
+        data = data.for_encoders(max(recipe.encoder_size or ENCODER_SIDE for recipe in recipes))
+    return Params(data, split, studies, _section(Run, top.get("run"), "run"), deliver)
 
 
 def parse_study(name: Any, tree: Any) -> Study:
@@ -67,8 +77,15 @@ def parse_study(name: Any, tree: Any) -> Study:
     if not isinstance(name, str) or not STUDY_NAME.fullmatch(name):
         raise _refusal(where, "a study's name is a word of ASCII letters, digits, - and _")
     keys = _mapping(tree, where, [*Recipe.model_fields, *Protocol.model_fields, "sweep"])
-    sweep = _sweep(keys.pop("sweep", None), f"{where}.sweep", fixed=keys)
+    sweep = _mapping(keys.pop("sweep", None), f"{where}.sweep")
     protocol = {key: keys.pop(key) for key in Protocol.model_fields if key in keys}
+    sweep |= {
+        key: keys.pop(key)
+        for key in search.BOUNDS
+        if keys.get(key) == search.AUTO and key not in sweep
+    }
+    searched = tuple(key for key in search.BOUNDS if sweep.get(key) == search.AUTO)
+    sweep = _sweep(sweep | _first_round(searched, keys, sweep, where), f"{where}.sweep", fixed=keys)
     places = dict.fromkeys(sweep, f"{where}.sweep")
     settings = tuple(
         _section(Recipe, keys | dict(zip(sweep, values, strict=True)), where, places)
@@ -89,7 +106,20 @@ def parse_study(name: Any, tree: Any) -> Study:
     trials = len(settings) * repeats.seeds * (repeats.folds or repeats.random_splits or 1)
     if trials > MOST_TRIALS:
         raise _refusal(where, f"makes {trials:,} trials; the most is {MOST_TRIALS:,}")
-    return Study(name, repeats, tuple(sweep), settings, idle)
+    return Study(name, repeats, tuple(sweep), settings, idle, searched)
+
+
+def _first_round(
+    searched: Collection[str], keys: dict[str, Any], sweep: dict[str, Any], where: str
+) -> dict[str, list[float]]:
+    if not searched:
+        return {}
+    given = keys | {key: at[0] for key, at in sweep.items() if isinstance(at, list) and at}
+    if "learning_rate" in searched:
+        # Like any rate, this asks for descent.
+        given = {"schedule": "linear"} | given
+    usual = _section(Recipe, given, where, dict.fromkeys(sweep, f"{where}.sweep"))
+    return {key: search.first_values(key, usual) for key in searched}
 
 
 def _sweep(tree: Any, where: str, fixed: Collection[str]) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """A recipe: every choice that decides what one trial learns. Each field is a study key."""
 
 import difflib
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -24,12 +25,22 @@ DESCENT_KEYS = (
     "precision",
 )
 DEFAULT_PATIENCE = 5
+# Some encoders were trained at 518 pixels. Enlarging an image beyond this only costs time.
+ENCODER_SIDE = 224
+FINE_TUNING = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
+FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}
+Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
 
 
 def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
+
+
+def _is_timm_name(name: Any) -> bool:
+    """Only timm can tell for sure, but each of its names has a digit, a dot or an underscore."""
+    return isinstance(name, str) and ":" not in name and bool(re.search("[0-9._]", name))
 
 
 Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
@@ -78,7 +89,7 @@ class Recipe(Section):
     epochs: Count = 30
     evaluate_every: Count = 1
     early_stopping: Count | None = None
-    augment: tuple[Literal["flip", "shift"], ...] = ()
+    augment: tuple[Augmentation, ...] = ()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     tolerance: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
     max_iterations: Count | None = None
@@ -87,9 +98,16 @@ class Recipe(Section):
     label_noise: Share = 0.0
     dimensions: Count | None = None
 
+    input_size: Count | None = None
+    layers: Literal["last", "middle"] = "last"
+    fine_tune: Count = 1
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_that_depend_on_other_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if _is_timm_name(given.get("model")):
+            rate = FINE_TUNING_RATES.get(str(given.get("optimizer")), FINE_TUNING_RATES["adamw"])
+            return FINE_TUNING | {"learning_rate": rate} | given
         linear = given.get("model", "linear") == "linear"
         solvable = linear and given.get("loss") != "hinge" and given.keys().isdisjoint(DESCENT_KEYS)
         optimizer = given.get("optimizer", "exact" if solvable else "sgd")
@@ -99,10 +117,10 @@ class Recipe(Section):
     @field_validator("model")
     @classmethod
     def _known_model(cls, name: str) -> str:
-        if name not in BUILT_IN_MODELS and ":" not in name:
+        if name not in BUILT_IN_MODELS and ":" not in name and not _is_timm_name(name):
             raise ValueError(
                 f"{name} is no model. {suggestion(name, BUILT_IN_MODELS)} "
-                "Your own network is written module:function"
+                "Your own network is written module:function, and a pretrained one by its timm name"
             )
         return name
 
@@ -154,6 +172,10 @@ class Recipe(Section):
             raise ValueError("soft_labels would hide label_noise. Use one of them")
         if self.features != "pixels" and self.model == "convnet":
             raise ValueError("a convnet learns its own features. Use model: linear or mlp")
+        if self.features != "pixels" and self.fine_tunes:
+            raise ValueError(
+                "a pretrained model takes pixels. Remove features, or use model: linear"
+            )
         if self.features != "pixels" and self.augment:
             raise ValueError("augment needs features: pixels; other features are computed once")
         if len(self.convolutions) not in (1, len(self.channels)):
@@ -193,6 +215,15 @@ class Recipe(Section):
         return self.features not in BUILT_IN_FEATURES and ":" not in self.features
 
     @property
+    def fine_tunes(self) -> bool:
+        return _is_timm_name(self.model)
+
+    @property
+    def encoder(self) -> str | None:
+        """The timm name of the pretrained network that it uses, frozen or not."""
+        return self.model if self.fine_tunes else self.features if self.uses_encoder else None
+
+    @property
     def gives_probabilities(self) -> bool:
         return self.loss in ("cross_entropy", "logistic")
 
@@ -215,7 +246,17 @@ class Recipe(Section):
     def chosen_precision(self, has_bfloat16: bool) -> str:
         if self.precision != "auto":
             return self.precision
-        return "bfloat16" if has_bfloat16 and self.model == "convnet" else "float32"
+        return (
+            "bfloat16"
+            if has_bfloat16 and (self.model == "convnet" or self.fine_tunes)
+            else "float32"
+        )
+
+    def input_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of an image of this shape, as its network or feature function gets it."""
+        shrinks = self.input_size and not self.encoder and len(shape) == 3
+        scale = min(1, self.input_size / max(shape[:2])) if shrinks and self.input_size else 1
+        return (*(max(1, round(scale * side)) for side in shape[:2]), *shape[2:])
 
     def in_effect(self) -> dict[str, Any]:
         """The keys that this recipe reads, with their values."""
@@ -228,6 +269,9 @@ class Recipe(Section):
             idle.add("dropout")
         if self.penalty != "elastic_net":
             idle.add("l1_ratio")
+        idle.add("input_size" if self.encoder else "encoder_size")
         if not self.uses_encoder:
-            idle.add("encoder_size")
+            idle.add("layers")
+        if not self.fine_tunes:
+            idle.add("fine_tune")
         return self.model_dump(mode="json", exclude=idle)

@@ -29,7 +29,7 @@ def dependencies(params: Params, stage: str) -> dict[str, Any]:
         own["params"] = digest(study.protocol.model_dump(), study.swept, recipes)
     if kind == "report":
         own["params"] = list(params.studies)
-        own["positive"] = params.data.positive
+        own["use"] = [params.deliver, params.data.positive, params.data.recall]
     return own
 
 

@@ -8,7 +8,7 @@ from fitgap.data.siblings import memory
 from fitgap.errors import UserError, listing
 from fitgap.project import fingerprints, paths
 from fitgap.project.cache import TrialCache
-from fitgap.project.files import write_json
+from fitgap.project.files import digest, write_json, write_text
 from fitgap.settings.params import Params, Study
 from fitgap.stages import record
 from fitgap.text.progress import say
@@ -27,6 +27,7 @@ def check(params: Params) -> None:
         choose_device(params.run)
     for study in params.studies.values():
         _check_extras(study)
+        _check_encoders(study)
         fingerprints.users_code(study.settings)
     for study in params.studies.values():
         if study.idle:
@@ -49,12 +50,22 @@ def run(params: Params) -> None:
 
 def _check_extras(study: Study) -> None:
     for recipe in study.settings:
-        if recipe.features == "hog" or recipe.uses_encoder:
-            module, package = (
-                ("timm", "timm") if recipe.uses_encoder else ("skimage", "scikit-image")
+        if recipe.features == "hog" and importlib.util.find_spec("skimage") is None:
+            raise UserError(
+                f"params.yaml: studies.{study.name}.features: hog needs an extra package. "
+                "Install it: pip install scikit-image"
             )
-            if importlib.util.find_spec(module) is None:
-                raise UserError(
-                    f"params.yaml: studies.{study.name}.features: {recipe.features} needs an extra "
-                    f"package. Install it: pip install {package}"
-                )
+
+
+def _check_encoders(study: Study) -> None:
+    """Each name once, since importing timm takes seconds."""
+    for recipe in study.settings:
+        known = paths.workspace() / "encoders" / digest(recipe.encoder) if recipe.encoder else None
+        if recipe.encoder and known and not known.is_file():
+            from fitgap.learning.pretrained.weights import check_encoder
+
+            try:
+                check_encoder(recipe.encoder, "model" if recipe.fine_tunes else "features")
+            except UserError as error:
+                raise UserError(f"params.yaml: studies.{study.name}.{error}") from None
+            write_text(known, recipe.encoder)

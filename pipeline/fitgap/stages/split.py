@@ -21,5 +21,6 @@ def run(params: Params) -> None:
     say(", ".join(f"{len(rows):,} {side}" for side, rows in sides.by_name().items()))
     if dataset.siblings_matter:
         say(f"Images with siblings, which show the same thing: {dataset.has_siblings.sum():,}.")
-    for warning in splitting.warnings(summary) + partition.copies.warnings(sides):
+    has_folds = all(study.protocol.folds for study in params.studies.values())
+    for warning in splitting.warnings(summary, has_folds) + partition.copies.warnings(sides):
         say(warning)

@@ -1,5 +1,6 @@
 """A study's delivered model as an MLflow model: code and safetensors, and no pickle."""
 
+import ast
 import importlib.metadata
 import shutil
 import tempfile
@@ -36,16 +37,31 @@ def _signature(study: StudyResults) -> ModelSignature:
     measure = study.model().recipe.answer_measure
     numbers = [ColSpec("double", name) for name in (measure, *study.class_columns())]
     images = len(study.input_shape) == 3
-    inputs = ColSpec("binary") if images else TensorSpec(np.dtype(float), (-1, *study.input_shape))
-    return ModelSignature(Schema([inputs]), Schema([ColSpec("string", "label"), *numbers]))
+    # No schema admits both files and arrays of any size.
+    inputs = None if images else Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))])
+    return ModelSignature(inputs, Schema([ColSpec("string", "label"), *numbers]))
+
+
+def _imported_by(code: dict[str, bytes]) -> list[str]:
+    """The installed packages that the user's modules import."""
+    modules = set()
+    for node in (node for text in code.values() for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            modules.add(node.module)
+    tops = {name.partition(".")[0] for name in modules} - {"fitgap"}
+    providers = importlib.metadata.packages_distributions() if tops else {}
+    return sorted(name.lower() for top in tops for name in providers.get(top, ()))
 
 
 def _requirements(study: StudyResults) -> list[str]:
     recipe = study.model().recipe
     wanted = {"pillow-heif": True, "scikit-image": recipe.features == "hog"}
-    wanted["timm"] = recipe.uses_encoder
+    wanted["timm"] = wanted["torchvision"] = bool(recipe.encoder)
+    wanted |= dict.fromkeys(_imported_by(study.code), True)
     pinned = []
-    for name in (*PACKAGES, *(name for name, needed in wanted.items() if needed)):
+    for name in dict.fromkeys([*PACKAGES, *(name for name, needed in wanted.items() if needed)]):
         for found in list(importlib.metadata.distributions(name=name))[:1]:
             # A build's own suffix, as in 2.14.1+cpu, is on no index.
             pinned.append(f"{name}=={found.version.partition('+')[0]}")

@@ -13,7 +13,7 @@ from fitgap.results import Result, StudyResults
 from fitgap.tracking.address import store_file, tracking_uri
 from fitgap.tracking.model import ARTIFACT, STUDY_FOLDER
 from fitgap.tracking.store import Store
-from fitgap.tracking.trials import DELIVERED, MODEL, RESULT, STUDY, commit
+from fitgap.tracking.trials import CURRENT, DELIVERED, MODEL, RESULT, STUDY, commit
 
 ALIAS = "champion"
 REPLACED, ROLLED_BACK = "fitgap.replaced", "fitgap.rolled_back"
@@ -92,7 +92,9 @@ class Registry:
     def _register(self, study: StudyResults, errors: dict[str, float]) -> str:
         model = study.model()
         own = {STUDY: study.name, DELIVERED: model.trial.id, MODEL: model.digest}
-        whole = (run for run in Store(self.experiment).runs() if RESULT in run.data.tags)
+        whole = [run for run in Store(self.experiment).runs() if RESULT in run.data.tags]
+        # An older summary of the same weights can have another temperature.
+        whole.sort(key=lambda run: run.data.tags.get(CURRENT) != "true")
         summary = next((run for run in whole if own.items() <= run.data.tags.items()), None)
         if summary is None:
             raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")

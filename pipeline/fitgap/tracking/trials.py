@@ -79,6 +79,9 @@ class TrialRuns:
 
     def colour(self, trial: Trial) -> str:
         """From orange through green to violet along the sweep."""
+        if trial.recipe not in self.recipes:
+            # From a later round of a search. The track stage colours it by its place.
+            return "#808080"
         place = self.recipes.index(trial.recipe) / max(1, len(self.recipes) - 1)
         shades = colorsys.hsv_to_rgb(0.04 + 0.74 * place, 0.9, 0.78)
         return "#" + "".join(f"{round(255 * shade):02x}" for shade in shades)

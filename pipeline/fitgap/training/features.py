@@ -1,15 +1,14 @@
 """Fixed features of images: HOG, a frozen encoder, or the user's own function."""
 
-import difflib
-import hashlib
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from fitgap.errors import UserError
+from fitgap.learning.pretrained.encoder import Encoder, fed_network
+from fitgap.learning.sgd.optimizers import keep_float32
 from fitgap.settings import user_code
 from fitgap.settings.recipe import Recipe
 
@@ -27,63 +26,28 @@ def hog(images: np.ndarray) -> np.ndarray:
     return np.stack([describe(one, 9, (cell, cell), (2, 2), channel_axis=-1) for one in images])
 
 
-def check_encoder(name: str) -> None:
-    import timm
+def encoder(
+    name: str, size: int | None, device: str, layers: str = "last", format_1: bool = False
+) -> Extractor:
+    """A pretrained network's pooled layers."""
+    keep_float32(device)
 
-    if not timm.is_model(name):
-        nearest = difflib.get_close_matches(name, timm.list_pretrained(), n=1)
-        raise UserError(
-            f"features: {name} is not pixels, hog, module:function or an encoder that timm knows. "
-            + (f"Did you mean {nearest[0]}?" if nearest else "Try resnet18.a1_in1k.")
-        )
-
-
-def _pretrained(name: str) -> Any:
-    import timm
-
-    try:
-        return timm.create_model(name, pretrained=True, num_classes=0)
-    except Exception as error:
-        raise UserError(
-            f"features: the weights of {name} could not be loaded from huggingface.co or its "
-            f"local cache. Check the name and the network. ({type(error).__name__}: {error})"
-        ) from error
-
-
-def encoder_checksum(name: str) -> str:
-    """Of its weights: a publisher can change what a name stands for."""
-    hasher = hashlib.sha256()
-    for key, tensor in sorted(_pretrained(name).state_dict().items()):
-        hasher.update(key.encode() + tensor.numpy().tobytes())
-    return hasher.hexdigest()
-
-
-def encoder(name: str, size: int | None, device: str) -> Extractor:
-    """The pooled output of a pretrained network, fed as it was in its own training."""
-    import timm
-
-    network = _pretrained(name)
-    network.eval().to(device, memory_format=torch.channels_last)
-    config = timm.data.resolve_model_data_config(network)
-    shape = (size, size) if size else config["input_size"][1:]
-    mean, deviation = (
-        torch.tensor(config[key]).to(device)[:, None, None] for key in ("mean", "std")
-    )
+    @functools.cache
+    def for_shape(shape: tuple[int, ...]) -> Encoder:
+        return Encoder(*fed_network(name, size, shape, format_1), layers == "middle").to(device)
 
     @torch.no_grad()
     def extract(images: np.ndarray) -> np.ndarray:
-        batch = torch.tensor(images).to(device).permute(0, 3, 1, 2) / 255
-        batch = F.interpolate(batch, shape, mode="bilinear", antialias=True)
-        return network((batch - mean) / deviation).cpu().numpy()
+        return for_shape(images.shape[1:])(torch.tensor(images).to(device)).cpu().numpy()
 
     return extract
 
 
-def extractor(recipe: Recipe, device: str) -> Extractor:
+def extractor(recipe: Recipe, device: str, format_1: bool = False) -> Extractor:
     """Gives floats (n, d). A row depends on its own image alone, so nothing leaks between sides."""
     name = recipe.features
     if recipe.uses_encoder:
-        extract = encoder(name, recipe.encoder_size, device)
+        extract = encoder(name, recipe.encoder_size, device, recipe.layers, format_1)
     else:
         extract = hog if name == "hog" else user_code.load_function(name)
 
@@ -105,6 +69,8 @@ def _checked(name: str, extract: Extractor, batch: np.ndarray) -> np.ndarray:
     called = f"features: {name} was given an array of shape {batch.shape} and"
     try:
         features = np.asarray(extract(batch), np.float32)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"{called} raised {error!r}.") from error
     if features.shape[:1] != batch.shape[:1] or not features.size:

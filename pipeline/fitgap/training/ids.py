@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from fitgap.data.splitting import Sides
+from fitgap.learning.pretrained.weights import encoder_checksum
 from fitgap.project import fingerprints
 from fitgap.project.files import digest
 from fitgap.settings.recipe import Recipe
-from fitgap.training.features import encoder_checksum
 
 # Raise one when the same settings come to give other numbers: tests/test_recorded.py insists.
-VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "hog": 1, "encoder": 1}
+VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "hog": 1, "encoder": 1, "fine_tune": 1}
 USUAL = {key: field.default for key, field in Recipe.model_fields.items()}
 
 
@@ -33,7 +33,7 @@ class Ids:
     def __init__(self, recipes: Iterable[Recipe], has_bfloat16: bool) -> None:
         recipes = list(recipes)
         self._has_bfloat16, self._users_code = has_bfloat16, fingerprints.users_code(recipes)
-        encoders = {recipe.features for recipe in recipes if recipe.uses_encoder}
+        encoders = {recipe.encoder for recipe in recipes if recipe.encoder}
         self.encoders = {name: encoder_checksum(name) for name in encoders}
         # A sweep can vary a key that only some of its settings read. The others are then twins.
         self._twin: dict[Recipe, int] = {}
@@ -54,13 +54,21 @@ class Ids:
         """What decides an image's features."""
         if recipe.uses_encoder:
             weights = self.encoders[recipe.features]
-            return [recipe.features, recipe.encoder_size, weights, VERSIONS["encoder"]]
+            return [
+                recipe.features,
+                recipe.encoder_size,
+                recipe.layers,
+                weights,
+                VERSIONS["encoder"],
+            ]
         return self._function(recipe.features)
 
     def _function(self, name: str) -> Any:
         """The user's own counts by its code, wherever its file lies."""
         if name in self._users_code:
             return [name.partition(":")[2], self._users_code[name]]
+        if name in self.encoders:
+            return [name, self.encoders[name], VERSIONS["encoder"], VERSIONS["fine_tune"]]
         return [name, VERSIONS.get(name)]
 
     def _deciding(self, recipe: Recipe) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """What a recipe trains on: a table of pixels or features, and each side's rows and labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fitgap.data.dataset import Dataset
+from fitgap.data.images import shrunk
 from fitgap.data.splitting import Sides, noisy_labels
+from fitgap.learning.pretrained.weights import pooled_width
 from fitgap.project.cache import TrialCache
 from fitgap.results import Arrays
 from fitgap.settings.recipe import Recipe
@@ -25,21 +29,32 @@ class Inputs:
         device: str,
         kept: TrialCache,
         ids: Ids | None = None,
+        recipes: Sequence[Recipe] = (),
     ) -> None:
         """`used` holds, in order, every row that the study can ask for."""
         self.dataset, self.used, self.noise_seed = dataset, used, noise_seed
         self.device, self.kept, self.ids = device, kept, ids
         self._tables: dict[tuple[object, ...], np.ndarray] = {}
+        middle = (one for one in recipes if one.uses_encoder and one.layers == "middle")
+        self._with_middle_layers = {recipe.features for recipe in middle}
 
     def table(self, recipe: Recipe) -> np.ndarray:
-        kind = (recipe.features, recipe.encoder_size, recipe.dimensions)
+        shape = recipe.input_shape(self.dataset.inputs.shape[1:])
+        kind = (recipe.features, recipe.encoder_size, recipe.layers, recipe.dimensions, shape)
         if kind not in self._tables:
-            table = np.asarray(self.dataset.inputs[..., : recipe.dimensions])
-            if recipe.features != "pixels":
-                made_by = self.ids and self.ids.features(recipe)
-                table = feature_table(recipe, table, self.used, self.device, self.kept, made_by)
-            self._tables[kind] = np.asarray(table)
+            self._tables[kind] = np.asarray(self._made(recipe, shape))
         return self._tables[kind]
+
+    def _made(self, recipe: Recipe, shape: tuple[int, ...]) -> np.ndarray:
+        if recipe.layers == "last" and recipe.features in self._with_middle_layers:
+            # One pass through the encoder then serves both.
+            both = self.table(recipe.model_copy(update={"layers": "middle"}))
+            return both[:, : pooled_width(recipe.features)]
+        table = shrunk(np.asarray(self.dataset.inputs[..., : recipe.dimensions]), shape)
+        if recipe.features == "pixels":
+            return table
+        made_by = self.ids and self.ids.features(recipe)
+        return feature_table(recipe, table, self.used, self.device, self.kept, made_by)
 
     def sides(self, recipe: Recipe, sides: Sides) -> dict[str, Arrays]:
         dataset, made = self.dataset, {}

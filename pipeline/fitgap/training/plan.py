@@ -1,6 +1,7 @@
 """Which trials a study needs, on which images, and whether the data allow them."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -71,23 +72,36 @@ class Planner:
         return splitting.random_splits(self.dataset, within, count, self.split)
 
     def sweep(
-        self, role: Role, sides: Sides, fold: int | None = None, outer_fold: int | None = None
+        self,
+        role: Role,
+        sides: Sides,
+        fold: int | None = None,
+        outer_fold: int | None = None,
+        recipes: Sequence[Recipe] = (),
     ) -> list[Planned]:
-        """Every setting with every seed, on one split."""
+        """Every setting, or else these, with every seed, on one split."""
         seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
         sizes = {recipe.train_size for recipe in self.study.settings}
         cut = {size: self.cut(sides, size) for size in sizes}
         return [
             self.trial(recipe, role, cut[recipe.train_size], seed, fold, outer_fold)
-            for recipe in self.study.settings
+            for recipe in recipes or self.study.settings
             for seed in seeds
         ]
 
     def cross_validation(
-        self, role: Role, within: Sides, outer_fold: int | None = None
+        self,
+        role: Role,
+        within: Sides,
+        outer_fold: int | None = None,
+        recipes: Sequence[Recipe] = (),
     ) -> list[Planned]:
         folds = enumerate(self.folds(within))
-        return [one for fold, sides in folds for one in self.sweep(role, sides, fold, outer_fold)]
+        return [
+            one
+            for fold, sides in folds
+            for one in self.sweep(role, sides, fold, outer_fold, recipes)
+        ]
 
     def cut(self, sides: Sides, size: int | None) -> Sides:
         train = splitting.first_images(self.dataset, sides.train, size, self.split.seed)
@@ -114,7 +128,7 @@ class Planner:
             outer_fold=outer_fold,
             seed=seed,
             recipe=recipe,
-            encoder=self.ids.encoders.get(recipe.features),
+            encoder=self.ids.encoders.get(recipe.encoder or ""),
         )
         return Planned(trial, sides, batches, last_epoch)
 
@@ -178,7 +192,8 @@ def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:
     if (recipe.dimensions or 0) > dataset.inputs.shape[1]:
         raise UserError(f"dimensions: {dataset.title} has only {dataset.inputs.shape[1]}.")
     needs_images = {
-        "model: convnet": recipe.model == "convnet",
+        f"model: {recipe.model}": recipe.model == "convnet" or recipe.fine_tunes,
+        "input_size": recipe.input_size,
         "augment": recipe.augment,
         f"features: {recipe.features}": recipe.features == "hog" or recipe.uses_encoder,
     }

@@ -1,28 +1,42 @@
 """The method of a study: its sweep, then whatever depends on the winner."""
 
+import functools
 import statistics
+from collections.abc import Callable, Sequence
 
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.results import Result, Role, StudyResults
-from fitgap.training import checks, choice
+from fitgap.settings.recipe import Recipe
+from fitgap.training import checks, choice, held_out, search
+from fitgap.training.plan import Planner
 from fitgap.training.trainer import StackTrainer
 
 
 def run_study(trainer: StackTrainer) -> StudyResults:
     planner = trainer.planner
     study, dataset, sides = planner.study, planner.dataset, planner.sides
-    holdout = trainer.train(planner.sweep("holdout", sides), "plain split")
-    folds = trainer.train(planner.cross_validation("fold", sides), "folds")
-    results = holdout + folds
+
+    def sweep(recipes: Sequence[Recipe], round_: str) -> list[Result]:
+        holdout = planner.sweep("holdout", sides, recipes=recipes)
+        folds = planner.cross_validation("fold", sides, recipes=recipes)
+        return trainer.train(holdout, f"plain split{round_}") + trainer.train(
+            folds, f"folds{round_}"
+        )
+
+    role = choice.selection_role(study.protocol)
+    results = _in_rounds(planner, sweep, role)
     if planner.refits:
         everything = Sides(sides.non_test, NO_ROWS, sides.test)
         barred = choice.diverged_settings(results)
-        results += _refit(trainer, "refit", folds or holdout, everything, barred)
+        results += _refit(
+            trainer, "refit", [one for one in results if one.trial.role == role], everything, barred
+        )
     if planner.nested:
         # The whole procedure, selection included, is repeated without each outer fold.
         for fold, outer in enumerate(planner.outer_splits()):
-            plan = planner.cross_validation("inner", Sides(outer.train, NO_ROWS, NO_ROWS), fold)
-            inner = trainer.train(plan, f"outer fold {fold}")
+            inner = _in_rounds(
+                planner, functools.partial(_inner_folds, trainer, outer, fold), "inner"
+            )
             results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
     judge = choice.Judge(dataset, study.protocol.metric)
     delivered = choice.delivered(results, study.protocol, judge)
@@ -41,9 +55,39 @@ def run_study(trainer: StackTrainer) -> StudyResults:
         code=planner.users_files,
         preparation=dataset.preparation,
         checks=tuple(checked),
+        searched=study.searched,
+        temperature=held_out.temperature(delivered, results, study.protocol),
     )
     stored.save(trainer.folder)
     return stored
+
+
+def _inner_folds(
+    trainer: StackTrainer, outer: Sides, fold: int, recipes: Sequence[Recipe], round_: str
+) -> list[Result]:
+    within = Sides(outer.train, NO_ROWS, NO_ROWS)
+    plan = trainer.planner.cross_validation("inner", within, fold, recipes)
+    return trainer.train(plan, f"outer fold {fold}{round_}")
+
+
+def _in_rounds(
+    planner: Planner, train: Callable[[Sequence[Recipe], str], list[Result]], role: str
+) -> list[Result]:
+    """The study's settings and then, for `auto` keys, what the trials in `role` suggest."""
+    study, judge = planner.study, choice.Judge(planner.dataset, planner.protocol.metric)
+    results = train(study.settings, "")
+    for number in range(2, 2 + search.MOST_ROUNDS * bool(study.searched)):
+        problems = choice.by_problem((one for one in results if one.trial.role == role), judge)
+        barred = choice.diverged_settings(results)
+        recipes = [
+            recipe
+            for settings in problems.values()
+            for recipe in search.next_round(settings, study.searched, barred)
+        ]
+        if not recipes:
+            break
+        results += train(recipes, f", round {number}")
+    return sorted(results, key=lambda one: [getattr(one.recipe, key) for key in study.searched])
 
 
 def _refit(

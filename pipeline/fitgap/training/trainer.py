@@ -17,7 +17,6 @@ from fitgap.settings.params import Params, Run
 from fitgap.text.progress import say
 from fitgap.text.wording import count
 from fitgap.training import machine, stacking
-from fitgap.training.features import check_encoder
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from fitgap.training.plan import Planned, Planner
@@ -55,7 +54,13 @@ class StackTrainer:
         self.workers, self.kept, self.watcher = workers, kept, watcher
         self.checkpoint_seconds = checkpoint_seconds
         self.inputs = Inputs(
-            self.dataset, planner.used_rows, planner.split.seed, workers.device, kept, planner.ids
+            self.dataset,
+            planner.used_rows,
+            planner.split.seed,
+            workers.device,
+            kept,
+            planner.ids,
+            planner.study.settings,
         )
         self._trial_bytes = functools.cache(stacking.trial_bytes)
 
@@ -171,8 +176,6 @@ def open_trainer(
         planner.check()
         for reference in planner.users_code:
             user_code.load_function(reference)
-        for encoder in {one.features for one in planner.study.settings if one.uses_encoder}:
-            check_encoder(encoder)
     planner, seconds = planners[name], params.run.checkpoint_seconds
     with _workers(params.run, planner.users_files) as workers:
         folder, cache = paths.here(paths.MODELS) / name, TrialCache.in_project()

@@ -82,8 +82,10 @@ def _located(data: Data) -> Path:
 def _with_settings(data: Data, *content: str) -> str:
     # Keys that later releases added count only when they are set.
     settings = data.model_dump(exclude_defaults=True) | data.model_dump(include=FIRST_KEYS)
-    # Only the report reads it.
-    settings.pop("positive", None)
+    # Only the report reads these.
+    settings = {key: at for key, at in settings.items() if key not in ("positive", "recall")}
+    if data.encoder_side and data.source not in NAMED_SOURCES:
+        settings["encoder_side"] = data.encoder_side
     if data.corrections:
         settings["corrections"] = file_digest(corrections.corrections_file(data.corrections))
     if data.source in NAMED_SOURCES:

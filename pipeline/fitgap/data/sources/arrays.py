@@ -11,6 +11,7 @@ import numpy as np
 
 from fitgap.data import images
 from fitgap.data.dataset import SIDES, TEST, TRAIN
+from fitgap.data.images import channels_last
 from fitgap.data.sources import archive
 from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, normal
 from fitgap.errors import UserError, listing
@@ -82,18 +83,6 @@ def _parts(arrays: dict[str, np.ndarray]) -> Parts:
                     "names such as x_train and y_train, or train_images and train_labels."
                 )
     return parts
-
-
-def channels_last(array: np.ndarray) -> np.ndarray | None:
-    """(images, height, width, channels). None if the array is no stack of images."""
-    if array.dtype.kind in "buif" and all(array.shape[1:]):
-        if array.ndim == 3:
-            return array[..., None]
-        if array.ndim == 4 and array.shape[3] in (1, 3, 4):
-            return array
-        if array.ndim == 4 and array.shape[1] in (1, 3, 4):
-            return np.moveaxis(array, 1, 3)
-    return None
 
 
 def stack_of(name: str, array: np.ndarray) -> np.ndarray:

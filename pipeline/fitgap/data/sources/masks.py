@@ -51,7 +51,8 @@ def _patterns(entries: list[Entry]) -> Iterator[str]:
         yield from (one for one, files in kinds.most_common(MOST_KINDS) if files < len(entries))
 
 
-def cautions(entries: list[Entry], collection: Collection, data: Data) -> list[Caution]:
+def find(entries: list[Entry], collection: Collection) -> tuple[str | None, list[Entry]]:
+    """The pattern that would leave them out, and the masks."""
     for pattern in _patterns(entries) if collection.content else ():
         suspects: list[Entry] = []
         rest: list[Entry] = []
@@ -67,12 +68,16 @@ def cautions(entries: list[Entry], collection: Collection, data: Data) -> list[C
             and _are_flat(suspects, collection, min(len(suspects), LOOKED_AT) // 8)
             and not _are_flat(rest, collection, min(len(rest), LOOKED_AT) // 2)
         ):
-            text = (
-                f"{len(suspects):,} of the {len(entries):,} images look like masks, not photos: "
-                f"{listing((one.name for one in suspects), 2)}. A model that sees masks can read "
-                "the answer off them. To leave them out, write in params.yaml, under data:"
-            )
-            return [
-                Caution("masks", f"{text}\n{params_lines({'exclude': [*data.exclude, pattern]})}")
-            ]
-    return []
+            return pattern, suspects
+    return None, []
+
+
+def cautions(entries: list[Entry], collection: Collection, data: Data) -> list[Caution]:
+    pattern, suspects = find(entries, collection)
+    text = (
+        f"{len(suspects):,} of the {len(entries):,} images look like masks, not photos: "
+        f"{listing((one.name for one in suspects), 2)}. A model that sees masks can read "
+        "the answer off them. To leave them out, write in params.yaml, under data:"
+    )
+    lines = params_lines({"exclude": [*data.exclude, pattern]})
+    return [Caution("masks", f"{text}\n{lines}")] if pattern else []

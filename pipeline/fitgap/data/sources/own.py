@@ -92,7 +92,7 @@ def fingerprint(source: Path, data: Data) -> str:
     if source.is_dir() and (files := arrays.idx_files(source)):
         return _of_containers(files)
     with opened(source, data) as collection:
-        entries, classes = _chosen(collection, data)
+        entries, classes = chosen(collection, data)
     if collection.containers:
         return _of_containers(collection.containers)
 
@@ -110,7 +110,7 @@ def fingerprint(source: Path, data: Data) -> str:
 def check(source: Path, data: Data) -> list[str]:
     """Refuses what `read` would, short of decoding. Returns the notes and cautions."""
     with opened(source, data) as collection:
-        entries = _chosen(collection, data)[0]
+        entries = chosen(collection, data)[0]
         _refuse_missing(source.name, entries, collection, data)
         return collection.notes + [one.text for one in masks.cautions(entries, collection, data)]
 
@@ -126,7 +126,7 @@ def read(source: Path, data: Data, into: Path | None = None) -> Dataset:
 
 def decoded(collection: Collection, data: Data, title: str, into: Path | None = None) -> Dataset:
     """`into` is the folder in which it will be saved, so that the pixels are written only there."""
-    entries, classes = _chosen(collection, data)
+    entries, classes = chosen(collection, data)
     _refuse_missing(title, entries, collection, data)
     # Of the very bytes that are decoded: files can be changed and changed back meanwhile.
     files: dict[str, tuple[str, int, int]] = {}
@@ -138,7 +138,7 @@ def decoded(collection: Collection, data: Data, title: str, into: Path | None = 
         files[name] = hashlib.sha256(content).hexdigest(), len(content), int.from_bytes(content[:2])
         return images.read(content)
 
-    with Packer(data.image_size, data.resize, data.pixel_range) as packer:
+    with Packer(data.image_size, data.resize, data.pixel_range, data.encoder_side) as packer:
         unreadable = packer.decode([entry.name for entry in entries], pixels_of)
         _refuse_unreadable(title, unreadable, data)
         digests = [digest(one, *files.get(one.name, ())[:1]) for one in entries]
@@ -208,7 +208,7 @@ def _columns(entries: list[Entry], classes: list[str]) -> dict[str, Any]:
     return columns
 
 
-def _chosen(collection: Collection, data: Data) -> tuple[list[Entry], list[str]]:
+def chosen(collection: Collection, data: Data) -> tuple[list[Entry], list[str]]:
     """The entries that `data` asks for, with their groups, and the classes in order."""
     present = in_natural_order(collection.declared | {one.label for one in collection.entries})
     classes = [normal(name) for name in data.classes or present]

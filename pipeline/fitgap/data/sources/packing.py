@@ -70,9 +70,14 @@ class Packer:
     """Holds decoded images until all are known, since all of them decide the shape and order."""
 
     def __init__(
-        self, size: int | None, resize: Resize = "crop", pixel_range: depth.Range | None = None
+        self,
+        size: int | None,
+        resize: Resize = "crop",
+        pixel_range: depth.Range | None = None,
+        most: int | None = None,
     ) -> None:
-        self.size, self.side = size, size or LARGEST_KEPT_SIDE
+        """With no `size`, larger images are brought down to `most`, or else to a thumbnail's."""
+        self.size, self.side = size, size or max(most or 0, LARGEST_KEPT_SIDE)
         self.preparation = Preparation(resize=resize, pixel_range=pixel_range)
         # Of each readable image.
         self.decoded: list[Decoded] = []
@@ -163,7 +168,8 @@ class Packer:
         """The readable images in this order, memory-mapped from a .npy file at `path`."""
         shapes = {one.shape for one in self.decoded}
         sizes = {shape[:2] for shape in shapes}
-        size = sizes.pop() if len(sizes) == 1 else (self.side, self.side)
+        side = self.size or max(LARGEST_KEPT_SIDE, *map(max, sizes))
+        size = sizes.pop() if len(sizes) == 1 else (side, side)
         shape = (*size, max(own[2] for own in shapes))
         # Written, not mapped for writing: a full disk would then crash with no message.
         with path.open("w+b") if path else tempfile.TemporaryFile(dir=paths.scratch()) as file:

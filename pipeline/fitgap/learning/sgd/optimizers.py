@@ -56,6 +56,9 @@ def _parameter_groups(member: Member) -> Iterator[dict[str, Any]]:
         # SGD's weight_decay adds l2 * w to the gradient: exactly the penalty's own gradient.
         group |= {"momentum": recipe.momentum, "nesterov": recipe.momentum > 0}
         decay = recipe.l2
+    if recipe.fine_tunes:
+        # This much takes back a whole step, which leaves the probe. More would overshoot.
+        decay = min(decay, 1 / recipe.learning_rate)
     yield group | {"params": weights, "weight_decay": decay}
     yield group | {"params": others, "weight_decay": 0.0}
 
@@ -63,6 +66,12 @@ def _parameter_groups(member: Member) -> Iterator[dict[str, Any]]:
 def precision(recipe: Recipe, device: torch.device) -> torch.autocast:
     reduced = recipe.chosen_precision(has_bfloat16(device.type)) == "bfloat16"
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, reduced)
+
+
+def keep_float32(device: str) -> None:
+    """Or a GPU's convolutions would round to 10 bits. `precision: bfloat16` is the fast path."""
+    if device == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def has_bfloat16(device: str) -> bool:

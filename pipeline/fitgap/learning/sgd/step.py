@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 import torch
 from torch import Tensor
 
-from fitgap.learning.batches import Epoch
+from fitgap.learning.batches import Epoch, Examples
 from fitgap.learning.checkpoint import State
 from fitgap.learning.member import Member
 from fitgap.learning.sgd.fused import FusedSteps, can_fuse
@@ -104,6 +104,10 @@ class DescentStack(Stack):
     def steps_an_epoch(self) -> int:
         return math.ceil(len(self.sides["train"]) / self.shared.batch_size)
 
+    @property
+    def batches_from(self) -> Examples:
+        return self.sides["train"]
+
     def train_dataloader(self) -> range:
         return range(0, self.steps_an_epoch, BATCHES_A_LIGHTNING_STEP)
 
@@ -112,7 +116,7 @@ class DescentStack(Stack):
         self.steps = FusedSteps(members) if can_fuse(members) else Steps(members, self.threads)
 
     def on_train_epoch_start(self) -> None:
-        train, number = self.sides["train"], self.steps_done // self.steps_an_epoch
+        train, number = self.batches_from, self.steps_done // self.steps_an_epoch
         self.epoch = Epoch(train, self.steps_an_epoch, self.shared.augment, self.seed, number)
 
     def training_step(self, first: int) -> None:

@@ -1,5 +1,6 @@
 """Error and loss against weight decay."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 
 from matplotlib.axes import Axes
@@ -35,7 +36,8 @@ def decay_lines(view: StudyView) -> list[list[Setting]]:
     """The chosen setting's line first, then the others if they are few."""
     if not view.chosen or len(view.values("weight_decay")) < 2:
         return []
-    first = view.values("weight_decay")[0]
+    # A search tries some decays on one line only, so take one that the most lines have.
+    first = statistics.mode(one.recipe.weight_decay for one in view.settings)
     starts = [one for one in view.settings if one.recipe.weight_decay == first]
     lines = [view.decay_line(one) for one in starts] if len(starts) <= MOST_DECAY_LINES else []
     others = [line for line in lines if view.chosen not in line]

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from fitgap.analysis import classes
 from fitgap.analysis.uncertainty import wilson
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import CaptionedFigure
@@ -100,11 +99,14 @@ def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
 def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
     if not view.gives_probabilities:
         return
-    test = view.test_predictions
-    bins = classes.calibration(test["confidence"], test["predicted"] == test["label"])
+    bins = view.calibration()
     figure, axes = style.chart("Calibration")
-    axes.plot([0, 1], [0, 1], color=style.GREY, linewidth=0.8, label="perfectly calibrated")
-    axes.plot(bins.confidence, bins.accuracy, label="test", **style.LINES["test"])
+    axes.plot([0, 1], [0, 1], color=style.GREY, linewidth=0.8, label="perfect")
+    if view.calibrated:
+        before = view.calibration("uncalibrated")
+        axes.plot(before.confidence, before.accuracy, ":o", color=style.SKY, label="before")
+    name = "calibrated" if view.calibrated else "test"
+    axes.plot(bins.confidence, bins.accuracy, label=name, **style.LINES["test"])
     if view.dataset.groups is None:
         low, high = zip(*map(wilson, bins.accuracy, bins.counts), strict=True)
         axes.vlines(bins.confidence, low, high, color=style.ORANGE, linewidth=1)
@@ -113,9 +115,14 @@ def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
     axes.set(xlabel="probability given to the answer", xlim=(0, 1.02))
     style.legend(figure, axes)
     caption = (
-        "Below the diagonal the model is too sure. Its stated probability is off by "
-        f"{wording.points(bins.expected_error)} on average."
+        "Below the diagonal a model is too sure, and above it too unsure. This one's stated "
+        f"probability is off by {wording.points(bins.expected_error)} on average."
     )
+    if view.calibrated:
+        caption += (
+            f" It was off by {wording.points(before.expected_error)} before its scores were "
+            f"divided by a temperature of {view.stored.temperature:.3g}, fitted on validation."
+        )
     yield CaptionedFigure("calibration", figure, caption)
 
 

@@ -100,9 +100,8 @@ def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
             axes.add_patch(outline)
         if numbered:
             dark = error > np.nanmin(errors) + 0.6 * (np.nanmax(errors) - np.nanmin(errors))
-            text = "×" if math.isnan(error) else f"{100 * error:.1f}"
+            text = "×" * bool(cells[y][x]) if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
+    blank = " Blank cells diverged" + " or were not tried" * bool(view.stored.searched) + "."
     caption = "Lighter is better, and the chosen setting is outlined."
-    yield CaptionedFigure(
-        "heat-map", figure, caption + " Blank cells diverged." * bool(np.isnan(errors).any())
-    )
+    yield CaptionedFigure("heat-map", figure, caption + blank * bool(np.isnan(errors).any()))

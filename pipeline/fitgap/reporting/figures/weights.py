@@ -12,6 +12,7 @@ from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
 from fitgap.results import Result
 from fitgap.text import wording
+from fitgap.training.choice import Setting
 
 MOST_CLASS_PICTURES = 10
 MOST_DECAY_ROWS = 8
@@ -61,7 +62,7 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     line = [one for one in view.decay_line(view.chosen) if one.id not in view.barred]
     spaced = {line[round(at)] for at in np.linspace(0, len(line) - 1, MOST_DECAY_ROWS)}
     line = [one for one in line if one in spaced or one is view.chosen]
-    height, width, channels = view.dataset.inputs.shape[1:]
+    height, width, channels = recipe.input_shape(view.dataset.inputs.shape[1:])
     layers = [_first_layer(view.first_trial(one))[:MOST_CLASS_PICTURES] for one in line]
     rows = [[_picture(row.reshape(channels, height, width)) for row in layer] for layer in layers]
     names = classes[1:] if len(rows[0]) == 1 else classes[:MOST_CLASS_PICTURES]
@@ -89,9 +90,10 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
 def filters(view: StudyView) -> Iterator[CaptionedFigure]:
     assert view.delivered
     recipe = view.delivered.recipe
-    if recipe.model == "linear" or recipe.features != "pixels" or not view.dataset.is_images:
+    learns_from_pixels = recipe.features == "pixels" and view.dataset.is_images
+    if recipe.model == "linear" or recipe.fine_tunes or not learns_from_pixels:
         return
-    height, width, channels = view.dataset.inputs.shape[1:]
+    height, width, channels = recipe.input_shape(view.dataset.inputs.shape[1:])
     layer = _first_layer(view.delivered)
     if layer.shape[1:] == (channels * height * width,):
         layer = layer.reshape(-1, channels, height, width)
@@ -108,6 +110,10 @@ def filters(view: StudyView) -> Iterator[CaptionedFigure]:
     yield CaptionedFigure("filters", figure, f"{caption} {COLOUR_KEY[channels]}")
 
 
+def _logs(line: list[Setting]) -> np.ndarray:
+    return np.log10([one.recipe.weight_decay or 1e-99 for one in line])
+
+
 def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     charts = {"weight_norm": "Weight norm"} if lines else {}
@@ -118,7 +124,9 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
         places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
         for line, (colour, marker) in zip(lines, OTHER_LINES, strict=False):
             name = style.shortened(line_name(view, line), 26)
-            axes.plot(places, sides.means(line, measure), color=colour, marker=marker, label=name)
+            # A search gives each line decays of its own.
+            own = np.interp(_logs(line), _logs(lines[0]), places, np.nan, np.nan)
+            axes.plot(own, sides.means(line, measure), color=colour, marker=marker, label=name)
         sides.mark(axes, view, places, lines[0])
         if measure == "sparsity":
             style.error_axis(axes, "share of the weights", 1.3)
@@ -132,6 +140,8 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
         if len(lines) > 1:
             style.legend(figure, axes, columns=2)
         caption = "Biases and normalisation parameters are neither penalised nor counted."
+        if lines[0][0].recipe.fine_tunes:
+            caption = "Here the weights are how far fine-tuning has moved from where it began."
         yield CaptionedFigure(measure.replace("_", "-"), figure, caption)
 
 

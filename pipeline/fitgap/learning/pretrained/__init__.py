@@ -1,0 +1,1 @@
+"""Networks that timm publishes: as frozen encoders, and with their last blocks trained."""

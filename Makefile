@@ -26,6 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks $(CASES)
 
 lock: .venv/installed-dev

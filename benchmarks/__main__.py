@@ -9,7 +9,7 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import contests, growth, overheads
+from benchmarks import claims, contests, growth, overheads, photos, search
 
 CASES: dict[str, Callable[[Path, int], None]] = {
     "start-up": overheads.start_up,
@@ -19,22 +19,40 @@ CASES: dict[str, Callable[[Path, int], None]] = {
     "usual": contests.usual_recipe,
     "growth": growth.sweeps,
     "folder": growth.folders,
+    "search": search.search,
+}
+# These need real photos. Each is given the folders that it names.
+PHOTO_CASES: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
+    "claims": (claims.claims, ("clothing", "tiles")),
+    "fit-clothing": (photos.clothing, ("clothing",)),
+    "fit-tiles": (photos.tiles, ("tiles",)),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", help=f"all by default: {', '.join(CASES | PHOTO_CASES)}"
+    )
     parser.add_argument("--repeats", type=int, default=3)
+    for name in ("clothing", "tiles"):
+        parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
     given = parser.parse_args()
-    if unknown := set(given.cases) - set(CASES):
+    if unknown := set(given.cases) - set(CASES | PHOTO_CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "mlflow", "scikit-learn"))
     print(f"{joblib.cpu_count()} {platform.machine()} cores, {libraries}", flush=True)
-    for name in given.cases or CASES:
+    for name in given.cases or CASES | PHOTO_CASES:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            CASES[name](Path(folder), given.repeats)
+            if name in CASES:
+                CASES[name](Path(folder), given.repeats)
+                continue
+            case, needed = PHOTO_CASES[name]
+            if all(folders := [getattr(given, one) for one in needed]):
+                case(Path(folder), *folders)
+            else:
+                print(f"Skipped: it needs --{' and --'.join(needed)}.")
 
 
 main()

@@ -41,7 +41,8 @@ def timed(*command: object, cwd: Path) -> Timing:
         for name, value in os.environ.items()
         if name not in ("MLFLOW_TRACKING_URI", "DVC_ROOT")
     }
-    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    checkout = Path(__file__).parents[1]
+    environment["PYTHONPATH"] = f"{checkout}{os.pathsep}{checkout / 'pipeline'}"
     seen, ended = [0], threading.Event()
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()

@@ -46,3 +46,25 @@ def encoder_weights():
         timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError as error:
         pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
+
+
+@pytest.fixture
+def tiny_networks(monkeypatch):
+    """timm's test networks get seeded weights in place of a download."""
+    import timm
+    import torch
+
+    from fitgap.learning.pretrained import weights
+
+    create = timm.create_model
+
+    def seeded(name, pretrained, **given):
+        torch.manual_seed(0)
+        return create(name, pretrained=pretrained and not name.startswith("test_"), **given)
+
+    fetched = weights._fetched
+    monkeypatch.setattr(weights, "_fetched", lambda at: "" if "/test_" in at else fetched(at))
+
+    monkeypatch.setattr(timm, "create_model", seeded)
+    yield
+    weights._loaded.cache_clear()

@@ -153,3 +153,12 @@ def scene(seed, side=64):
 def save(image, path, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+
+
+# timm's own tiny networks, one of each family.
+TINY_NETWORKS = (
+    "test_vit.r160_in1k",
+    "test_resnet.r160_in1k",
+    "test_convnext.r160_in1k",
+    "test_efficientnet.r160_in1k",
+)

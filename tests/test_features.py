@@ -120,7 +120,7 @@ def test_an_encoder_gives_what_timms_own_preprocessing_gives():
     except OSError as error:
         pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
     config = timm.data.resolve_model_data_config(network)
-    prepare = timm.data.create_transform(**config | {"crop_pct": 1, "interpolation": "bilinear"})
+    prepare = timm.data.create_transform(**config | {"crop_pct": 1})
     batch = torch.stack([prepare(Image.fromarray(one[..., 0]).convert("RGB")) for one in images])
     expected = network(batch).detach().numpy()
     features = extractor(Recipe(features="resnet18.a1_in1k"), "cpu")(images)

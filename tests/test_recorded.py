@@ -29,21 +29,30 @@ CASES = {
     ],
     "hog": [{"features": "hog", "weight_decay": 0.1}],
     "encoder": [{"features": "resnet18.a1_in1k", "encoder_size": 32, "weight_decay": 1}],
+    "fine_tune": [
+        {
+            "model": "resnet18.a1_in1k",
+            "encoder_size": 32,
+            "epochs": 1,
+            "augment": ["crop", "brightness", "turn"],
+        }
+    ],
 }
+PRETRAINED = ("encoder", "fine_tune")
 
 
 @pytest.mark.parametrize(
     "trainer",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "encoder")) for name in ids.VERSIONS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in PRETRAINED)) for name in ids.VERSIONS],
 )
 def test_a_trainer_gives_the_losses_of_its_version(trainer, request):
-    if trainer == "encoder":
+    if trainer in PRETRAINED:
         request.getfixturevalue("encoder_weights")
     results = (trials(fashion(train=200, test=20), **keys)[0] for keys in CASES[trainer])
     losses = [round(one.measure(name), 6) for one in results for name in ("objective", "test_loss")]
     # Another CPU rounds differently, and the solver stops anywhere within its tolerance.
     within = 1e-4 if trainer in ("sgd", "adamw") else 5e-3
-    recorded = RECORDED[trainer].get(str(ids.VERSIONS[trainer]))
+    recorded = RECORDED.get(trainer, {}).get(str(ids.VERSIONS[trainer]), [])
     assert losses == pytest.approx(recorded, rel=within), f"{trainer}: {losses}"
 
 

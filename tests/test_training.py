@@ -13,7 +13,7 @@ from fitgap.errors import UserError
 from fitgap.learning.batches import Epoch, Examples, Standardiser
 from fitgap.learning.fit import fit
 from fitgap.settings.recipe import Recipe
-from support import fashion, generated, standardised, train, trials
+from support import fashion, generated, standardised, take, train, trials
 
 CONVNET = {"model": "convnet", "channels": [4], "hidden": [8]}
 
@@ -210,3 +210,18 @@ def test_each_channel_is_standardised_and_a_constant_one_is_left_finite():
 def test_what_the_data_cannot_give_is_refused(source, keys, message):
     with pytest.raises(UserError, match=f"studies.study: .*{message}"):
         train(fashion() if source == "images" else generated("xor"), **keys)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"optimizer": "sgd", "epochs": 400, "learning_rate": 0.05, "batch_size": 500}]
+)
+def test_adjusted_scores_are_the_plain_ones_less_the_log_priors(keys):
+    whole = fashion()
+    uneven = take(whole, np.flatnonzero((whole.labels == 0) | (np.arange(len(whole)) % 5 == 0)))
+    (plain,) = trials(uneven, weight_decay=1)
+    (adjusted,) = trials(uneven, weight_decay=1, class_weight="adjusted", **keys)
+    priors = np.log(np.bincount(plain.predictions("train")["label"]))
+    moved = plain.scores("test") - priors - adjusted.scores("test")
+    assert np.ptp(moved, 1).max() < 0.1
+    assert adjusted.measure("objective") == pytest.approx(plain.measure("objective"), rel=0.002)
+    assert adjusted.measure("test_balanced_error") < plain.measure("test_balanced_error") - 0.05

@@ -19,7 +19,7 @@ FEWEST_TO_NEST = 20
 UNEVEN_RATIO = 3
 # The convnet sees about this many images in all, whatever their number.
 CONVNET_IMAGES, CONVNET_EPOCHS = 45_000, (2, 15)
-TUNED_BLOCKS, TUNED_EPOCHS, TUNED_DECAYS = 2, 4, (0, 1000, 10_000)
+TUNED_BLOCKS, TUNED_EPOCHS, TUNED_DECAYS = 2, 4, (0, 1000, 100_000)
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ class FittedLoss(nn.Module):
 
     targets: Tensor
     weights: Tensor
+    # Added to the scores while fitting only, so the model takes all classes as equally common.
+    log_priors: Tensor | None
 
     def __init__(self, recipe: Recipe, labels: Tensor, classes: int, soft: Tensor | None) -> None:
         super().__init__()
@@ -73,13 +75,24 @@ class FittedLoss(nn.Module):
             counts = labels.bincount(minlength=classes)
             weights = len(labels) / (counts.count_nonzero() * counts[labels])
         self.register_buffer("weights", weights)
+        shares = labels.bincount(minlength=classes).clamp(min=1) * classes / len(labels)
+        self.register_buffer(
+            "log_priors", shares.log() if recipe.class_weight == "adjusted" else None
+        )
+
+    def _adjusted(self, scores: Tensor) -> Tensor:
+        return scores if self.log_priors is None else scores + self.log_priors
 
     def forward(self, scores: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        return (self.weights[rows] * LOSSES[self.name](scores, self.targets[rows])).mean()
+        return (
+            self.weights[rows] * LOSSES[self.name](self._adjusted(scores), self.targets[rows])
+        ).mean()
 
     def on_all(self, scores: Tensor) -> Tensor:
         """In float64, and with the examples last, where a CPU takes many at once."""
-        losses = LOSSES[self.name](scores.T[None].double(), self.targets.T[None].contiguous())
+        losses = LOSSES[self.name](
+            self._adjusted(scores).T[None].double(), self.targets.T[None].contiguous()
+        )
         return (self.weights * losses).mean()
 
 

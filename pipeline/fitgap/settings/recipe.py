@@ -75,7 +75,7 @@ class Recipe(Section):
     )
     label_smoothing: Share = 0.0
     soft_labels: bool | None = None
-    class_weight: Literal["balanced"] | None = None
+    class_weight: Literal["balanced", "adjusted"] | None = None
 
     weight_decay: Annotated[Number, Field(ge=0)] = 1e-3
     penalty: Literal["l2", "l1", "elastic_net"] = "l2"
@@ -168,6 +168,8 @@ class Recipe(Section):
             )
         if self.loss != "cross_entropy" and (self.label_smoothing or self.soft_labels):
             raise ValueError("label_smoothing and soft_labels need loss: cross_entropy")
+        if self.loss != "cross_entropy" and self.class_weight == "adjusted":
+            raise ValueError("class_weight: adjusted needs loss: cross_entropy. Write balanced")
         if self.soft_labels and self.label_noise:
             raise ValueError("soft_labels would hide label_noise. Use one of them")
         if self.features != "pixels" and self.model == "convnet":

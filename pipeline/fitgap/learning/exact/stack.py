@@ -67,6 +67,9 @@ class ExactStack(Stack):
         self.point = self.solver.flattest_point()
         point = self.point.view(len(self.active), self.solver.problem.outputs, -1)
         weights, biases = self.coordinates.weights_and_biases(point)
+        # The solver's free biases have taken in what the loss would add.
+        if (log_priors := self.members[0].fitted_loss.log_priors) is not None:
+            biases = biases - log_priors
         for position, member in enumerate(self.active):
             weight, bias = member.network.parameters()
             weight.copy_(weights[position])

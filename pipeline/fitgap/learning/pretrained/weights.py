@@ -55,18 +55,29 @@ def _in_timms_names(path: str) -> dict[str, torch.Tensor]:
     return renamed
 
 
-def _sources(place: str) -> list[Any]:
-    """Functions that each tell timm where to find the weights. No host is asked for a kept file."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _fetched(place: str) -> str:
+    """The path of its weights. No host is asked for a file that is kept."""
+    import huggingface_hub as hub
 
-    if isinstance(kept := place and try_to_load_from_cache(place, WEIGHTS), str) and kept:
-        return [lambda: {"file": kept, "custom_load": False}]
-    if place not in AUTHORS_COPIES:
-        return [dict]
-    if isinstance(kept := try_to_load_from_cache(AUTHORS_COPIES[place], WEIGHTS), str):
-        return [lambda: {"state_dict": _in_timms_names(kept)}]
-    fetch = functools.partial(hf_hub_download, AUTHORS_COPIES[place], WEIGHTS)
-    return [dict, lambda: {"state_dict": _in_timms_names(fetch())}]
+    if isinstance(kept := hub.try_to_load_from_cache(place, WEIGHTS), str):
+        return kept
+    # With no network this fails at once, where a download would try again and again.
+    hub.get_hf_file_metadata(hub.hf_hub_url(place, WEIGHTS))
+    return hub.hf_hub_download(place, WEIGHTS)
+
+
+def _where(place: str | None) -> dict[str, Any]:
+    """Tells timm where the weights are. It finds those of other formats and hosts by itself."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return {"file": _fetched(place), "custom_load": False} if place else {}
+    except Exception as error:
+        if place in AUTHORS_COPIES:
+            return {"state_dict": _in_timms_names(_fetched(AUTHORS_COPIES[place]))}
+        if isinstance(error, EntryNotFoundError):
+            return {}
+        raise
 
 
 @functools.lru_cache(2)
@@ -74,19 +85,18 @@ def _loaded(name: str) -> Any:
     import timm
 
     check_encoder(name)
-    for source in _sources(timm.get_pretrained_cfg(name).hf_hub_id or ""):
-        try:
-            with errors_only("huggingface_hub"), torch.random.fork_rng(devices=[]):
-                given = {"num_classes": 0, "pretrained_cfg_overlay": source()}
-                return timm.create_model(name, pretrained=True, **given).eval()
-        # Each HTTP client and file format has errors of its own.
-        except Exception as error:
-            failure = error
-    cause = f"{type(failure).__name__}: {str(failure).partition('. ')[0]}"
-    raise UserError(
-        f"The weights of {name} could not be loaded from huggingface.co or its local cache. "
-        f"Check the network. ({cause})"
-    ) from failure
+    try:
+        with errors_only("huggingface_hub"), torch.random.fork_rng(devices=[]):
+            where = _where(timm.get_pretrained_cfg(name).hf_hub_id)
+            given = {"num_classes": 0, "pretrained_cfg_overlay": where}
+            return timm.create_model(name, pretrained=True, **given).eval()
+    # Each HTTP client and file format has errors of its own.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
+        raise UserError(
+            f"The weights of {name} could not be loaded from huggingface.co or its local cache. "
+            f"Check the network. ({cause})"
+        ) from error
 
 
 def pretrained(name: str) -> Any:

@@ -19,7 +19,9 @@ def can_fuse(members: Sequence[Member]) -> bool:
     losses = {(one.loss, one.label_smoothing, one.class_weight) for one in recipes}
     return len(losses) == 1 and all(
         (one.model, one.optimizer) == ("linear", "sgd")
-        and not (one.l1 or one.dropout or one.precision == "bfloat16")
+        and not (
+            one.l1 or one.dropout or one.precision == "bfloat16" or one.class_weight == "adjusted"
+        )
         for one in recipes
     )
 

@@ -45,6 +45,17 @@ class CumulativeL1:
             weight.copy_(shrunk)
 
 
+@torch.no_grad()
+def pull_to_pretrained(member: Member, learning_rate: float) -> None:
+    """Fine-tuning's decay. It divides, so none overshoots and the strongest leaves the probe."""
+    recipe = member.recipe
+    strength = (
+        recipe.weight_decay if recipe.optimizer == "adamw" else recipe.l2 / (1 - recipe.momentum)
+    )
+    for offset in member.weights:
+        offset.div_(1 + learning_rate * strength)
+
+
 def _parameter_groups(member: Member) -> Iterator[dict[str, Any]]:
     recipe, weights = member.recipe, member.weights
     penalised = set(weights)
@@ -56,10 +67,7 @@ def _parameter_groups(member: Member) -> Iterator[dict[str, Any]]:
         # SGD's weight_decay adds l2 * w to the gradient: exactly the penalty's own gradient.
         group |= {"momentum": recipe.momentum, "nesterov": recipe.momentum > 0}
         decay = recipe.l2
-    if recipe.fine_tunes:
-        # This much takes back a whole step, which leaves the probe. More would overshoot.
-        decay = min(decay, 1 / recipe.learning_rate)
-    yield group | {"params": weights, "weight_decay": decay}
+    yield group | {"params": weights, "weight_decay": 0.0 if recipe.fine_tunes else decay}
     yield group | {"params": others, "weight_decay": 0.0}
 
 

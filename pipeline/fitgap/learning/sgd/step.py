@@ -17,6 +17,7 @@ from fitgap.learning.sgd.optimizers import (
     linear_schedule,
     make_optimizer,
     precision,
+    pull_to_pretrained,
     seed_dropout,
 )
 from fitgap.learning.stack import Stack, joined_layers
@@ -51,6 +52,8 @@ class Steps:
         optimizer.zero_grad()
         if member in self.l1_pulls:
             self.l1_pulls[member].shrink(rate)
+        if member.recipe.fine_tunes:
+            pull_to_pretrained(member, rate)
 
     def take(self, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         """A step for every member that still trains."""

@@ -1,0 +1,93 @@
+"""`weight_decay: auto` and `learning_rate: auto`."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitgap.data.dataset import TEST
+from fitgap.errors import UserError
+from fitgap.project.cache import TrialCache
+from fitgap.settings.params import Split
+from fitgap.settings.reading import parse_study
+from fitgap.settings.search import value_at
+from fitgap.training.search import MOST_ROUNDS, next_places
+from support import fashion, generated, run_study, train
+
+AUTO = {"sweep": {"weight_decay": "auto"}}
+
+
+def searched(loss, first, keys):
+    losses = {place: loss(*place) for place in first}
+    for _ in range(MOST_ROUNDS):
+        losses |= {place: loss(*place) for place in list(next_places(losses, keys))}
+    return losses
+
+
+@pytest.mark.parametrize("lowest", [-22, -13, -9, -6, -4, 1, 7])
+def test_the_search_passes_an_edge_and_ends_at_the_lowest_loss(lowest):
+    def loss(step):
+        return 1 + math.log(math.cosh((step - lowest) / 6)) * (1 + (step > lowest))
+
+    losses = searched(loss, [(-12,), (-8,), (-4,), (0,)], ["weight_decay"])
+    assert min(losses.values()) <= 1.01
+    assert len(losses) <= 11
+
+
+def test_two_keys_are_searched_along_their_product_and_away_from_divergence():
+    def loss(decay, rate):
+        return (
+            math.inf if rate > -9 else 1 + ((decay + rate + 17) / 8) ** 2 + ((rate + 12) / 16) ** 2
+        )
+
+    first = [(decay, rate) for decay in (-16, -12, -8, -4) for rate in (-8, -6, -4, -2)]
+    losses = searched(loss, first, ["weight_decay", "learning_rate"])
+    assert min(losses.values()) <= 1.01
+    assert len(losses) <= 50
+
+
+def test_auto_reaches_a_dense_grids_loss_with_a_third_of_its_trials():
+    dense = train(fashion(), sweep={"weight_decay": list(map(value_at, range(-20, 5)))})
+    found = train(fashion(), weight_decay="auto")
+    best = [min(one.validation.loss for one in view.settings) for view in (found, dense)]
+    assert best[0] <= 1.01 * best[1]
+    assert 3 * len(found.settings) <= len(dense.settings)
+    assert found.values("weight_decay") == sorted(found.values("weight_decay"))
+
+
+def test_a_search_is_blind_to_test_labels_and_resumes_without_training(capsys):
+    dataset, kept = fashion(), TrialCache(Path("kept"))
+    study = parse_study(
+        "a", {"epochs": 2, "sweep": {"weight_decay": "auto", "learning_rate": "auto"}}
+    )
+    first = run_study(dataset, study, Split(), kept=kept)
+    assert len(first.settings) > 16
+    capsys.readouterr()
+    again = run_study(dataset, study, Split(), kept=kept)
+    assert "images (cpu)" not in capsys.readouterr().err
+    assert [one.digest for one in again.stored.results] == [
+        one.digest for one in first.stored.results
+    ]
+    labels = np.where(dataset.given == TEST, np.roll(dataset.labels, 1), dataset.labels)
+    shuffled = run_study(dataclasses.replace(dataset, labels=labels), study, Split())
+    assert [one.recipe for one in shuffled.settings] == [one.recipe for one in first.settings]
+
+
+def test_each_outer_fold_searches_for_itself():
+    view = train(generated("gaussians", 90), split={"test": 0}, folds=3, dimensions=40, **AUTO)
+    tried = [
+        {one.recipe.weight_decay for one in view.in_role("inner") if one.trial.outer_fold == fold}
+        for fold in range(3)
+    ]
+    assert all(len(own) > 4 for own in tried)
+    assert all(one.recipe.weight_decay in own for one, own in zip(view.tested, tried, strict=True))
+    assert len(set(map(frozenset, tried))) > 1
+
+
+def test_auto_is_refused_where_it_means_nothing():
+    with pytest.raises(UserError, match="learning_rate: has no effect"):
+        parse_study("a", {"optimizer": "exact", "learning_rate": "auto"})
+    with pytest.raises(UserError, match="epochs: should list one value or more"):
+        parse_study("a", {"sweep": {"epochs": "auto"}})

@@ -24,6 +24,8 @@ from support import fashion
 RECIPES = [
     {"model": "convnet", "batch_norm": True, "dropout": 0.2, "augment": True, "label_noise": 0.1},
     {"model": "mlp", "optimizer": "adamw", "class_weight": "balanced", "label_smoothing": 0.1},
+    {"model": "convnet", "augment": ["crop", "brightness", "vertical_flip", "turn"]},
+    {"optimizer": "exact", "class_weight": "adjusted"},
     {"loss": "hinge", "penalty": "l1"},
     {"optimizer": "sgd"},
     {"optimizer": "exact"},

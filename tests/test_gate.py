@@ -176,3 +176,21 @@ def test_a_champion_keeps_its_own_code_and_survives_a_move(monkeypatch, tmp_path
     assert list(second.settings) == ["the file gated_code.py"]
     summaries = [run for run in project.runs() if run.data.tags["fitgap.kind"] == "summary"]
     assert [bool(project.client.list_artifacts(run.info.run_id)) for run in summaries] == [True] * 2
+
+
+@pytest.mark.slow
+def test_models_with_no_test_set_are_compared_by_their_outer_folds(photos):
+    shutil.move(photos / "test", "later")
+    keys = {"split": {"test": 0}, "source": "photos/train"}
+    poor = trained({"weight_decay": 30, "folds": 3}, **keys).metrics()["a"]
+    first = gated()
+    assert (first.outcome, first.rival) == ("promoted", "majority class")
+    assert first.test.candidate == pytest.approx(first.claimed_error) == poor["claimed_error"]
+
+    shutil.copytree("later", photos / "train", dirs_exist_ok=True)
+    good = trained(GOOD | {"folds": 3}, **keys).metrics()["a"]
+    second = gated()
+    assert (second.outcome, second.test.images, second.left_out) == ("promoted", 750, 0)
+    assert second.test.candidate == pytest.approx(good["claimed_error"])
+    assert second.test.rival == pytest.approx(poor["claimed_error"], abs=0.03)
+    assert "by the outer fold that held it out" in second.markdown()

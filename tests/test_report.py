@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 
 from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
-from fitgap.reporting import figures, notes, tables, verdict
+from fitgap.reporting import comparison, figures, notes, tables, verdict
 from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.report import write_report
@@ -178,6 +178,11 @@ def test_comparisons_say_what_was_and_was_not_measured():
     alike, unlike, _ = verdict.between_studies([good, twin, bad])
     assert alike[2].startswith("no measurable difference")
     assert unlike[2].startswith("good is better by")
+    alike, unlike, _ = comparison.rows([good, twin, bad])
+    errors = (f"{one.metrics['validation_error']:.1%}" for one in (good, bad))
+    assert unlike[:2] == ["good, bad", ", ".join(errors)]
+    assert (alike[2][:13], unlike[2][:14]) == ("no measurable", "good is better")
+    assert comparison.best([bad, good]) is good
 
 
 def test_the_notes_say_what_is_assumed():

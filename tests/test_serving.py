@@ -27,6 +27,7 @@ from support import fashion, generated, train, write_folder
 
 OWN_CODE = """\
 from torch import nn
+from scipy import special
 
 def build(shape, outputs):
     return nn.Sequential(nn.Flatten(), nn.Linear(shape[0], outputs))
@@ -87,6 +88,8 @@ def test_predict_and_the_loaded_model_agree_with_training(trained, study):
     assert list(printed.label) == [label.replace("=", "'=") for label in labels]
     assert list(loaded.label) == labels
     assert model.predict([base64.encodebytes(file.read_bytes()) for file in files]).equals(loaded)
+    assert model.predict([np.asarray(Image.open(file)) for file in files]).equals(loaded)
+    assert model.predict(np.asarray(Image.open(files[0]))).label.tolist() == labels[:1]
     assert list(printed[measure]) == pytest.approx(list(loaded[measure]), abs=1e-5)
     by_class = np.sort(loaded.filter(like=f"{measure}_"))
     sure = by_class[:, -1] - by_class[:, -2] if study == "hinge" else by_class[:, -1]
@@ -97,6 +100,7 @@ def test_the_model_holds_no_pickle_and_refuses_what_is_no_image(trained):
     folder = model_folder(trained, "own")
     endings = {path.suffix for path in folder.rglob("*.*")}
     assert endings == {".csv", ".json", ".py", ".safetensors", ".txt", ".yaml", ".zip"}
+    assert "\nscipy==" in (folder / "requirements.txt").read_text()
     with pytest.raises(MlflowException, match="Input 0, counted from 0, is not an image"):
         mlflow.pyfunc.load_model(str(folder)).predict([b"text"])
 
@@ -155,3 +159,10 @@ def test_the_model_loads_where_fitgap_is_not_installed(trained):
     command = [sys.executable, "-c", code, model_folder(trained, "own"), *files]
     origin, said = json.loads(subprocess.check_output(command))
     assert ("fitgap.zip" in origin, said) == (True, labels)
+
+
+def test_loading_a_model_reads_no_other_trial():
+    stored = train(fashion(), sweep={"weight_decay": [0.01, 100]}).stored
+    (other,) = (one for one in stored.results if one is not stored.delivered)
+    (other.folder / "weights.safetensors").unlink()
+    assert Classifier.load(other.folder.parent).recipe == stored.delivered.recipe

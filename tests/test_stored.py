@@ -1,4 +1,4 @@
-"""A project as format 1 stored it, which every later version must open. Never remake it."""
+"""A project as each format stored it, which every later version must open. Never remake one."""
 
 import csv
 import io
@@ -22,8 +22,9 @@ from support import REPOSITORY
 
 
 @pytest.fixture
-def project():
-    shutil.unpack_archive(REPOSITORY / "tests/stored/format-1.tar.xz", filter="data")
+def project(request):
+    version = getattr(request, "param", 1)
+    shutil.unpack_archive(REPOSITORY / f"tests/stored/format-{version}.tar.xz", filter="data")
     return Project(Path.cwd())
 
 
@@ -33,6 +34,7 @@ def predictions(text):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("project", [1, 2], indirect=True)
 def test_its_results_runs_and_champion_open_whole(project):
     trials, metrics, curves = project.trials(), project.metrics(), project.curves()
     report.run(load_params())

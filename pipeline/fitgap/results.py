@@ -266,8 +266,15 @@ class StudyResults:
     def class_columns(self) -> list[str]:
         return [f"{self.model().recipe.answer_measure}_{name}" for name in self.classes]
 
+    @property
+    def outer_folds(self) -> list[Result]:
+        """With no test set, the trials that stand in for the delivered one. Else none."""
+        outer = [one for one in self.results if one.trial.role == "outer" and not one.diverged]
+        return outer if len(outer) == self.protocol.folds else []
+
     def export_model(self, folder: Path) -> None:
-        """A copy of the study with its delivered trial alone."""
-        model = self.model()
-        shutil.copytree(model.folder, folder / model.trial.id, copy_function=shutil.copyfile)
-        dataclasses.replace(self, results=[model], checks=()).save(folder)
+        """A copy of the study with its delivered trial alone, and what the gate needs of it."""
+        kept = [self.model(), *self.outer_folds]
+        for one in kept:
+            shutil.copytree(one.folder, folder / one.trial.id, copy_function=shutil.copyfile)
+        dataclasses.replace(self, results=kept, checks=()).save(folder)

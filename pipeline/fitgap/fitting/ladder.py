@@ -102,9 +102,9 @@ def _from_rich_to_poor(survey: Survey, pace: Pace) -> Iterator[Ladder]:
     else:
         # Enlarging small images helps the encoder only so far.
         sides = [side for side in SIDES if side <= max(SIDE, 2 * survey.side)]
-        for side in sides[:-1]:
-            yield Ladder(survey, pace, side, fine_tunes=True)
-            yield (ladder := Ladder(survey, pace, side))
+        yield Ladder(survey, pace, sides[0], fine_tunes=True)
+        yield from (Ladder(survey, pace, side) for side in sides[:-2])
+        ladder = Ladder(survey, pace, SIDE)
     yield ladder
     yield (ladder := replace(ladder, convnet=False))
     yield (ladder := replace(ladder, may_nest=False))

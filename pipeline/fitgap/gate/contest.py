@@ -1,4 +1,4 @@
-"""Scores models afresh, on the original images that none of them was trained on."""
+"""Scores models on images that they were not trained on: afresh, or by their outer folds."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from fitgap.analysis.promotion import Duel
 from fitgap.data import images, sources
 from fitgap.data.partition import Partition
 from fitgap.data.sources.packing import in_parallel
+from fitgap.data.splitting import NO_ROWS
 from fitgap.errors import UserError
 from fitgap.project import paths
 from fitgap.project.files import read_json
@@ -35,25 +36,38 @@ class Contest:
         ):
             raise UserError("The data have changed since the model was trained. Run dvc repro.")
         self.models = [candidate, champion] if champion else [candidate]
-        unseen = self._unseen()
+        self.remembered = list(map(self._out_of_fold, self.models))
+        able = np.all(
+            [self._unseen(one) | (own >= 0) for one, own in zip(self.models, self.remembered, strict=True)], 0
+        )
         known = self.models[-1].model().predictions("train")["identity"]
         self.vanished = int(np.isin(known, self.dataset.identities, invert=True).sum())
-        validation, self.test = (rows[unseen[rows]] for rows in (sides.validation, sides.test))
-        self.left_out = len(sides.validation) + len(sides.test) - len(validation) - len(self.test)
+        self.cross_validated = bool((self.remembered[0] >= 0).any())
+        held = (NO_ROWS, sides.non_test) if self.cross_validated else (sides.validation, sides.test)
+        validation, self.test = (rows[able[rows]] for rows in held)
+        self.left_out = sum(map(len, held)) - len(validation) - len(self.test)
         enough = min(FEWEST_TO_VALIDATE, max(1, len(sides.validation)), len(self.test))
         self.test_serves_for_both = len(validation) < enough
         self.validation = self.test if self.test_serves_for_both else validation
 
-    def _unseen(self) -> np.ndarray:
+    def _unseen(self, study: StudyResults) -> np.ndarray:
         """A mask. The siblings and the group of an image that was trained on count as seen."""
         dataset = self.dataset
-        trained = [study.model().predictions("train")["identity"] for study in self.models]
-        seen = np.isin(dataset.identities, np.concatenate(trained))
+        seen = np.isin(dataset.identities, study.model().predictions("train")["identity"])
         near = self.copies.leaks(*map(np.flatnonzero, (~seen, seen)))
         if dataset.groups is not None:
             seen = np.isin(dataset.groups, dataset.groups[seen])
         seen[near[:, 0]] = True
         return ~seen
+
+    def _out_of_fold(self, study: StudyResults) -> np.ndarray:
+        """For a model with no test set: what its outer folds said of each image, or else -1."""
+        numbers = {name: number for number, name in enumerate(self.dataset.classes)}
+        own, said = [numbers.get(name, -1) for name in study.classes], dict[int, int]()
+        for trial in study.outer_folds:
+            test = trial.predictions("test")
+            said |= zip(test["identity"].tolist(), (own[at] for at in test["predicted"]), strict=True)
+        return np.array([said.get(key, -1) for key in self.dataset.identities.tolist()])
 
     def _answers(self, rows: np.ndarray) -> list[np.ndarray]:
         """Each model's, numbered as the data set numbers its classes; -1 for one that it lacks."""
@@ -85,7 +99,10 @@ class Contest:
         dataset, rows = self.dataset, np.union1d(self.validation, self.test)
         if not len(rows):
             return None, None
-        answers = self._answers(rows)
+        answers = [own[rows] for own in self.remembered]
+        if (afresh := np.min(answers, 0) < 0).any():
+            for own, said in zip(answers, self._answers(rows[afresh]), strict=True):
+                own[afresh] = np.where(own[afresh] < 0, said, own[afresh])
         if not self.champion:
             trained = dataset.labels[self.candidate.model().predictions("train")["row"]]
             answers.append(np.full(len(rows), np.bincount(trained).argmax()))

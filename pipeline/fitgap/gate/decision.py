@@ -45,6 +45,7 @@ class Decision:
     data: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     # The candidate's, as its report gives it.
     claimed_error: float | None = None
+    cross_validated: bool = False
 
     @property
     def exit_status(self) -> int:
@@ -65,7 +66,12 @@ class Decision:
         ]
         metric = self.metric.replace("_", " ").capitalize()
         parts += _table([metric, "images", self.rival, "candidate", "paired comparison"], errors)
-        if self.test_serves_for_both:
+        if self.cross_validated:
+            parts.append(
+                "There is no test set, so a model answers for an image that it was trained on by "
+                "the outer fold that held it out. These answers both decide and veto."
+            )
+        elif self.test_serves_for_both:
             parts.append(
                 "Too few validation images are left that no model was trained on, so the test "
                 "images both decide and veto. The winner's test error is then a little flattered."

@@ -19,7 +19,8 @@ from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explained_failures, project_lock
 
 NOTHING_HELD_OUT = (
-    "Every image was trained on, so there is nothing to compare on. Set split.test above 0."
+    "Every image was trained on by one of the models, so there is nothing to compare on. Add "
+    "images, or set split.test above 0."
 )
 ONE_GROUP = (
     "The validation images are all of one group, so luck cannot be told from a gain. Add groups, "
@@ -99,6 +100,7 @@ def _judge(
     if outcome == "kept" and not champion:
         outcome = "regression"
     side = "test" if contest.test_serves_for_both else "validation"
+    side = "cross-validated" if contest.cross_validated else side
     return verdict(
         outcome,
         _reason(outcome, rival, metric.replace("_", " "), side, validation, test, margin),
@@ -108,6 +110,7 @@ def _judge(
         test_serves_for_both=contest.test_serves_for_both,
         left_out=contest.left_out,
         vanished=contest.vanished,
+        cross_validated=contest.cross_validated,
     )
 
 

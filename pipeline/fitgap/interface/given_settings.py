@@ -44,6 +44,8 @@ def tree(source: Any, name: str, keys: dict[str, Any], sections: dict[str, Any])
         linear = isinstance(model := keys.get("model", "linear"), str) and model == "linear"
         keys["sweep"] = {"weight_decay": DECAYS["linear" if linear else "network"]}
     data |= dict(sections["data"] or {}) | {"source": source}
+    if isinstance(data.get("corrections"), str | os.PathLike):
+        data["corrections"] = Path(data["corrections"]).expanduser().resolve()
     given = {key: at for key, at in sections.items() if at} | {"data": data}
     return _plain(given | {"studies": {name: keys}})
 

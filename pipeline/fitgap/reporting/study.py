@@ -116,8 +116,7 @@ class StudyView:
         """Whose errors are claimed: the delivered model's or, when nested, every outer fold's."""
         if not self.nested or not self.delivered:
             return [self.delivered] if self.delivered else []
-        outer = [one for one in self.in_role("outer") if not one.diverged]
-        return outer if len(outer) == self.protocol.folds else []
+        return self.stored.outer_folds
 
     def temperature(self, trial: Result) -> float:
         if trial is self.delivered:

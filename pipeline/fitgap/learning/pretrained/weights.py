@@ -30,10 +30,14 @@ AUTHORS_NAMES = {
 def check_encoder(name: str, key: str = "features") -> None:
     import timm
 
-    known = timm.list_pretrained()
-    if name not in known and not any(one.startswith(f"{name}.") for one in known):
+    try:
+        known = timm.is_model(name) and getattr(timm.get_pretrained_cfg(name), "has_weights", True)
+    except RuntimeError:
+        # A known network with an unknown tag.
+        known = False
+    if not known:
         others = "pixels, hog" if key == "features" else "linear, mlp, convnet"
-        nearest = difflib.get_close_matches(name, known, n=1)
+        nearest = difflib.get_close_matches(name, timm.list_pretrained(), n=1)
         raise UserError(
             f"{key}: {name} is not {others}, module:function or an encoder that timm knows. "
             + (f"Did you mean {nearest[0]}?" if nearest else "Try resnet18.a1_in1k.")
@@ -87,7 +91,7 @@ def _loaded(name: str) -> Any:
     check_encoder(name)
     try:
         with errors_only("huggingface_hub"), torch.random.fork_rng(devices=[]):
-            where = _where(timm.get_pretrained_cfg(name).hf_hub_id)
+            where = _where(getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None))
             given = {"num_classes": 0, "pretrained_cfg_overlay": where}
             return timm.create_model(name, pretrained=True, **given).eval()
     # Each HTTP client and file format has errors of its own.

@@ -38,7 +38,11 @@ class Contest:
         self.models = [candidate, champion] if champion else [candidate]
         self.remembered = list(map(self._out_of_fold, self.models))
         able = np.all(
-            [self._unseen(one) | (own >= 0) for one, own in zip(self.models, self.remembered, strict=True)], 0
+            [
+                self._unseen(one) | (own >= 0)
+                for one, own in zip(self.models, self.remembered, strict=True)
+            ],
+            0,
         )
         known = self.models[-1].model().predictions("train")["identity"]
         self.vanished = int(np.isin(known, self.dataset.identities, invert=True).sum())
@@ -66,7 +70,9 @@ class Contest:
         own, said = [numbers.get(name, -1) for name in study.classes], dict[int, int]()
         for trial in study.outer_folds:
             test = trial.predictions("test")
-            said |= zip(test["identity"].tolist(), (own[at] for at in test["predicted"]), strict=True)
+            said |= zip(
+                test["identity"].tolist(), (own[at] for at in test["predicted"]), strict=True
+            )
         return np.array([said.get(key, -1) for key in self.dataset.identities.tolist()])
 
     def _answers(self, rows: np.ndarray) -> list[np.ndarray]:

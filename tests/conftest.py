@@ -32,6 +32,12 @@ settings.register_profile("quick", derandomize=True, max_examples=30, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that no process is left with one at the end."""
+    longest = {"team", "pipeline", "real_data", "kills", "api", "fit", "gate", "workers"}
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("FITGAP_CACHE", str(tmp_path / "cache"))

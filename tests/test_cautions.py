@@ -17,7 +17,7 @@ from fitgap.errors import UserError
 from fitgap.reporting import shortcuts
 from fitgap.settings.params import Data, Split
 from projects import run_stages
-from support import fashion, read, save, scene, write_folder
+from support import fashion, read, save, scene, take, write_folder
 
 EASY = ("trouser", "pullover", "sneaker")
 
@@ -153,7 +153,7 @@ def test_a_faulty_correction_is_refused_by_its_row(text, message):
         save(scene(seed, 8), f"photos/{('cat', 'dog')[seed % 2]}/{seed}.png")
     Path("fixed.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        read("photos", corrections="fixed.csv")
+        read("photos", corrections="fixed.csv", exclude="*.gif")
 
 
 def test_corrections_are_read_as_a_spreadsheet_saves_them_and_an_edit_is_noticed():
@@ -182,3 +182,18 @@ def test_the_positive_class_is_named_and_chosen_and_classes_keep_intervals_in_gr
     assert float(coat["precision"]) == pytest.approx(found / (found + int(shirt["mistakes"])))
     with pytest.raises(UserError, match=r"data\.positive: .* Did you mean coat"):
         run(positive="cot")
+
+
+def test_adjusting_for_uneven_classes_changes_no_doubt():
+    whole = fashion(("shirt", "coat"), train=900, test=100)
+    write_folder(
+        take(whole, np.flatnonzero(whole.labels | (np.arange(1000) % 8 == 0))), Path("photos")
+    )
+
+    def doubted(**keys):
+        run_stages(
+            tracked=False, data={"source": "photos"}, studies={"a": {"weight_decay": 0.1} | keys}
+        )
+        return sum(float(row["doubt"]) for row in table("labels.csv"))
+
+    assert doubted(class_weight="adjusted") == pytest.approx(doubted(), rel=0.25)

@@ -35,6 +35,11 @@ def test_sizes_and_studies_follow_the_images_and_not_the_machines_speed():
     assert ladder.choose(photos([5000] * 4), Pace(0.0002, has_gpu=True), None).fine_tunes
 
 
+def test_few_groups_get_no_more_folds_than_they_can_fill():
+    chosen = ladder.choose(Survey(9000, [4500, 4500], False, False, 500, groups=4), Pace(), None)
+    assert (chosen.folds, chosen.nested) == (4, True)
+
+
 def test_a_larger_budget_buys_more_and_is_kept():
     chosen = [ladder.choose(photos([1000] * 4), Pace(), at) for at in (0.1, 3, 8, 15, 120)]
     assert [one.seconds for one in chosen] == sorted({one.seconds for one in chosen})
@@ -54,6 +59,7 @@ def test_the_project_excludes_masks_and_suits_uneven_classes(speed, monkeypatch,
     folder = run.fit_project("my: 'photos'", lines=["resize: pad"])
     params = load_params(folder / "params.yaml")
     assert (params.data.exclude, params.data.resize, params.deliver) == (("*.png",), "pad", "best")
+    assert params.data.positive == "rare"
     wanted = ["pixels", "convnet", "encoder", "fine-tuned"][
         : 3 + speed.has_gpu - bool(speed.failure)
     ]

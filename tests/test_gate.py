@@ -194,3 +194,13 @@ def test_models_with_no_test_set_are_compared_by_their_outer_folds(photos):
     assert second.test.candidate == pytest.approx(good["claimed_error"])
     assert second.test.rival == pytest.approx(poor["claimed_error"], abs=0.03)
     assert "by the outer fold that held it out" in second.markdown()
+
+
+@pytest.mark.slow
+def test_outer_folds_that_parted_todays_groups_do_not_answer_for_the_champion():
+    keys = {"split": {"test": 0}, "source": "photos/train"}
+    trained(GOOD | {"folds": 3}, **keys)
+    assert gated().outcome == "promoted"
+    trained(GOOD | {"folds": 3}, group=r"(\d)\.png", **keys)
+    again = gated()
+    assert (again.outcome, again.exit_status) == ("not gated", 0)

@@ -13,13 +13,14 @@ import torch
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import Dataset
 from fitgap.errors import UserError
+from fitgap.learning.pretrained import weights
 from fitgap.project import fingerprints
 from fitgap.project.cache import TrialCache
 from fitgap.results import StudyResults
 from fitgap.settings.params import Data, Split
 from fitgap.settings.reading import parse_study
 from fitgap.settings.recipe import Recipe
-from fitgap.training import features, ids
+from fitgap.training import ids
 from fitgap.training.feature_table import feature_table
 from fitgap.training.plan import Planner
 from projects import Project
@@ -76,7 +77,7 @@ def test_an_id_holds_the_encoders_weights(monkeypatch):
     def with_weights(value):
         network = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
         network.weight.fill_(value)
-        monkeypatch.setattr(features, "_pretrained", lambda _: network)
+        monkeypatch.setattr(weights, "_loaded", lambda _: network)
         return planned(features="resnet18.a1_in1k")
 
     assert with_weights(1) == with_weights(1) != with_weights(2)

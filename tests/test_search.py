@@ -91,3 +91,9 @@ def test_auto_is_refused_where_it_means_nothing():
         parse_study("a", {"optimizer": "exact", "learning_rate": "auto"})
     with pytest.raises(UserError, match="epochs: should list one value or more"):
         parse_study("a", {"sweep": {"epochs": "auto"}})
+
+
+def test_each_kind_of_loss_is_searched():
+    view = train(fashion(), sweep={"loss": ["cross_entropy", "squared"], "weight_decay": "auto"})
+    kinds = [one.recipe.loss for one in view.settings]
+    assert min(map(kinds.count, set(kinds))) > 4

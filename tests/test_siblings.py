@@ -250,3 +250,23 @@ def test_intervals_cover_with_the_sets_that_are_found():
 
     assert 0.93 <= np.mean([covers(Judge(dataset, "error")) for _ in range(1000)]) <= 0.97
     assert np.mean([covers(Judge(dataset.apart, "error")) for _ in range(300)]) < 0.85
+
+
+def test_a_few_films_are_cross_validated_with_as_many_folds_as_they_allow():
+    for number in range(6):
+        for at, frame in enumerate(film(number, 8)):
+            save(frame, f"photos/{number % 2}/{number}-{at}.png")
+    sections = {"data": {"source": "photos", "image_size": 8}, "split": {"test": 0}}
+    studies = {"a": {"folds": 7, "weight_decay": 1}, "b": {"folds": 3, "weight_decay": 2}}
+    run_stages(tracked=False, deliver="best", studies=studies, **sections)
+    assert len(StudyResults.load(Path("models/a")).outer_folds) == 6
+    assert "choice" in [one["kind"] for one in summary()["cautions"]]
+
+
+def test_a_class_whose_test_images_all_leak_is_named():
+    write_sets(40, (), root="photos/train")
+    write_sets(20, (), start=40, root="photos/test")
+    for path in Path("photos/test/heads").iterdir():
+        save(CHANGES["mirrored"](Image.open(path)), Path("photos/train/heads", path.name))
+    run_stages(tracked=False, data={"source": "photos", "image_size": 8}, studies={"a": {}})
+    assert "No test image of heads is left" in summary()["cautions"][0]["text"]

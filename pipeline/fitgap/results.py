@@ -270,7 +270,8 @@ class StudyResults:
     def outer_folds(self) -> list[Result]:
         """With no test set, the trials that stand in for the delivered one. Else none."""
         outer = [one for one in self.results if one.trial.role == "outer" and not one.diverged]
-        return outer if len(outer) == self.protocol.folds else []
+        folds = {one.trial.outer_fold for one in self.results} - {None}
+        return outer if len(outer) == len(folds) else []
 
     def export_model(self, folder: Path) -> None:
         """A copy of the study with its delivered trial alone, and what the gate needs of it."""

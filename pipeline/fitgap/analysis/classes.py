@@ -33,14 +33,21 @@ class Calibration:
     confidence: np.ndarray
     accuracy: np.ndarray
     counts: np.ndarray
+    # Of the bins, where images do not count equally.
+    weights: np.ndarray | None = None
 
     @property
     def expected_error(self) -> float:
-        return float(np.average(abs(self.accuracy - self.confidence), weights=self.counts))
+        weights = self.counts if self.weights is None else self.weights
+        return float(np.average(abs(self.accuracy - self.confidence), weights=weights))
 
 
-def calibration(confidence: np.ndarray, right: np.ndarray) -> Calibration:
+def calibration(
+    confidence: np.ndarray, right: np.ndarray, weights: np.ndarray | None = None
+) -> Calibration:
     bins = (confidence * CALIBRATION_BINS).astype(int).clip(0, CALIBRATION_BINS - 1)
     _, slots, counts = np.unique(bins, return_inverse=True, return_counts=True)
-    means = (np.bincount(slots, values) / counts for values in (confidence, right))
-    return Calibration(next(means), next(means), counts)
+    weights = np.ones(len(right)) if weights is None else weights
+    totals = np.bincount(slots, weights)
+    means = (np.bincount(slots, weights * values) / totals for values in (confidence, right))
+    return Calibration(next(means), next(means), counts, totals)

@@ -10,6 +10,7 @@ import numpy as np
 from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.sources import tables
 from fitgap.data.sources.collection import normal
+from fitgap.data.sources.listing import is_wanted
 from fitgap.data.sources.manifest import rows_explained
 from fitgap.data.sources.tables import BadRow
 from fitgap.errors import UserError, listing, suggestion
@@ -53,14 +54,14 @@ def corrected(dataset: Dataset, data: Data) -> Dataset:
     rows_of, numbers = defaultdict(list), {name: at for at, name in enumerate(dataset.classes)}
     for row, name in enumerate(dataset.names):
         rows_of[normal(name)].append(row)
-    filtered = data.classes or data.include or data.exclude or dataset.skipped
     labels, given, unused = np.array(dataset.labels), np.array(dataset.given), []
     decided: dict[str, str] = {}
     with rows_explained(data.corrections):
         for number, name, label in _decisions(corrections_file(data.corrections)):
             if decided.setdefault(name, label) != label:
                 raise BadRow(number, f"gives {name} another label than an earlier row does")
-            if name not in rows_of and filtered:
+            passed_over = data.classes or name in dataset.skipped or not is_wanted(name, data)
+            if name not in rows_of and passed_over:
                 unused.append(name)
             elif name not in rows_of:
                 raise BadRow(

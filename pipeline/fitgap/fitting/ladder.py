@@ -15,7 +15,7 @@ BASELINE_SIDE = 32
 # With fewer images in all, or of one class, a single validation set is too noisy to choose by.
 FEW_IMAGES, FEW_OF_A_CLASS, FOLDS = 2000, 50, 5
 BASELINE_FOLDS = 3
-FEWEST_TO_NEST = 20
+FEWEST_TO_NEST, FEW_GROUPS = 20, 25
 UNEVEN_RATIO = 3
 # The convnet sees about this many images in all, whatever their number.
 CONVNET_IMAGES, CONVNET_EPOCHS = 45_000, (2, 15)
@@ -47,17 +47,25 @@ class Ladder:
         )
 
     @property
+    def has_few_groups(self) -> bool:
+        return (self.survey.groups or FEW_GROUPS) < FEW_GROUPS
+
+    @property
     def folds(self) -> int | None:
         counts = self.survey.counts
-        few = sum(counts) < FEW_IMAGES or min(counts) < FEW_OF_A_CLASS
-        return FOLDS if few and self.may_fold and not self.survey.has_validation else None
+        few = sum(counts) < FEW_IMAGES or min(counts) < FEW_OF_A_CLASS or self.has_few_groups
+        return (
+            min(FOLDS, max(2, self.survey.groups or FOLDS))
+            if few and self.may_fold and not self.survey.has_validation
+            else None
+        )
 
     @property
     def nested(self) -> bool:
         """A fifth of so few images would test next to nothing, so each takes its turn."""
         survey = self.survey
-        able = FEWEST_TO_NEST <= survey.images < FEW_IMAGES and not survey.has_test
-        return bool(self.folds) and able and self.may_nest
+        few = FEWEST_TO_NEST <= survey.images < FEW_IMAGES or self.has_few_groups
+        return bool(self.folds) and few and self.may_nest and not survey.has_test
 
     def splits(self, folds: int) -> int:
         return 1 + bool(self.folds) * (1 + folds + self.nested * folds * (1 + folds))
@@ -88,7 +96,7 @@ class Ladder:
         stacks = few * (1 + self.convnet) + 3 * many * has_encoder
         decoding = count * (0.002 + 1.5 * self.survey.seconds_to_decode / (os.cpu_count() or 1))
         # Each stack runs the frozen blocks over its images, and then trains its members.
-        tuning = 12 * self.fine_tunes * (0.7 * few if self.nested else 1)
+        tuning = 12 * self.fine_tunes * (0.7 * few if self.folds else 1)
         passes = ((self.encoder_size or 0) / SIDE) ** 2 * (1 + tuning)
         solving = 0.03 * few + 0.06 * many * has_encoder + 0.2
         convnets = 0.01 * self.convnet * self.convnet_epochs * few

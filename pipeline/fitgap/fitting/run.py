@@ -1,5 +1,6 @@
 """From a source to a finished project, by the same road as `fitgap init` and `dvc repro`."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -37,10 +38,14 @@ def _folder_for(source: str, into: Path | None) -> Path:
     if into is not None:
         return into.expanduser()
     place = _place(source, Path.cwd())
-    if paths.PARAMS.is_file() and _place(load_params().data.source, Path.cwd()) == place:
-        return Path()
-    name = Path(place).name
-    return Path(f"{name.partition('.')[0] if Path(place).is_file() else name}-study")
+    # There may be no params.yaml here, or another tool's.
+    with contextlib.suppress(UserError):
+        if _place(load_params().data.source, Path.cwd()) == place:
+            return Path()
+    images = Path(place)
+    name = f"{images.name.partition('.')[0] if images.is_file() else images.name}-study"
+    # Never within the images.
+    return images.parent / name if Path.cwd().is_relative_to(images) else Path(name)
 
 
 def _minutes(seconds: float) -> str:
@@ -57,6 +62,8 @@ def _write_project(source: str, folder: Path, minutes: float | None, lines: Sequ
         found = survey.survey(data)
     if found.masks:
         lines = [*lines, params_lines({"exclude": [*data.exclude, found.masks]})]
+    if found.rarer and not data.positive:
+        lines = [*lines, params_lines({"positive": found.rarer}) + "    # the class to detect"]
     chosen = ladder.choose(found, pace.measure(), minutes)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("fitgap"), trim_blocks=True, keep_trailing_newline=True
@@ -66,7 +73,7 @@ def _write_project(source: str, folder: Path, minutes: float | None, lines: Sequ
         ladder=chosen,
         encoder=pace.ENCODER,
         baseline_side=ladder.BASELINE_SIDE,
-        baseline_folds=ladder.BASELINE_FOLDS,
+        baseline_folds=min(ladder.BASELINE_FOLDS, chosen.folds or 0),
         blocks=ladder.TUNED_BLOCKS,
         epochs=ladder.TUNED_EPOCHS,
         decays=list(ladder.TUNED_DECAYS),

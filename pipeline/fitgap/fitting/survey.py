@@ -30,6 +30,10 @@ class Survey:
     seconds_to_decode: float = 0
     # The pattern that leaves out what look like masks.
     masks: str | None = None
+    # Where the user names groups: how many.
+    groups: int | None = None
+    # Of two classes, the one with fewer images.
+    rarer: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -54,9 +58,13 @@ def survey(data: Data) -> Survey:
         for entry in entries[:: 1 + len(entries) // LOOKED_AT]:
             with contextlib.suppress(images.Unreadable):
                 sides.append(max(collection.pixels(entry.name).shape[:2]))
+    counts = Counter(entry.label for entry in entries if entry.side != TEST)
     return Survey(
         images=len(entries),
-        counts=list(Counter(entry.label for entry in entries if entry.side != TEST).values()),
+        counts=list(counts.values()),
+        groups=len({entry.group for entry in entries if entry.group and entry.side != TEST})
+        or None,
+        rarer=counts.most_common()[1][0] if len(set(counts.values())) == len(counts) == 2 else None,
         has_validation=any(entry.side == VALIDATION for entry in entries),
         has_test=any(entry.side == TEST for entry in entries),
         side=int(np.quantile(sides or [1], 0.75)),

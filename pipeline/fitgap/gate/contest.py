@@ -13,7 +13,7 @@ from fitgap.data.splitting import NO_ROWS
 from fitgap.errors import UserError
 from fitgap.project import paths
 from fitgap.project.files import read_json
-from fitgap.results import StudyResults
+from fitgap.results import Result, StudyResults
 from fitgap.serving.classifier import Classifier
 from fitgap.settings.params import Data
 
@@ -39,14 +39,14 @@ class Contest:
         self.remembered = list(map(self._out_of_fold, self.models))
         able = np.all(
             [
-                self._unseen(one) | (own >= 0)
+                self._unseen(one.model()) | (own >= 0)
                 for one, own in zip(self.models, self.remembered, strict=True)
             ],
             0,
         )
         known = self.models[-1].model().predictions("train")["identity"]
         self.vanished = int(np.isin(known, self.dataset.identities, invert=True).sum())
-        self.cross_validated = bool((self.remembered[0] >= 0).any())
+        self.cross_validated = bool(candidate.outer_folds)
         held = (NO_ROWS, sides.non_test) if self.cross_validated else (sides.validation, sides.test)
         validation, self.test = (rows[able[rows]] for rows in held)
         self.left_out = sum(map(len, held)) - len(validation) - len(self.test)
@@ -54,10 +54,10 @@ class Contest:
         self.test_serves_for_both = len(validation) < enough
         self.validation = self.test if self.test_serves_for_both else validation
 
-    def _unseen(self, study: StudyResults) -> np.ndarray:
+    def _unseen(self, trial: Result) -> np.ndarray:
         """A mask. The siblings and the group of an image that was trained on count as seen."""
         dataset = self.dataset
-        seen = np.isin(dataset.identities, study.model().predictions("train")["identity"])
+        seen = np.isin(dataset.identities, trial.predictions("train")["identity"])
         near = self.copies.leaks(*map(np.flatnonzero, (~seen, seen)))
         if dataset.groups is not None:
             seen = np.isin(dataset.groups, dataset.groups[seen])
@@ -67,13 +67,15 @@ class Contest:
     def _out_of_fold(self, study: StudyResults) -> np.ndarray:
         """For a model with no test set: what its outer folds said of each image, or else -1."""
         numbers = {name: number for number, name in enumerate(self.dataset.classes)}
-        own, said = [numbers.get(name, -1) for name in study.classes], dict[int, int]()
+        own = [numbers.get(name, -1) for name in study.classes]
+        keys, answers = self.dataset.identities.tolist(), np.full(len(self.dataset), -1)
         for trial in study.outer_folds:
             test = trial.predictions("test")
-            said |= zip(
-                test["identity"].tolist(), (own[at] for at in test["predicted"]), strict=True
-            )
-        return np.array([said.get(key, -1) for key in self.dataset.identities.tolist()])
+            said = dict(zip(test["identity"].tolist(), test["predicted"], strict=True))
+            # By today's groups and siblings, which its folds may have parted.
+            for row in np.flatnonzero(self._unseen(trial)):
+                answers[row] = own[said[keys[row]]] if keys[row] in said else answers[row]
+        return answers
 
     def _answers(self, rows: np.ndarray) -> list[np.ndarray]:
         """Each model's, numbered as the data set numbers its classes; -1 for one that it lacks."""

@@ -19,8 +19,8 @@ from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explained_failures, project_lock
 
 NOTHING_HELD_OUT = (
-    "Every image was trained on by one of the models, so there is nothing to compare on. Add "
-    "images, or set split.test above 0."
+    "One of the models was trained on every image or on its siblings, so there is nothing to "
+    "compare on. Add new images."
 )
 ONE_GROUP = (
     "The validation images are all of one group, so luck cannot be told from a gain. Add groups, "

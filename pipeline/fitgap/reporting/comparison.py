@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import compare
+from fitgap.data.dataset import Caution
+from fitgap.errors import listing
 from fitgap.reporting.study import StudyView
 from fitgap.reporting.verdict import MOST_STUDIES_IN_ALL_PAIRS, in_words
 from fitgap.text.wording import percent
@@ -53,3 +55,16 @@ def best(views: Sequence[StudyView]) -> StudyView:
         return round(mistakes[view.name].error, 12), view.chosen.validation.loss
 
     return min(views, key=rank)
+
+
+def cautions(among: Sequence[StudyView], lead: StudyView) -> list[Caution]:
+    """With no test set, the best of close studies is partly the luckiest on the claim's images."""
+    mistakes = on_validation(among) if lead.nested and len(among) > 1 else {}
+    own = mistakes.pop(lead.name, None)
+    close = [name for name, one in mistakes.items() if own and not compare(own, one).measurable]
+    text = (
+        f"There is no test set, so {lead.name} was chosen over {listing(close)} on the images that "
+        "its claim rests on, and by no more than luck could give. The claim is a little flattered. "
+        "To be sure of it, test on new images."
+    )
+    return [Caution("choice", text)] * bool(close)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fitgap.analysis.doubts import Doubts, doubts
 from fitgap.data.dataset import Caution
+from fitgap.reporting import comparison
 from fitgap.reporting.galleries import Darkroom, Gallery
 from fitgap.reporting.study import StudyView
 from fitgap.text.wording import count, percent
@@ -34,7 +35,7 @@ class Labels:
         able = [view for view in views if view.chosen and view.delivered and view.dataset.is_images]
         if not able:
             return None
-        view = min(able, key=lambda one: one.chosen.mean("validation_error") if one.chosen else 1)
+        view = comparison.best(able)
         assert view.chosen
         held_out = [(one, "validation") for one in view.checks("doubt") or view.chosen.results]
         held_out += [] if view.nested else [(one, "test") for one in view.tested]
@@ -46,7 +47,11 @@ class Labels:
         rows, first = np.unique(every, return_index=True)
         may_fit = ~np.isin(rows, view.sides.test)
         labels = view.dataset.labels[rows]
-        return cls(view, rows, doubts(np.concatenate(scores)[first], labels, may_fit))
+        judged = np.concatenate(scores)[first]
+        if view.chosen.recipe.class_weight == "adjusted":
+            # Which class an image truly has does depend on how common each is.
+            judged = judged + np.log(view.class_counts.clip(1))
+        return cls(view, rows, doubts(judged, labels, may_fit))
 
     @property
     def _ranked(self) -> np.ndarray:

@@ -76,8 +76,15 @@ def restated_in_words(view: StudyView, metrics: dict[str, float]) -> list[str]:
 
 
 def cautions(view: StudyView, metrics: dict[str, float]) -> list[Caution]:
-    if not are_alarming(view.copies, view.sides):
+    tested, claimed = (
+        set(at.get("label", ())) for at in (view.test_predictions, view.claimed_predictions)
+    )
+    lost = [view.dataset.classes[at] for at in sorted(tested - claimed)]
+    if not lost and not are_alarming(view.copies, view.sides):
         return []
     told = [f"{view.name}: {sentence}" for sentence in restated_in_words(view, metrics)]
+    told += [
+        f"No test image of {listing(lost)} is left, so the claim says nothing of that."
+    ] * bool(lost)
     cure = "reports/leaks.csv names each pair. Keep one of the two, or put both on one side."
     return [Caution("leaks", " ".join([*view.copies.warnings(view.sides), *told, cure]))]

@@ -74,8 +74,8 @@ def method(view: StudyView) -> list[str]:
         notes.append("The refit diverged, so it is not the one delivered.")
     if view.nested:
         notes.append(
-            f"There is no test set, so each of {protocol.folds} folds took a turn as one while the "
-            "choice was made afresh on the others. The error is that of this whole procedure."
+            f"There is no test set, so each of {len(view.tested)} folds took a turn as one while "
+            "the choice was made afresh on the others. The error is that of this whole procedure."
             if view.test_predictions
             else "An outer fold diverged, so there is no error to claim."
         )

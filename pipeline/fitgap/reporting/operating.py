@@ -1,5 +1,7 @@
 """Putting the model to work: thresholds chosen on validation, and how they did on test."""
 
+import math
+
 import numpy as np
 
 from fitgap.analysis.calibration import log_probabilities
@@ -85,12 +87,15 @@ class Operating:
         if not (found := self.detection()):
             return []
         threshold, recall, precision, false_alarms = found.values()
+        known = int((self.held_out[0][1] == self.view.positive).sum())
         name = self.view.dataset.classes[self.view.positive]
         return [
             f"To find {self.recall:.0%} of {name} (data.recall), raise an alarm when its "
-            f"probability is at least {threshold[0]:.3g}. On the test images that finds "
+            f"probability is at least {_limit(threshold[0])}. On the test images that finds "
             f"{_shown(recall)}; of the alarms, {_shown(precision)} are right; and of the other "
             f"images, {_shown(false_alarms)} raise one."
+            + f" Only {known} validation images are of {name}, too few to promise that recall."
+            * ((1 - self.recall) * (known + 1) < 1 - 1e-9)
         ]
 
     def table(self) -> Table:
@@ -109,7 +114,9 @@ class Operating:
 
 
 def _limit(probability: float) -> str:
-    return f"{probability:.{3 if probability < 0.99 else 6}f}"
+    """Rounded down, to three digits of its distance from 0 or 1."""
+    places = 2 - math.floor(math.log10(max(1e-12, min(probability, 1 - probability))))
+    return f"{math.floor(probability * 10**places) / 10**places:.{places}f}"
 
 
 def _shown(share: list[float]) -> str:

@@ -158,7 +158,9 @@ def write_report(
         further[view] |= operating.metrics()
     metrics = {view.name: view.metrics | further[view] | named for view in views}
     write_json(folder / "metrics.json", metrics)
-    cautions = summary.cautions(views, lead, further[lead], labels)
+    cautions = summary.cautions(views, lead, further[lead], labels) + comparison.cautions(
+        among, lead
+    )
     write_json(folder / "summary.json", summary.stored(lead, cautions, among))
     with (
         style.house_style([*dataset.classes, *dataset.names]),

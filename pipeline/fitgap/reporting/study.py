@@ -143,7 +143,10 @@ class StudyView:
 
     def calibration(self, confidence: str = "confidence") -> classes.Calibration:
         test = self.claimed_predictions or self.test_predictions
-        return classes.calibration(test[confidence], test["predicted"] == test["label"])
+        # Such a model's probabilities are for equally common classes.
+        evened = self.tested[0].recipe.class_weight
+        weights = 1 / np.bincount(test["label"])[test["label"]] if evened else None
+        return classes.calibration(test[confidence], test["predicted"] == test["label"], weights)
 
     @cached_property
     def test_predictions(self) -> Arrays:

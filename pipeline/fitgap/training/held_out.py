@@ -32,4 +32,6 @@ def held_out(
 def temperature(trial: Result | None, results: Sequence[Result], protocol: Protocol) -> float:
     wanted = trial and protocol.calibrate and trial.recipe.gives_probabilities
     found = held_out(trial, results, protocol) if trial and wanted else None
-    return fitted_temperature(trial.recipe.loss, *found) if trial and found else 1.0
+    if not trial or not found:
+        return 1.0
+    return fitted_temperature(trial.recipe.loss, *found, bool(trial.recipe.class_weight))

@@ -67,7 +67,11 @@ class Planner:
 
     def folds(self, within: Sides) -> list[Sides]:
         if self.protocol.folds:
-            return splitting.folds(self.dataset, within, self.protocol.folds, self.split)
+            count = self.protocol.folds
+            # Nobody could know how few sets would be found, or be left beside an outer fold.
+            if self.dataset.apart or within is not self.sides:
+                count = max(2, min(count, len(np.unique(self.dataset.split_keys[within.non_test]))))
+            return splitting.folds(self.dataset, within, count, self.split)
         count = self.protocol.random_splits or 0
         return splitting.random_splits(self.dataset, within, count, self.split)
 

@@ -82,7 +82,11 @@ def _in_rounds(
         recipes = [
             recipe
             for settings in problems.values()
-            for recipe in search.next_round(settings, study.searched, barred)
+            # Losses of different kinds do not compare, so each has a search of its own.
+            for loss in dict.fromkeys(one.recipe.loss for one in settings)
+            for recipe in search.next_round(
+                [one for one in settings if one.recipe.loss == loss], study.searched, barred
+            )
         ]
         if not recipes:
             break

@@ -62,8 +62,12 @@ def sets_of(dataset: Dataset, links: Links) -> Sets:
     share = min(MOST_OF_ALL, MOST_OF_A_CLASS / len(dataset.classes))
     links = _with_copies(dataset, links)
 
+    def joining(links: Links) -> Links:
+        """One leak across a source's own sides must not void a whole group of the user's."""
+        return links.where(np.equal(*dataset.given[links.pairs.T]) | (dataset.groups is None))
+
     def in_a_giant(links: Links) -> np.ndarray:
-        component = _components(unit_of[links.pairs], len(keys))
+        component = _components(unit_of[joining(links).pairs], len(keys))
         giant = np.bincount(component, sizes) > max(NEVER_TOO_LARGE, share * len(dataset))
         return (giant & (np.bincount(component) > 1))[component[unit_of]]
 
@@ -71,9 +75,12 @@ def sets_of(dataset: Dataset, links: Links) -> Sets:
     chained = in_a_giant(links)
     links = links.where(links.distinct | ~chained[links.pairs[:, 0]])
     links = links.where(np.argsort(-links.strength, kind="stable"))
-    edges, to_cut = unit_of[links.pairs], in_a_giant(links)[links.pairs[:, 0]]
+    pairs = joining(links).pairs
+    edges, to_cut = unit_of[pairs], in_a_giant(links)[pairs[:, 0]]
     kept = ~to_cut
-    kept[to_cut] = _fitting(edges[to_cut], sizes, max(NEVER_TOO_LARGE, PIECE * len(dataset)))
+    kept[to_cut] = _fitting(
+        edges[to_cut], sizes, max(NEVER_TOO_LARGE, min(PIECE, share) * len(dataset))
+    )
     component = _components(edges[kept], len(keys))
     least = keys[np.unique(component, return_index=True)[1]]
     return Sets(least[component[unit_of]], links, int(chained.sum()))

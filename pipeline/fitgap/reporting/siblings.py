@@ -67,9 +67,9 @@ def found_in_words(dataset: Dataset) -> list[str]:
         "fold, and wherever fitgap makes the split" if TEST in dataset.given else "side and fold"
     )
     return [
-        f"{sum(map(len, found)):,} of {count(len(dataset), 'image')} have siblings, which show the "
-        f"same thing again. They make {count(len(found), 'set')}, the largest of {len(found[0]):,}."
-        f" A set stays together in each {where}."
+        f"{sum(map(len, found)):,} of {count(len(dataset), 'image')} have siblings, which seem to "
+        f"show the same thing. They make {count(len(found), 'set')}, the largest of "
+        f"{len(found[0]):,}. A set stays together in each {where}."
     ]
 
 

@@ -14,6 +14,7 @@ STUDIES = (
     ("more-data", 0, {"train_size": 300}),
     ("priors", 0, {"penalty": "l2"}),
     ("dimensions", 0, {"train_size": 200}),
+    ("circle", 1, {}),
     ("classroom", 1, {}),
 )
 # Four values a decade, from 1e-6 to 100.

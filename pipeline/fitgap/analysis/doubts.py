@@ -18,6 +18,8 @@ USUAL_NOISE = 0.03
 MOST_OWN_ERROR = 0.2
 # Nor can one that disputes this share of what guessing would, however sure it is.
 MOST_DISPUTED = 0.6
+# A wrong label that is missed costs more than a look at a right one.
+WORTH_A_LOOK = 1 / 3
 MOST_SCORES_FITTED = 2_000_000
 
 
@@ -26,7 +28,6 @@ class Doubts:
     # For each image: the chance that its label is wrong, and the likeliest class.
     doubt: np.ndarray
     suggested: np.ndarray
-    # Whether another class is likelier than not, even given the label.
     flagged: np.ndarray
     can_tell: bool
     # Whether clearly more are wrong than is usual.
@@ -62,6 +63,6 @@ def doubts(scores: np.ndarray, labels: np.ndarray, may_fit: np.ndarray) -> Doubt
     sureness = special.softmax(np.exp(sharpness) * scores[rows], 1).max(1)
     disputed = (suggested != labels)[rows].mean() / (1 - 1 / scores.shape[1])
     can_tell = bool(1 - sureness.mean() <= MOST_OWN_ERROR and disputed <= MOST_DISPUTED)
-    flagged = (doubt > 0.5) & (suggested != labels) & can_tell
-    many = wilson(float(flagged[rows].mean()), len(rows))[0] > USUAL_NOISE
+    flagged = (doubt > WORTH_A_LOOK) & (suggested != labels) & can_tell
+    many = wilson(float((flagged & (doubt > 0.5))[rows].mean()), len(rows))[0] > USUAL_NOISE
     return Doubts(doubt, suggested, flagged, can_tell, many)

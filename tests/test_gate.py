@@ -204,3 +204,11 @@ def test_outer_folds_that_parted_todays_groups_do_not_answer_for_the_champion():
     trained(GOOD | {"folds": 3}, group=r"(\d)\.png", **keys)
     again = gated()
     assert (again.outcome, again.exit_status) == ("not gated", 0)
+
+
+@pytest.mark.slow
+def test_a_folder_that_dvc_has_not_run_is_refused_for_that():
+    trained(GOOD)
+    shutil.rmtree("data/fingerprints")
+    with pytest.raises(UserError, match=r"^The gate needs a project that dvc repro has run"):
+        gated()

@@ -27,6 +27,11 @@ class Contest:
 
     def __init__(self, data: Data, candidate: StudyResults, champion: StudyResults | None) -> None:
         self.data, self.candidate, self.champion = data, candidate, champion
+        if not (paths.FINGERPRINTS / "download.json").is_file():
+            raise UserError(
+                "The gate needs a project that dvc repro has run. Make one with fitgap fit or "
+                "fitgap init, or run dvc repro in this one."
+            )
         partition = Partition.load()
         self.dataset, self.copies, sides = partition.dataset, partition.copies, partition.sides
         decoded_from = read_json(paths.FINGERPRINTS / "download.json")["source"]

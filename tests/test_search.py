@@ -97,3 +97,9 @@ def test_each_kind_of_loss_is_searched():
     view = train(fashion(), sweep={"loss": ["cross_entropy", "squared"], "weight_decay": "auto"})
     kinds = [one.recipe.loss for one in view.settings]
     assert min(map(kinds.count, set(kinds))) > 4
+
+
+def test_classes_that_a_line_separates_are_not_chased_to_ever_weaker_decay():
+    view = train(fashion(("trouser", "sneaker")), **AUTO)
+    assert min(view.values("weight_decay")) == 1e-3
+    assert view.metrics["test_error"] < 0.01

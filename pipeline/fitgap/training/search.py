@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fitgap.settings.recipe import Recipe
-from fitgap.settings.search import BOUNDS, STRIDES, step_of, value_at
+from fitgap.settings.search import BOUNDS, STRIDES, WEAKEST_FIRST_DECAY, step_of, value_at
 from fitgap.training.choice import Setting
 
 MOST_ROUNDS = 8
@@ -71,14 +71,20 @@ def next_round(settings: Sequence[Setting], keys: Sequence[str], barred: set[str
     def others(recipe: Recipe) -> dict[str, object]:
         return recipe.model_dump(exclude=set(keys))
 
-    best = min(settings, key=loss).recipe
+    lowest = min(settings, key=loss)
+    best = lowest.recipe
+    # A weaker decay then only scales the same answers up, and takes the solver far longer.
+    separated = best.optimizer == "exact" and lowest.mean("train_error") == 0
     losses = {
         tuple(step_of(getattr(one.recipe, key)) for key in keys): loss(one)
         for one in settings
         if others(one.recipe) == others(best)
     }
     places = dict.fromkeys(next_places(losses, keys))
-    return [
+    recipes = (
         best.model_copy(update=dict(zip(keys, map(value_at, place), strict=True)))
         for place in places
+    )
+    return [
+        one for one in recipes if not separated or one.weight_decay >= WEAKEST_FIRST_DECAY["exact"]
     ]

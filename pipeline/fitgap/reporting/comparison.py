@@ -13,6 +13,13 @@ from fitgap.reporting.verdict import MOST_STUDIES_IN_ALL_PAIRS, in_words
 from fitgap.text.wording import percent
 from fitgap.training.choice import Judge, Setting
 
+# Picking the luckier of two studies gains under half of their standard error: here, under a point.
+NOTABLE_LUCK = 0.02
+CHOSEN_ON_THE_CLAIMS_IMAGES = (
+    "With no test set, the best study is chosen on the images that its claim rests on. That "
+    "flatters the claim a little where another study is close."
+)
+
 
 def on_validation(views: Sequence[StudyView]) -> dict[str, Mistakes]:
     """Each winner's mistakes, on the same images and by the same metric."""
@@ -61,7 +68,13 @@ def cautions(among: Sequence[StudyView], lead: StudyView) -> list[Caution]:
     """With no test set, the best of close studies is partly the luckiest on the claim's images."""
     mistakes = on_validation(among) if lead.nested and len(among) > 1 else {}
     own = mistakes.pop(lead.name, None)
-    close = [name for name, one in mistakes.items() if own and not compare(own, one).measurable]
+    close = [
+        name
+        for name, one in mistakes.items()
+        if own
+        and not compare(own, one).measurable
+        and own.paired_standard_error(one) >= NOTABLE_LUCK
+    ]
     text = (
         f"There is no test set, so {lead.name} was chosen over {listing(close)} on the images that "
         "its claim rests on, and by no more than luck could give. The claim is a little flattered. "

@@ -182,7 +182,8 @@ def write_report(
             "pairs": tables.Table(
                 ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
             ),
-            "assumptions": notes.assumptions(dataset, sides),
+            "assumptions": notes.assumptions(dataset, sides)
+            + [comparison.CHOSEN_ON_THE_CLAIMS_IMAGES] * (lead.nested and len(among) > 1),
             **_data_sections(lead, labels, darkroom),
         }
     verdicts = {

@@ -8,6 +8,7 @@ export DVC_NO_ANALYTICS := 1
 .PHONY: run ui test quick lint bench lock
 
 run: .venv/installed .git
+	@test -s dvc.lock || rm -f dvc.lock
 	$(BIN)/dvc repro
 
 ui: .venv/installed
@@ -32,6 +33,7 @@ bench: .venv/installed-dev
 lock: .venv/installed-dev
 	echo "# pip constraints, written by make lock." > requirements.lock
 	$(BIN)/python -m pip list --format freeze --exclude fitgap --exclude pip >> requirements.lock
+	cp requirements.lock pipeline/fitgap/templates/constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fitgap needs Python 3.11 or later. Name one: make run PYTHON=python3.11")'

@@ -19,6 +19,7 @@ studies:
   linear:
     model: linear
     optimizer: exact    # solved to the optimum, so only the decay restrains it
+    cures: true         # also measure what else would help; any study can have this
     sweep:
       weight_decay: [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 1, 10]
 

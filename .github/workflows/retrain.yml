@@ -2,7 +2,8 @@
 #
 # Optional secrets: MLFLOW_TRACKING_URI (with _USERNAME and _PASSWORD, or _TOKEN) for a lasting
 # registry, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for an S3 remote.
-# Optional variable: FITGAP_RUNNER, the label of a runner, such as one with a GPU.
+# Optional variable: FITGAP_RUNNER, the label of a runner, such as one with a GPU. A pull request
+# can edit this file, and so pick any runner: attach your own only to a private repository.
 name: Retrain
 
 on:
@@ -37,30 +38,63 @@ env:
 
 jobs:
   retrain:
-    # A fork's code never runs on your own runner, and GitHub gives it no secrets.
-    runs-on: ${{ !github.event.pull_request.head.repo.fork && vars.FITGAP_RUNNER || 'ubuntu-latest' }}
+    # Forks and Dependabot get none of these secrets, so they could not fetch the data.
+    if: ${{ !github.event.pull_request.head.repo.fork && github.actor != 'dependabot[bot]' }}
+    runs-on: ${{ vars.FITGAP_RUNNER || 'ubuntu-latest' }}
+    # GitHub's own runners end a job at 360. The training step ends sooner, so its trials are saved.
+    timeout-minutes: 355
     outputs:
       promotes: ${{ env.PROMOTES }}
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+          # So that a run can name the commit that first held its result.
+          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: python -m pip install -r requirements.txt
+      - name: Install
+        run: python -m pip install -r requirements.txt
+
+      - name: Restore finished trials, features and encoders
+        uses: actions/cache/restore@v5
+        with:
+          key: fitgap-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: fitgap-
+          path: |
+            .fitgap/trials
+            .fitgap/stacks
+            .fitgap/features
+            ~/.cache/huggingface/hub
+
       - name: Pull, reproduce, gate and push
-        run: >-
-          fitgap retrain
-          ${{ env.PROMOTES != 'true' && '--dry-run' || '' }}
-          ${{ inputs.new_classes && '--new-classes' || '' }}
+        timeout-minutes: 320
+        run: fitgap retrain ${DRY_RUN:+--dry-run} ${NEW_CLASSES:+--new-classes}
         env:
+          DRY_RUN: ${{ env.PROMOTES != 'true' && 'yes' || '' }}
+          NEW_CLASSES: ${{ inputs.new_classes && 'yes' || '' }}
+          MLFLOW_DEFAULT_ARTIFACT_ROOT: ${{ vars.MLFLOW_DEFAULT_ARTIFACT_ROOT }}
           MLFLOW_TRACKING_URI: ${{ secrets.MLFLOW_TRACKING_URI }}
           MLFLOW_TRACKING_USERNAME: ${{ secrets.MLFLOW_TRACKING_USERNAME }}
           MLFLOW_TRACKING_PASSWORD: ${{ secrets.MLFLOW_TRACKING_PASSWORD }}
           MLFLOW_TRACKING_TOKEN: ${{ secrets.MLFLOW_TRACKING_TOKEN }}
           AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+      - name: Forget the trials that no study uses
+        run: fitgap prune --keep-features
+
+      - name: Save them for the next job, also after a failure or a time-out
+        if: ${{ always() }}
+        uses: actions/cache/save@v5
+        with:
+          key: fitgap-${{ github.run_id }}-${{ github.run_attempt }}
+          path: |
+            .fitgap/trials
+            .fitgap/stacks
+            .fitgap/features
+            ~/.cache/huggingface/hub
+
       - name: Publish the summary
         if: ${{ !cancelled() && hashFiles('gate/summary.md') != '' }}
         run: cat gate/summary.md >> "$GITHUB_STEP_SUMMARY"
@@ -80,6 +114,7 @@ jobs:
     if: needs.retrain.outputs.promotes == 'true'
     # The only job that can write runs none of the project's code.
     runs-on: ubuntu-latest
+    timeout-minutes: 10
     permissions:
       contents: write
       pull-requests: write

@@ -24,7 +24,7 @@ app = typer.Typer(
 
 FULL_DISK = (
     "The disk is full. Free some space and run the command again: finished trials are kept. "
-    "dvc gc removes old results."
+    "fitgap prune frees what can be made again."
 )
 
 Stage = Literal["source", "download", "split", "train", "report", "track"]
@@ -104,7 +104,7 @@ def ui(
 
     from fitgap.tracking.server import show
 
-    show(params.run.experiment, list(dict.fromkeys([first, *params.studies])), port)
+    show(params.run.experiment, list(dict.fromkeys([first, *params.studies])), port, params.studies)
 
 
 @app.command()
@@ -148,17 +148,22 @@ def gate(
     margin: Margin = 1,
     new_classes: NewClasses = False,
     dry_run: DryRun = False,
+    follows: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The study's old name, if it was renamed.")
+    ] = None,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.project.delivery import delivered_study, line_of_versions
+    from fitgap.project.delivery import delivered_study, forget_verdict, line_of_versions
     from fitgap.settings.reading import load_params
 
+    forget_verdict()
     params = load_params()
     name = delivered_study(study, params)
 
     from fitgap.gate.gate import gate
 
-    verdict = gate(params, name, margin, new_classes, dry_run, line_of_versions(study, params))
+    line = line_of_versions(study, params)
+    verdict = gate(params, name, margin, new_classes, dry_run, line, follows)
     print(verdict.markdown(), end="")
     raise typer.Exit(verdict.exit_status)
 
@@ -171,17 +176,20 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.project.delivery import line_of_versions
+    from fitgap.project.delivery import forget_verdict, line_of_versions
     from fitgap.settings.reading import load_params
 
     params = load_params()
-    name = line_of_versions(study, params)
-
     from fitgap.tracking.registry import Registry
     from fitgap.tracking.store import explained_failures, project_lock
 
     with explained_failures(), project_lock("gate"):
-        print(Registry(params.run.experiment, name).roll_back(to))
+        # A study that params.yaml no longer has can still have a champion.
+        registry = Registry(params.run.experiment, study or line_of_versions(None, params))
+        if not registry.champion():
+            line_of_versions(study, params)
+        forget_verdict()
+        registry.roll_back(to, lambda done: print(done, flush=True))
 
 
 @app.command()
@@ -202,13 +210,28 @@ def retrain(
 
 
 @app.command()
-def prune(dry_run: DryRun = False) -> None:
+def prune(
+    dry_run: DryRun = False,
+    keep_features: Annotated[
+        bool, typer.Option("--keep-features", help="Keep what encoders have computed.")
+    ] = False,
+) -> None:
     """Free the space of checkpoints, cached features and trials that no study uses now."""
     from fitgap.project.cache import prune
     from fitgap.settings.reading import load_params
 
     load_params()
-    print(prune(dry_run))
+    print(prune(dry_run, keep_features))
+
+
+@app.command()
+def mend() -> None:
+    """Set aside those of DVC's own files that are damaged. Nothing is deleted."""
+    from fitgap.project.mend import mend
+    from fitgap.settings.reading import load_params
+
+    load_params()
+    print(mend())
 
 
 @app.command()
@@ -221,7 +244,8 @@ def stage(name: Stage, study: StudyOption = None) -> None:
     arguments = [study_named(study, params)] if name == "train" else []
     always_runs = name in ("source", "track")
     with nullcontext() if always_runs else record.unchanged(params, "-".join([name, *arguments])):
-        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments)
+        options = {"own_process": True} if name == "train" else {}
+        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments, **options)
 
 
 def main() -> None:

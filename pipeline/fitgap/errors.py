@@ -12,8 +12,8 @@ class UserError(Exception):
 class Damaged(UserError):
     def __init__(self, path: Path) -> None:
         super().__init__(
-            f"{path} is damaged. Delete .dvc/cache, then run dvc pull if there is a remote, and "
-            "dvc repro -f. Sound trials are kept, and not trained again."
+            f"{path} is damaged. Run dvc repro, which makes it again. Should this message return, "
+            "DVC's copy is damaged too: run fitgap mend."
         )
 
 

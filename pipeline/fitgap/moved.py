@@ -11,6 +11,7 @@ from typing import Any
 
 # From an old `module` or `module:name` to the present one, both within fitgap.
 MOVES = {
+    "analysis.diagnosis:HIGH_TRAIN_ERROR": "analysis.standing:HIGH_TRAIN_ERROR",
     "choice": "training.choice",
     "closing": "reporting.closing",
     "credentials": "text.credentials",
@@ -47,11 +48,17 @@ MOVES = {
     "progress": "text.progress",
     "project": "project.paths",
     "recipe": "settings.recipe",
+    "reporting.figures.predictions:MOST_MISTAKES": "retired.figures:MOST_MISTAKES",
+    "reporting.figures.predictions:mistakes": "retired.figures:mistakes",
+    "reporting.figures.sheets:MOST_PAIRS": "reporting.leaks:MOST_PAIRS",
+    "reporting.figures.sheets:copies_found": "retired.figures:copies_found",
     "reporting.figures.style:Plate": "reporting.figures.style:CaptionedFigure",
+    "reporting.report:Picture": "reporting.drawing:Picture",
     "retrain": "project.retrain",
     "scaffold": "project.scaffold",
     "spreadsheet": "text.spreadsheet",
     "tracking.live:START": "retired.constants:START",
+    "tracking.trials:commit": "tracking.commits:commit",
     "tracking.store:turn": "tracking.store:project_lock",
     "training.cluster": "training.workers.cluster",
     "training.job:Side": "retired.training:Side",

@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -25,7 +25,10 @@ SCORES = "scores.safetensors"
 
 # `inner` and `outer` are the trials of nested cross-validation.
 # `doubt` and `mixed` are those of `StudyResults.checks`.
-Role = Literal["holdout", "fold", "refit", "inner", "outer", "doubt", "mixed"]
+# `cure`, `screen` and `curve` are those of `StudyResults.cures`.
+Role = Literal[
+    "holdout", "fold", "refit", "inner", "outer", "doubt", "mixed", "cure", "screen", "curve"
+]
 Arrays = dict[str, np.ndarray]
 
 
@@ -43,6 +46,8 @@ class Trial(BaseModel):
     recipe: Recipe
     # The checksum of its encoder's weights.
     encoder: str | None = None
+    # The cure that it tries.
+    cure: str | None = None
 
     @property
     def problem(self) -> tuple[Any, ...]:
@@ -173,6 +178,11 @@ class Result:
         with (self.folder / "history.csv").open(newline="") as file:
             return [{key: float(at) for key, at in row.items()} for row in csv.DictReader(file)]
 
+    @cached_property
+    def weights_digest(self) -> str:
+        """Unlike `digest`, the same on whatever images the weights were measured."""
+        return file_digest(self.folder / "weights.safetensors")[:16]
+
     def weights(self) -> Arrays:
         return load_file(self.folder / "weights.safetensors")
 
@@ -209,6 +219,10 @@ class StudyResults:
     searched: tuple[str, ...] = ()
     # The delivered model's scores are divided by it before they become probabilities.
     temperature: float = 1.0
+    # The winner's cures and its learning curve. They never meet a test image.
+    cures: tuple[Result, ...] = ()
+    # Cures that apply but were not trained, each with the reason.
+    untried: dict[str, str] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         """The trials are in the folder already."""
@@ -227,6 +241,8 @@ class StudyResults:
             "searched": self.searched,
             "temperature": self.temperature,
             "checks": [result.trial.id for result in self.checks],
+            "cures": [result.trial.id for result in self.cures],
+            "untried": self.untried,
             "delivered": self.delivered and self.delivered.trial.id,
             "code": {name: file_digest(folder / CODE / name) for name in self.code},
         }
@@ -234,9 +250,11 @@ class StudyResults:
 
     @classmethod
     def load(cls, folder: Path, delivered_only: bool = False) -> Self:
-        stored = _read_versioned(folder / "study.json")
+        stored: dict[str, Any] = {"cures": [], "untried": {}}
+        stored |= _read_versioned(folder / "study.json")
         if delivered_only:
-            stored |= {"trials": [stored["delivered"]] * bool(stored["delivered"]), "checks": []}
+            delivered = [stored["delivered"]] * bool(stored["delivered"])
+            stored |= {"trials": delivered, "checks": [], "cures": []}
         _check_files(folder / CODE, stored["code"])
         results = {trial: Result.load(folder / trial) for trial in stored["trials"]}
         return cls(
@@ -253,6 +271,8 @@ class StudyResults:
             checks=tuple(Result.load(folder / trial) for trial in stored["checks"]),
             searched=tuple(stored["searched"]),
             temperature=stored["temperature"],
+            cures=tuple(Result.load(folder / trial) for trial in stored["cures"]),
+            untried=stored["untried"],
         )
 
     def model(self) -> Result:
@@ -262,6 +282,11 @@ class StudyResults:
                 "learning_rate or weight_decay, and train it again."
             )
         return self.delivered
+
+    @property
+    def jpeg_side(self) -> int | None:
+        """What `images.read` is given, so that the model sees a file as it did in training."""
+        return max(self.input_shape[:2]) if self.preparation.reduced_jpegs else None
 
     def class_columns(self) -> list[str]:
         return [f"{self.model().recipe.answer_measure}_{name}" for name in self.classes]
@@ -278,4 +303,4 @@ class StudyResults:
         kept = [self.model(), *self.outer_folds]
         for one in kept:
             shutil.copytree(one.folder, folder / one.trial.id, copy_function=shutil.copyfile)
-        dataclasses.replace(self, results=kept, checks=()).save(folder)
+        dataclasses.replace(self, results=kept, checks=(), cures=()).save(folder)

@@ -1,7 +1,7 @@
 """One temperature that makes a model's probabilities say how often it is right."""
 
 import numpy as np
-from scipy import optimize, special
+import scipy
 
 MOST_SCORES_FITTED = 2_000_000
 
@@ -10,7 +10,9 @@ def log_probabilities(loss: str, scores: np.ndarray, temperature: float = 1) -> 
     """From stored scores (images, classes), as `learning.measures.probabilities` gives them."""
     scaled = scores.astype(np.float64) / temperature
     one_against_the_rest = loss == "logistic" and scores.shape[1] > 2
-    return special.log_softmax(special.log_expit(scaled) if one_against_the_rest else scaled, 1)
+    return scipy.special.log_softmax(
+        scipy.special.log_expit(scaled) if one_against_the_rest else scaled, 1
+    )
 
 
 def fitted_temperature(
@@ -29,4 +31,4 @@ def fitted_temperature(
         others = (logs.sum(1) - own) / (logs.shape[1] - 1)
         return -float(np.average((1 - unseen) * own + unseen * others, weights=weights))
 
-    return float(f"{np.exp(optimize.minimize_scalar(surprise, bounds=(-4, 4)).x):.4g}")
+    return float(f"{np.exp(scipy.optimize.minimize_scalar(surprise, bounds=(-4, 4)).x):.4g}")

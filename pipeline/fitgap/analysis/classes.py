@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics import confusion_matrix, roc_auc_score
 
 CALIBRATION_BINS = 10
 
 
 def confusion(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """Counts, with a row for each true class and a column for each predicted one."""
-    return confusion_matrix(labels, predicted, labels=range(classes))
+    cells = labels.astype(np.int64) * classes + predicted
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def class_errors(counts: np.ndarray) -> np.ndarray:
@@ -22,6 +22,9 @@ def class_errors(counts: np.ndarray) -> np.ndarray:
 
 def auc(positive: np.ndarray, scores: np.ndarray) -> float:
     """The chance that a positive outscores a negative, with ties counted half."""
+    # It takes seconds to import, and only two classes need it.
+    from sklearn.metrics import roc_auc_score
+
     both = positive.any() and not positive.all()
     return float(roc_auc_score(positive, scores)) if both else math.nan
 

@@ -5,15 +5,16 @@ import math
 from collections.abc import Callable, Iterator
 
 from fitgap.analysis import remedies
+from fitgap.analysis.cures import DECAY
 from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.uncertainty import compare, interval, wilson
+from fitgap.analysis.more_data import more_data
+from fitgap.analysis.standing import NOTABLE_GAP, overfits, underfits
+from fitgap.analysis.uncertainty import change, compare, interval, wilson
 from fitgap.errors import listing
 from fitgap.text import wording
 from fitgap.text.wording import percent, points
 
-NOTABLE_GAP = 0.03
-HIGH_TRAIN_ERROR = 0.10
 NOTABLE_LOSS_CHANGE = 0.05
 LOSS_UPTURN = 0.10
 WIDE_INTERVAL = 0.05
@@ -24,25 +25,17 @@ LOOKS_BETTER = 0.75
 Findings = Iterator[Finding]
 
 
-def _overfits(evidence: Evidence, point: Point) -> bool:
-    noise = point.validation.standard_error_of(point.validation.wrong)
-    return evidence.gap(point) >= max(NOTABLE_GAP, 2 * noise)
-
-
-def _underfits(evidence: Evidence) -> bool:
-    """Not if a weaker decay fits: then the train error is the price of decay, paid knowingly."""
-    fitted = evidence.weakest.train_error if evidence.weakest else 1.0
-    excess = min(evidence.chosen.train_error_clean, fitted) - (evidence.bayes_error or 0)
-    return excess >= HIGH_TRAIN_ERROR and excess > evidence.gap(evidence.chosen)
-
-
 def _gap_in_words(evidence: Evidence, point: Point) -> str:
+    """Never by that name, which the page and trials.csv keep for test less train error."""
+    gap = evidence.gap(point)
     words = (
-        f"{evidence.metric} is {percent(point.train_error)} on the training images and "
-        f"{percent(point.validation.error)} on validation"
+        f"{evidence.metric} is {percent(point.train_error)} on the training images"
+        + " of an average split" * evidence.cross_validated
+        + f" and {percent(point.validation.error)} on validation"
     )
-    allowance = "; allowing for the wrong labels, that is" if point.recipe.label_noise else ","
-    return f"{words}{allowance} a gap of {points(evidence.gap(point))}."
+    if point.recipe.label_noise:
+        words += f", or {percent(point.train_error + gap)} were its labels as often wrong"
+    return f"{words}: {points(gap)} more."
 
 
 def _decay(point: Point) -> str:
@@ -76,7 +69,7 @@ def baseline(evidence: Evidence) -> Findings:
 
 def fit(evidence: Evidence) -> Findings:
     chosen, weakest = evidence.chosen, evidence.weakest
-    if _underfits(evidence):
+    if underfits(evidence):
         floor = (
             "Unless the classes overlap that much, the model is too simple or too restrained."
             if evidence.bayes_error is None
@@ -90,13 +83,13 @@ def fit(evidence: Evidence) -> Findings:
             f"it was trained on{true}. {floor}",
             *remedies.more_capacity(evidence),
         )
-    if _overfits(evidence, chosen):
+    if overfits(evidence, chosen):
         words = f"With {_decay(chosen)}, {_gap_in_words(evidence, chosen)}"
         # Underfitting is the larger fault, and a winner at the edge has advice of its own.
         at_edge = chosen.recipe.weight_decay == max(evidence.swept.get("weight_decay", [-1]))
-        cure = ("", "") if _underfits(evidence) or at_edge else remedies.more_restraint(evidence)
+        cure = ("", "") if underfits(evidence) or at_edge else remedies.more_restraint(evidence)
         yield Finding("overfits", "Overfits", words, *cure)
-    elif weakest and _overfits(evidence, weakest):
+    elif weakest and overfits(evidence, weakest):
         yield Finding(
             "overfits_without_decay",
             "Overfits without enough decay",
@@ -117,20 +110,22 @@ def decay(evidence: Evidence) -> Findings:
             f"{percent(chosen.validation.error)}.",
         )
         return
-    test = compare(chosen.validation, weakest.validation).among(evidence.contenders - 1)
-    change = (
+    test = change(chosen.validation, weakest.validation, max(1, evidence.contenders - 1))
+    # The same test as in the figure of cures, where it allows for their number too.
+    test = next((one.change for one in evidence.effects if one.cure == DECAY), test)
+    words = (
         f"From {_decay(weakest)} to {wording.value(chosen.recipe.weight_decay)}, validation "
         f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
         f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)}) and loss from "
         f"{wording.number(weakest.validation_loss)} to {wording.number(chosen.validation_loss)}."
     )
-    if test.first_is_better:
-        yield Finding("decay_helps_error", "Decay lowers the error", change)
+    if test.verdict == "helps":
+        yield Finding("decay_helps_error", "Decay lowers the error", words)
     elif chosen.validation_loss < (1 - NOTABLE_LOSS_CHANGE) * weakest.validation_loss:
         meaning = " Its mistakes are less confident, but not measurably fewer."
-        yield Finding("decay_helps_loss", "Decay clearly lowers only the loss", change + meaning)
+        yield Finding("decay_helps_loss", "Decay clearly lowers only the loss", words + meaning)
     else:
-        yield Finding("decay_helps_nothing", "Decay makes no clear gain", change)
+        yield Finding("decay_helps_nothing", "Decay makes no clear gain", words)
 
 
 def edges(evidence: Evidence) -> Findings:
@@ -163,7 +158,8 @@ def upturn(evidence: Evidence) -> Findings:
             continue
         best, last = min(point.curve, key=point.curve.__getitem__), max(point.curve)
         if point.curve[last] > (1 + LOSS_UPTURN) * point.curve[best]:
-            cure = ("Stop there", "early_stopping: true") if point is evidence.chosen else ("", "")
+            advised = point is evidence.chosen and not evidence.treated
+            cure = ("Stop there", "early_stopping: true") if advised else ("", "")
             yield Finding(
                 "validation_loss_rose",
                 f"Validation loss turned upward at epoch {best}",
@@ -193,7 +189,7 @@ def convergence(evidence: Evidence) -> Findings:
                 else ("Allow more iterations", f"max_iterations: {5 * recipe.iteration_budget}")
             ),
         )
-    if len(chosen.curve) < 2 or _overfits(evidence, chosen) or not chosen.validation.error:
+    if len(chosen.curve) < 2 or overfits(evidence, chosen) or not chosen.validation.error:
         return
     last = max(chosen.curve)
     earlier = max((at for at in chosen.curve if at <= 2 * last / 3), default=min(chosen.curve))
@@ -225,50 +221,6 @@ def diverged(settings: list[str], learning_rate: float) -> Finding:
         "Such a setting is shown, and never chosen.",
         *remedies.smaller_steps(learning_rate),
     )
-
-
-def more_data(evidence: Evidence) -> Findings:
-    chosen, smaller = evidence.chosen, evidence.less_data
-    if evidence.refit_images:
-        yield Finding(
-            "refit_outgrew_train_size",
-            "The verdict is about a smaller training set than the claim",
-            f"Validation results and these findings are for {chosen.train_images:,} training "
-            f"images. The delivered model was refitted on all {evidence.refit_images:,}.",
-            "Judge the model that is delivered",
-            "train_size: null",
-        )
-        return
-    if smaller:
-        test = compare(chosen.validation, smaller.validation).among(evidence.contenders)
-        helps = test.first_is_better
-        text = (
-            f"From {smaller.train_images:,} to {chosen.train_images:,} training images, validation "
-            f"{evidence.metric} went from {percent(smaller.validation.error)} to "
-            f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)})."
-        )
-    elif helps := _overfits(evidence, chosen):
-        text = (
-            f"It has {chosen.train_images:,} training images. More would narrow the gap of "
-            f"{points(evidence.gap(chosen))}, and win back part of it."
-        )
-    elif _underfits(evidence):
-        text = f"It cannot yet fit the {chosen.train_images:,} training images that it has."
-    else:
-        return
-    if not helps:
-        yield Finding("more_data_would_not_help", "More data would hardly help", text)
-    elif chosen.recipe.train_size:
-        cure = ("Use all there are, or add more", "train_size: null")
-        yield Finding("more_data_would_help", "More data would help", text, *cure)
-    else:
-        sizes = [max(2, chosen.train_images // 4), max(3, chosen.train_images // 2), None]
-        probe = (
-            "To see how much, add to the sweep",
-            f"sweep: {{train_size: {wording.value(sizes)}}}",
-        )
-        cure = ("", "") if smaller else probe
-        yield Finding("more_data_would_help", "More data would help", text, *cure)
 
 
 def uneven_classes(evidence: Evidence) -> Findings:

@@ -7,8 +7,9 @@ true class follows the softmax of the scores at some temperature. Both numbers a
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+import scipy
 
+from fitgap.analysis.calibration import MOST_SCORES_FITTED
 from fitgap.analysis.uncertainty import wilson
 
 LEAST_NOISE, MOST_NOISE = 0.002, 0.4
@@ -20,7 +21,6 @@ MOST_OWN_ERROR = 0.2
 MOST_DISPUTED = 0.6
 # A wrong label that is missed costs more than a look at a right one.
 WORTH_A_LOOK = 1 / 3
-MOST_SCORES_FITTED = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _log_chances(
     """Of each label and its being right, and of that label and its being wrong."""
     sharpened = np.exp(sharpness) * scores
     own = np.arange(scores.shape[1]) == labels[:, None]
-    given, others = sharpened[own], special.logsumexp(np.where(own, -np.inf, sharpened), 1)
+    given, others = sharpened[own], scipy.special.logsumexp(np.where(own, -np.inf, sharpened), 1)
     total = np.logaddexp(given, others)
     return np.log1p(-noise) + given - total, np.log(noise / (own.shape[1] - 1)) + others - total
 
@@ -50,7 +50,9 @@ def _fitted(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
         return -np.logaddexp(*_log_chances(scores, labels, *numbers)).mean()
 
     bounds = [(-5, 5), (LEAST_NOISE, MOST_NOISE)]
-    return tuple(optimize.minimize(surprise, [0, USUAL_NOISE], method="L-BFGS-B", bounds=bounds).x)
+    return tuple(
+        scipy.optimize.minimize(surprise, [0, USUAL_NOISE], method="L-BFGS-B", bounds=bounds).x
+    )
 
 
 def doubts(scores: np.ndarray, labels: np.ndarray, may_fit: np.ndarray) -> Doubts:
@@ -59,8 +61,8 @@ def doubts(scores: np.ndarray, labels: np.ndarray, may_fit: np.ndarray) -> Doubt
     rows = rows[:: 1 + len(rows) * scores.shape[1] // MOST_SCORES_FITTED]
     sharpness, noise = _fitted(scores[rows], labels[rows])
     right, wrong = _log_chances(scores, labels, sharpness, noise)
-    doubt, suggested = special.expit(wrong - right), scores.argmax(1)
-    sureness = special.softmax(np.exp(sharpness) * scores[rows], 1).max(1)
+    doubt, suggested = scipy.special.expit(wrong - right), scores.argmax(1)
+    sureness = scipy.special.softmax(np.exp(sharpness) * scores[rows], 1).max(1)
     disputed = (suggested != labels)[rows].mean() / (1 - 1 / scores.shape[1])
     can_tell = bool(1 - sureness.mean() <= MOST_OWN_ERROR and disputed <= MOST_DISPUTED)
     flagged = (doubt > WORTH_A_LOOK) & (suggested != labels) & can_tell

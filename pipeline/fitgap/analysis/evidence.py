@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.uncertainty import Change
 from fitgap.settings.recipe import Recipe
 
 
@@ -22,6 +23,17 @@ class Point:
     converged: bool = True
     # The share of its training labels that noise made wrong.
     noise_floor: float = 0.0
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a cure did to the validation error."""
+
+    cure: str
+    before: Point
+    after: Point
+    change: Change
+    restrains: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,16 @@ class Evidence:
     contenders: int = 1
     # Keys whose range a search has widened as far as it paid.
     searched: tuple[str, ...] = ()
+    # Weight decay's first, then those of any cures.
+    effects: tuple[Effect, ...] = ()
+    # Whether the study has `cures: true`.
+    treated: bool = False
+    # The chosen setting with the sweep's strongest decay.
+    strongest: Point | None = None
+    # The winners on fewer images, the fewest first.
+    learning_curve: tuple[Point, ...] = ()
+    # Each class's part of the chosen setting's validation error.
+    class_mistakes: dict[str, float] = field(default_factory=dict)
 
     @property
     def metric(self) -> str:
@@ -71,3 +93,7 @@ class Finding:
     advice: str = ""
     # What to write in params.yaml, a key a line.
     change: str = ""
+    # Whether the advice is only a rule of thumb.
+    untried: bool = True
+    # Whether `change` is all of the study, and replaces its lines.
+    replaces: bool = False

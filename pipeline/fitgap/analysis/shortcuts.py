@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.tree import DecisionTreeClassifier
 
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import interval
@@ -30,6 +29,8 @@ class Shortcut:
 
 
 def _out_of_fold(values: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    from sklearn.tree import DecisionTreeClassifier
+
     said, classes = np.empty_like(labels), len(np.unique(labels))
     for held in (folds == fold for fold in np.unique(folds)):
         tree = DecisionTreeClassifier(

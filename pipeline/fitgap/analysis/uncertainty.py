@@ -1,15 +1,16 @@
 """95% intervals on an error, and paired tests between two. docs/estimates.md gives the reasons."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from fitgap.analysis.mistakes import Mistakes
 
 SIGNIFICANCE = 0.05
-Z = float(special.ndtri(1 - SIGNIFICANCE / 2))
+Z = statistics.NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 RESAMPLES = 2000
 # Keeps the table of resampled groups near 30 MB.
 CELLS_A_PASS = 4_000_000
@@ -63,7 +64,7 @@ def interval(mistakes: Mistakes) -> tuple[float, float]:
     variance = _variance_over_groups(mistakes)
     # With no mistake at all, nothing shows how alike a group's images are: assume wholly.
     resampled = error * (1 - error) / variance if variance > 1e-20 else groups
-    t = float(special.stdtrit(groups - 1, 1 - SIGNIFICANCE / 2))
+    t = float(scipy.special.stdtrit(groups - 1, 1 - SIGNIFICANCE / 2))
     return wilson(error, min(count, resampled), t)
 
 
@@ -96,8 +97,33 @@ def compare(first: Mistakes, second: Mistakes) -> Comparison:
     if np.ptp(abs(by_unit)) < 1e-15:
         # All of one size, so the swaps are coin tosses: McNemar's exact test.
         fewer = int(min((by_unit > 0).sum(), (by_unit < 0).sum()))
-        return Comparison(difference, min(1.0, 2 * float(special.bdtr(fewer, units, 0.5))))
+        return Comparison(difference, min(1.0, 2 * float(scipy.special.bdtr(fewer, units, 0.5))))
     random = np.random.default_rng(0)
     signs = (2.0 * random.integers(2, size=(size, units)) - 1 for size in _passes(units))
     as_large = sum(int((abs(sign @ by_unit) >= abs(difference) - 1e-12).sum()) for sign in signs)
     return Comparison(difference, (as_large + 1) / (RESAMPLES + 1))
+
+
+@dataclass(frozen=True)
+class Change:
+    """In an error, so below zero is better."""
+
+    size: float
+    low: float
+    high: float
+    p_value: float
+
+    @property
+    def verdict(self) -> str:
+        return "helps" if self.high < 0 else "hurts" if self.low > 0 else "cannot tell"
+
+
+def change(after: Mistakes, before: Mistakes, among: int = 1) -> Change:
+    """With an interval so wide that `among` of them all hold 95 times in 100."""
+    by_unit = after.by_group(after.weights * after.differences(before))
+    # As if one more image had changed each way, or a few alike answers would seem certain.
+    spread = math.sqrt(by_unit @ by_unit + 2 * float(np.mean(after.weights**2)))
+    size, freedom = float(by_unit.sum()), max(1, len(by_unit) - 1)
+    reach = spread * float(scipy.special.stdtrit(freedom, 1 - SIGNIFICANCE / 2 / among))
+    p_value = 2 * among * float(scipy.special.stdtr(freedom, -abs(size) / spread))
+    return Change(size, max(-1.0, size - reach), min(1.0, size + reach), min(1.0, p_value))

@@ -91,4 +91,5 @@ def corrected(dataset: Dataset, data: Data) -> Dataset:
         soft_labels=soft,
         uncorrected=np.column_stack([dataset.labels, dataset.given]),
         notes=[*dataset.notes, note],
+        decided=decided,
     )

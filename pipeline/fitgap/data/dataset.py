@@ -29,7 +29,7 @@ NOTABLE_SIBLINGS = 0.02
 # What trials can learn from, and so what the digest covers.
 _LEARNED_FROM = ("inputs", "labels", "identities", "given", "groups", "soft_labels")
 _ARRAYS = (*_LEARNED_FROM, "originals", "thumbnails", "uncorrected")
-_ABOUT = ("title", "classes", "bayes_errors", "ignored", "skipped", "notes", "cautions")
+_ABOUT = ("title", "classes", "bayes_errors", "ignored", "skipped", "notes", "cautions", "decided")
 
 
 class Caution(NamedTuple):
@@ -76,6 +76,8 @@ class Dataset:
     uncorrected: np.ndarray | None = None
     # Where sets of siblings have become the groups: the data set as it was before.
     apart: "Dataset | None" = None
+    # The rows of data.corrections: an image's name, and its label or nothing.
+    decided: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import warnings
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -18,8 +19,11 @@ HEIF_SUFFIXES = {".heic", ".heif"}
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
 SUFFIXES |= {".pgm", ".ppm", *HEIF_SUFFIXES}
 MOST_PIXELS = 250_000_000
+# From so many pixels, decoding at a reduced scale saves most of the time.
+LARGE_JPEG = 4_000_000
 # The side at which siblings are looked for.
 THUMBNAIL = 56
+BRIGHTNESS_OF_RGB = (0.299, 0.587, 0.114)
 TOO_LARGE = f"has more than {MOST_PIXELS:,} pixels"
 NO_MEMORY = "is too large for this machine's memory"
 # By EXIF orientation: whether to mirror, then how many quarter turns.
@@ -53,13 +57,27 @@ def content_of(path: Path) -> bytes:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
 
 
-def read(content: bytes) -> np.ndarray:
-    """The first frame, upright, as `as_stored` gives it."""
+def large_jpeg_size(content: bytes) -> tuple[int, int] | None:
+    """Its upright height and width, from its header. None for any other image."""
+    with suppress(Exception), Image.open(io.BytesIO(content), formats=["JPEG"]) as stored:
+        turned = ORIENTATIONS.get(stored.getexif().get(ExifTags.Base.Orientation, 1), (0, 0))[1] % 2
+        if stored.width * stored.height >= LARGE_JPEG:
+            return stored.size if turned else (stored.height, stored.width)
+    return None
+
+
+def read(content: bytes, side: int | None = None) -> np.ndarray:
+    """The first frame, upright, as `as_stored` gives it.
+
+    With `side`, a large JPEG is decoded at the least scale that leaves it so many pixels each way.
+    """
     _reads_heif()
     try:
         if content[:2] in (b"II", b"MM") and (pixels := _deep_tiff(content)) is not None:
             return from_array(pixels)
         with Image.open(io.BytesIO(content)) as stored:
+            if side and stored.width * stored.height >= LARGE_JPEG:
+                stored.draft(None, (side, side))
             # Once read, the tags are dropped: turning would write them back, and fail on odd ones.
             stored.load()
             orientation = stored.getexif().get(ExifTags.Base.Orientation)

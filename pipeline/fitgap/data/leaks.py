@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from PIL.Image import Resampling
 
 from fitgap.data.dataset import DROPPED, Dataset
+from fitgap.data.images import as_image
 from fitgap.data.splitting import Sides
 from fitgap.project.files import load_arrays, save_arrays
 from fitgap.text.progress import progress
@@ -16,27 +18,24 @@ from fitgap.text.progress import progress
 MOST_DIFFERING_BITS = 8
 MOST_DIFFERENCE = 0.1
 ORDERINGS, NEIGHBOURS = 24, 6
-THUMBNAIL, PATCH = 16, 4
+HASHED, THUMBNAIL, PATCH = 32, 16, 4
 ROWS_A_PASS = 20_000
 
 
 def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # Slow to import, and only the split stage needs them.
-    import imagehash
-    from PIL import Image
-
-    from fitgap.data.images import as_image
-
-    bits = np.empty((len(rows), 64), bool)
+    """pHash: whether each of the 8 x 8 slowest cosine waves is stronger than their median."""
+    waves = np.cos(np.pi / HASHED * np.arange(8)[:, None] * (np.arange(HASHED) + 0.5))
+    strengths = np.empty((len(rows), 64), np.float32)
     thumbnails = np.empty((len(rows), THUMBNAIL**2), np.uint8)
+    inputs = np.asarray(dataset.inputs)
     with progress("Looking for near-copies", len(rows), "images") as advance:
         for at, row in enumerate(rows):
-            grey = as_image(np.asarray(dataset.inputs[row])).convert("L")
-            bits[at] = imagehash.phash(grey).hash.ravel()
-            small = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)
-            thumbnails[at] = np.asarray(small).ravel()
+            grey = as_image(inputs[row]).convert("L")
+            hashed = np.asarray(grey.resize((HASHED, HASHED), Resampling.LANCZOS))
+            strengths[at] = (waves @ hashed @ waves.T).ravel()
+            thumbnails[at] = np.asarray(grey.resize((THUMBNAIL,) * 2, Resampling.BILINEAR)).ravel()
             advance(at)
-    return bits, thumbnails
+    return strengths > np.median(strengths, 1, keepdims=True), thumbnails
 
 
 def _similar_hashes(bits: np.ndarray) -> Iterator[np.ndarray]:

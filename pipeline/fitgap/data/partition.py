@@ -30,16 +30,19 @@ class Partition:
 
     @classmethod
     def of(cls, decoded: Dataset, split: Split) -> Self:
-        # Only the split stage pays for importing faiss.
+        wanted = split.siblings or ("together" if decoded.is_users_own else "ignore")
+        images = decoded.inputs if decoded.thumbnails is None else decoded.thumbnails
+        large = decoded.is_images and max(images.shape[1:3]) >= SMALLEST_SIDE
+        searches = large and wanted != "ignore"
+        if not searches and decoded.groups is None:
+            return cls(Copies.found_in(decoded), splitting.plain_split(decoded, split))
+        # Nothing else pays for importing faiss.
         from fitgap.data.siblings.links import NO_LINKS, find_links
         from fitgap.data.siblings.sets import sets_of
 
-        wanted = split.siblings or ("together" if decoded.is_users_own else "ignore")
-        images = decoded.inputs if decoded.thumbnails is None else decoded.thumbnails
-        if wanted == "ignore" or not decoded.is_images or max(images.shape[1:3]) < SMALLEST_SIDE:
+        if not searches:
             # Even then, identical images tie their groups.
-            tied = decoded.groups is not None
-            dataset = decoded.with_sets(sets_of(decoded, NO_LINKS).keys) if tied else decoded
+            dataset = decoded.with_sets(sets_of(decoded, NO_LINKS).keys)
             return cls(Copies.found_in(dataset), splitting.plain_split(dataset, split))
         distinct = np.unique(decoded.identities, return_index=True)[1]
         sets = sets_of(decoded, find_links(images, distinct))

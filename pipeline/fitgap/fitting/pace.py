@@ -7,9 +7,10 @@ import numpy as np
 
 from fitgap.errors import UserError
 from fitgap.settings.params import Run
+from fitgap.settings.recipe import USUAL_ENCODER
 from fitgap.training import features, machine
 
-ENCODER = "vit_small_patch14_dinov2.lvd142m"
+ENCODER = USUAL_ENCODER
 SIDE, IMAGES = 112, {"cpu": 16, "cuda": 128}
 
 

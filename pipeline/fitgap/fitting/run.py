@@ -1,12 +1,8 @@
 """From a source to a finished project, by the same road as `fitgap init` and `dvc repro`."""
 
 import contextlib
-import os
 import re
 import shlex
-import subprocess
-import sys
-import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +11,9 @@ import jinja2
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.data.sources.collection import params_lines
 from fitgap.errors import UserError
-from fitgap.project import paths, scaffold
+from fitgap.project import dvc, paths, scaffold
 from fitgap.project.files import read_json
+from fitgap.project.mend import mend_lock
 from fitgap.settings.reading import load_params
 from fitgap.text.progress import say
 from fitgap.text.wording import count
@@ -91,19 +88,9 @@ def _write_project(source: str, folder: Path, minutes: float | None, lines: Sequ
 
 
 def _reproduce(folder: Path) -> None:
-    # DVC calls `fitgap` by name, and this environment may not be activated.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    environment = {key: at for key, at in os.environ.items() if key != "DVC_ROOT"} | {"PATH": path}
+    mend_lock(folder)
     said = []
-    with subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", "dvc", "repro"],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
+    with dvc.started("dvc", "repro", folder=folder) as process:
         for line in map(str.rstrip, process.stdout or ()):
             said.append(line)
             if not DVC_CHATTER.match(line):

@@ -7,6 +7,7 @@ import numpy as np
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.promotion import Duel
 from fitgap.data import images, sources
+from fitgap.data.identity import identity
 from fitgap.data.partition import Partition
 from fitgap.data.sources.packing import in_parallel
 from fitgap.data.splitting import NO_ROWS
@@ -20,6 +21,8 @@ from fitgap.settings.params import Data
 # After a refit, a few validation images can be left by chance; they could decide nothing.
 FEWEST_TO_VALIDATE = 20
 IMAGES_AT_ONCE = 4096
+# The first two bytes of such a file.
+JPEG = 0xFFD8
 
 
 class Contest:
@@ -41,16 +44,13 @@ class Contest:
         ):
             raise UserError("The data have changed since the model was trained. Run dvc repro.")
         self.models = [candidate, champion] if champion else [candidate]
-        self.remembered = list(map(self._out_of_fold, self.models))
-        able = np.all(
-            [
-                self._unseen(one.model()) | (own >= 0)
-                for one, own in zip(self.models, self.remembered, strict=True)
-            ],
-            0,
-        )
+        self.keys = list(map(self._identities, self.models))
+        pairs = list(zip(self.models, self.keys, strict=True))
+        self.remembered = [self._out_of_fold(*pair) for pair in pairs]
+        unseen = [self._unseen(study.model(), keys) for study, keys in pairs]
+        able = (np.array(unseen) | (np.array(self.remembered) >= 0)).all(0)
         known = self.models[-1].model().predictions("train")["identity"]
-        self.vanished = int(np.isin(known, self.dataset.identities, invert=True).sum())
+        self.vanished = int(np.isin(known, self.keys[-1], invert=True).sum())
         self.cross_validated = bool(candidate.outer_folds)
         held = (NO_ROWS, sides.non_test) if self.cross_validated else (sides.validation, sides.test)
         validation, self.test = (rows[able[rows]] for rows in held)
@@ -59,39 +59,57 @@ class Contest:
         self.test_serves_for_both = len(validation) < enough
         self.validation = self.test if self.test_serves_for_both else validation
 
-    def _unseen(self, trial: Result) -> np.ndarray:
+    def _identities(self, study: StudyResults) -> np.ndarray:
+        """As the study knew today's images: before JPEGs were reduced, by all of their pixels."""
+        dataset, keys = self.dataset, np.array(self.dataset.identities)
+        if dataset.preparation.reduced_jpegs and not study.preparation.reduced_jpegs:
+            assert dataset.originals is not None
+            rows = np.flatnonzero(dataset.originals[:, :2].prod(1) >= images.LARGE_JPEG)
+            rows = rows[dataset.originals[rows, 3] == JPEG]
+            with sources.originals(self.data) as pixels_of:
+                names = [dataset.names[row] for row in rows]
+                whole = in_parallel(lambda name: identity(pixels_of(name)), names, "Recognising")
+                keys[rows] = np.fromiter(whole, np.uint64)
+        return keys
+
+    def _numbers(self, study: StudyResults) -> np.ndarray:
+        """Of its classes, as the data set numbers them; -1 for one that the data set lacks."""
+        numbers = {name: number for number, name in enumerate(self.dataset.classes)}
+        return np.array([numbers.get(name, -1) for name in study.classes])
+
+    def _unseen(self, trial: Result, keys: np.ndarray) -> np.ndarray:
         """A mask. The siblings and the group of an image that was trained on count as seen."""
         dataset = self.dataset
-        seen = np.isin(dataset.identities, trial.predictions("train")["identity"])
+        seen = np.isin(keys, trial.predictions("train")["identity"])
         near = self.copies.leaks(*map(np.flatnonzero, (~seen, seen)))
         if dataset.groups is not None:
             seen = np.isin(dataset.groups, dataset.groups[seen])
         seen[near[:, 0]] = True
         return ~seen
 
-    def _out_of_fold(self, study: StudyResults) -> np.ndarray:
+    def _out_of_fold(self, study: StudyResults, identities: np.ndarray) -> np.ndarray:
         """For a model with no test set: what its outer folds said of each image, or else -1."""
-        numbers = {name: number for number, name in enumerate(self.dataset.classes)}
-        own = [numbers.get(name, -1) for name in study.classes]
-        keys, answers = self.dataset.identities.tolist(), np.full(len(self.dataset), -1)
+        own, keys = self._numbers(study), identities.tolist()
+        answers = np.full(len(self.dataset), -1)
         for trial in study.outer_folds:
             test = trial.predictions("test")
             said = dict(zip(test["identity"].tolist(), test["predicted"], strict=True))
             # By today's groups and siblings, which its folds may have parted.
-            for row in np.flatnonzero(self._unseen(trial)):
+            for row in np.flatnonzero(self._unseen(trial, identities)):
                 answers[row] = own[said[keys[row]]] if keys[row] in said else answers[row]
         return answers
 
     def _answers(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Each model's, numbered as the data set numbers its classes; -1 for one that it lacks."""
+        """Each model's, scored afresh."""
         dataset, classifiers = self.dataset, [Classifier(study) for study in self.models]
         answers: list[list[np.ndarray]] = [[] for _ in classifiers]
         with sources.originals(self.data) as pixels_of:
 
             def prepared(row: int) -> list[np.ndarray]:
                 try:
-                    original = pixels_of(dataset.names[row])
-                    return [classifier.prepare(original) for classifier in classifiers]
+                    sides = {one.jpeg_side for one in self.models}
+                    decoded = {side: pixels_of(dataset.names[row], side) for side in sides}
+                    return [one.prepare(decoded[one.study.jpeg_side]) for one in classifiers]
                 except images.Unreadable as reason:
                     raise UserError(
                         f"{dataset.names[row]} {reason}, so it cannot be scored."
@@ -101,11 +119,8 @@ class Contest:
                 by_model = zip(*in_parallel(prepared, part.tolist(), "Scoring"), strict=True)
                 for own, classifier, inputs in zip(answers, classifiers, by_model, strict=True):
                     own.append(classifier.predict(np.stack(inputs))[0])
-        numbers = {name: number for number, name in enumerate(dataset.classes)}
-        return [
-            np.array([numbers.get(name, -1) for name in classifier.classes])[np.concatenate(own)]
-            for classifier, own in zip(classifiers, answers, strict=True)
-        ]
+        pairs = zip(self.models, answers, strict=True)
+        return [self._numbers(study)[np.concatenate(own)] for study, own in pairs]
 
     def duels(self) -> Sequence[Duel | None]:
         """On the validation images, and on the test images. None for a side that has none."""

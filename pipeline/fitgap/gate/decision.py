@@ -46,6 +46,8 @@ class Decision:
     # The candidate's, as its report gives it.
     claimed_error: float | None = None
     cross_validated: bool = False
+    # On the champions of studies that were renamed or removed.
+    remark: str = ""
 
     @property
     def exit_status(self) -> int:
@@ -56,6 +58,7 @@ class Decision:
         state = f"version {self.version}" if self.version else "still unset"
         parts = [f"## {markdown_text(title)}", markdown_text(self.reason)]
         parts.append(markdown_text(f"The champion of {self.registered_model} is {state}."))
+        parts += [markdown_text(self.remark)] * bool(self.remark)
         if self.claimed_error is not None:
             parts.append(f"The candidate's claimed error is {percent(self.claimed_error)}.")
         duels = {"validation": None if self.test_serves_for_both else self.validation}
@@ -83,7 +86,7 @@ class Decision:
             parts.append(
                 f"The data no longer hold {count(self.vanished, 'image')} that the champion was "
                 "trained on. If such files were only saved anew, they cannot be left out, and they "
-                "flatter the champion. Then remove its alias in MLflow, to start afresh."
+                "flatter the champion. Then judge the two on new images."
             )
         if self.test and self.test.groups and self.test.groups < GROUPS_FOR_A_VETO:
             parts.append(
@@ -96,8 +99,10 @@ class Decision:
 
     def save(self, folder: Path) -> None:
         stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        write_json(folder / "verdict.json", stored)
         write_text(folder / "verdict.md", self.markdown())
+        # In one move, since programs act on it.
+        write_json(folder / "verdict.part", stored)
+        (folder / "verdict.part").replace(folder / "verdict.json")
 
 
 def _shown(value: Any) -> str:

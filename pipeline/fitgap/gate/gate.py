@@ -10,11 +10,13 @@ from fitgap.errors import UserError, listing
 from fitgap.gate.contest import Contest
 from fitgap.gate.decision import Decision, changed_data, changed_settings
 from fitgap.project import paths
+from fitgap.project.delivery import forget_verdict
 from fitgap.project.files import read_json
 from fitgap.results import StudyResults
-from fitgap.settings.params import Params
+from fitgap.settings.params import BEST, Params
 from fitgap.text import wording
 from fitgap.text.wording import percent
+from fitgap.tracking.lines import other_champions
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explained_failures, project_lock
 
@@ -29,13 +31,26 @@ ONE_GROUP = (
 
 
 def gate(
-    params: Params, study: str, margin: float, new_classes: bool, dry_run: bool, line: str = ""
+    params: Params,
+    study: str,
+    margin: float,
+    new_classes: bool,
+    dry_run: bool,
+    line: str = "",
+    follows: str | None = None,
 ) -> Decision:
-    """`line` names the line of versions to join, if not the study's own."""
-    candidate = StudyResults.load(paths.MODELS / study)
+    """`line` names the line of versions to join, if not the study's own.
+
+    `follows` is the study's earlier name, whose champion it must beat from now on.
+    """
+    forget_verdict()
+    candidate, line = StudyResults.load(paths.MODELS / study), line or study
     with explained_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
-        registry = Registry(params.run.experiment, line or study)
+        registry, remark = _line(params, study, line, follows)
+        if registry.study != line and not dry_run:
+            registry.serve(line)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
+        verdict = dataclasses.replace(verdict, remark=remark)
         if verdict.outcome == "promoted" and not dry_run:
             sides = {"validation": verdict.validation, "test": verdict.test}
             errors = {f"{side}_{verdict.metric}": at.candidate for side, at in sides.items() if at}
@@ -43,6 +58,28 @@ def gate(
             verdict = dataclasses.replace(verdict, version=version)
     verdict.save(paths.gate_folder())
     return verdict
+
+
+def _line(params: Params, study: str, line: str, follows: str | None) -> tuple[Registry, str]:
+    """The registered model to join, and what there is to say of that."""
+    experiment = params.run.experiment
+    registry = Registry(experiment, follows or line)
+    if follows and not registry.champion():
+        raise UserError(f"--follows: {registry.name} has no champion. Name the study's old name.")
+    if registry.champion():
+        return registry, ""
+    # With deliver: best, the studies' own champions are out of use too.
+    in_use = [line] if line == BEST else list(params.studies)
+    others = other_champions(registry.client, experiment, study, in_use)
+    if len(same := [name for name in others if others[name]]) == 1:
+        remark = f"It goes on with the champion of {same[0]}, which gave the same model."
+        return Registry(experiment, same[0]), remark
+    remark = (
+        f"It was not compared with the champion of {listing(others)}, since nothing shows that it "
+        f"is the same study. If it is, run: fitgap gate --study {line} --follows "
+        f"{next(iter(others), '')}"
+    )
+    return registry, remark.replace(f"--study {BEST} ", "") * bool(others)
 
 
 def _claimed_error(candidate: StudyResults) -> float | None:

@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from fitgap.training.machine import gpu_fault
+
 
 def _flushes_denormals() -> bool:
     """PyTorch can set this, but not tell it."""
@@ -22,7 +24,8 @@ def left_as_found() -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        restore.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        cards = 0 if gpu_fault() else torch.cuda.device_count()
+        restore.enter_context(torch.random.fork_rng(range(cards)))
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         restore.callback(torch.set_flush_denormal, _flushes_denormals())
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -17,6 +17,10 @@ class Checkpoint:
         self.path, self.seconds = path, seconds
         self._saved_at = time.monotonic()
 
+    def part(self, number: int) -> "Checkpoint":
+        """For some of the stack's members, which train by themselves."""
+        return Checkpoint(self.path.with_name(f"{self.path.name}-{number}"), self.seconds)
+
     @property
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.seconds

@@ -1,20 +1,21 @@
 """Trains a stack with Lightning, and hands back what each member learned."""
 
+import gc
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from fitgap.errors import UserError
 from fitgap.learning.batches import Examples
 from fitgap.learning.checkpoint import Checkpoint
 from fitgap.learning.exact.stack import ExactStack
+from fitgap.learning.lightning import LightningEnvironment, SIGTERMException, Trainer
 from fitgap.learning.measures import class_scores, per_image
 from fitgap.learning.member import Member, Record
 from fitgap.learning.pretrained.stack import TuningStack
@@ -26,6 +27,10 @@ from fitgap.settings.recipe import Recipe
 from fitgap.text.logs import errors_only
 
 Arrays = dict[str, np.ndarray]
+OUT_OF_MEMORY = (
+    "One trial alone does not fit into the GPU's free memory. End other programs that use it, "
+    "lower batch_size, or write run.device: cpu. Finished trials are kept."
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,42 @@ def fit(
     probes: dict[str, Examples] | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> list[Learned]:
-    """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured."""
+    """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured.
+
+    A stack that is too large for a GPU's memory trains as two halves.
+    """
+    shared = (sides, classes, seed, device, advance, last_epoch, probes)
+
+    def within_memory(part: range, saved: Checkpoint | None) -> list[Learned]:
+        def told(position: int, record: Record) -> None:
+            if listener:
+                listener(part[position], record)
+
+        with suppress(torch.OutOfMemoryError):
+            return _fit([recipes[at] for at in part], told, saved, *shared)
+        # The failed stack is out of reach only now that its error is gone.
+        gc.collect()
+        torch.cuda.empty_cache()
+        if len(part) == 1:
+            raise UserError(OUT_OF_MEMORY)
+        halves = enumerate((part[: len(part) // 2], part[len(part) // 2 :]))
+        return [one for at, half in halves for one in within_memory(half, saved and saved.part(at))]
+
+    return within_memory(range(len(recipes)), checkpoint)
+
+
+def _fit(
+    recipes: Sequence[Recipe],
+    listener: Listener,
+    checkpoint: Checkpoint | None,
+    sides: dict[str, Examples],
+    classes: int,
+    seed: int,
+    device: str,
+    advance: Callable[[float], None] | None,
+    last_epoch: int | None,
+    probes: dict[str, Examples] | None,
+) -> list[Learned]:
     keep_float32(device)
     stack: Stack
     if recipes[0].optimizer == "exact":

@@ -10,6 +10,7 @@ from fitgap.learning.batches import Examples
 from fitgap.learning.checkpoint import State
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import FittedLoss, flatten, output_count, penalised_weights, penalty
+from fitgap.learning.small_convnets import convnet_scores
 from fitgap.settings.recipe import Recipe
 
 # Ending this many times worse than not training at all counts as divergence, even if finite.
@@ -39,6 +40,10 @@ class Member(nn.Module):
     def weights(self) -> list[nn.Parameter]:
         return penalised_weights(self.network)
 
+    def forward(self, batch: Tensor) -> Tensor:
+        quick = self.recipe.model == "convnet"
+        return convnet_scores(self.network, batch) if quick else self.network(batch)
+
     def measure(self, train_scores: Tensor) -> dict[str, Tensor]:
         """The objective, and the size of the weights."""
         measured = {}
@@ -55,8 +60,7 @@ class Member(nn.Module):
             self.status = "diverged"
             return
         self.history.append(measured)
-        patience = self.recipe.early_stopping
-        watched = "validation_balanced_loss" if self.recipe.class_weight else "validation_loss"
+        patience, watched = self.recipe.early_stopping, self.recipe.watched_loss
         if not patience or watched not in measured:
             self.kept = measured
         elif not self.kept or measured[watched] < self.kept[watched]:

@@ -6,11 +6,11 @@ from concurrent.futures import Executor
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 from fitgap.learning.batches import Examples, Standardiser
 from fitgap.learning.checkpoint import Checkpoint, State
+from fitgap.learning.lightning import LightningModule
 from fitgap.learning.measures import side_measures
 from fitgap.learning.member import Member, Record
 from fitgap.learning.products import row_products
@@ -112,7 +112,7 @@ class Stack(LightningModule):
         @torch.no_grad()
         def one_pass(rows: slice) -> list[Tensor]:
             batch = self.standardiser(examples.read(rows))
-            return [member.network(batch) for member in members]
+            return [member(batch) for member in members]
 
         self.eval()
         passes = list(self.threads.map(one_pass, examples.slices()))

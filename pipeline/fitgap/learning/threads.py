@@ -6,7 +6,7 @@ twice as fast. PyTorch computes outside Python's lock, so threads suffice.
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -23,13 +23,16 @@ class Inline(Executor):
         return done
 
 
-@contextmanager
-def network_threads(recipes: Sequence[Recipe], device: str) -> Iterator[Executor]:
-    threads = torch.get_num_threads()
-    count = min(threads, len(recipes))
+def network_threads(recipes: Sequence[Recipe], device: str) -> AbstractContextManager[Executor]:
     # Dropout draws from one generator for the whole process, and a user's network may too.
     independent = all(one.model in ("mlp", "convnet") and not one.dropout for one in recipes)
-    if device != "cpu" or count == 1 or not independent:
+    return side_by_side(len(recipes) if independent else 1, device)
+
+
+@contextmanager
+def side_by_side(tasks: int, device: str) -> Iterator[Executor]:
+    threads = torch.get_num_threads()
+    if device != "cpu" or (count := min(threads, tasks)) <= 1:
         yield Inline()
         return
 

@@ -6,7 +6,6 @@ second experiment at the same time never meets half of it, and everything is che
 
 import contextlib
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -52,7 +51,7 @@ class TrialCache:
 
     @classmethod
     def in_project(cls) -> "TrialCache":
-        return cls(paths.workspace(), os.environ.get("FITGAP_FRESH", "0") not in ("", "0"))
+        return cls(paths.workspace(), paths.is_fresh())
 
     def add(self, result: Result) -> None:
         target = self.trials / result.trial.id
@@ -102,16 +101,17 @@ class TrialCache:
             if content := read_sealed(path):
                 yield json.loads(content)
 
-    def spare(self, models: Path) -> list[Path]:
+    def spare(self, models: Path, keep_features: bool = False) -> list[Path]:
         """All but the trials that are in `models`."""
         in_use = {path.name for path in models.glob("*/*")}
-        folders = (self.trials, self.stacks, self.features, self.scratch)
-        return [path for folder in folders for path in folder.iterdir() if path.name not in in_use]
+        folders = [self.trials, self.stacks, self.scratch, self.trials.with_name(paths.KEPT_IMAGES)]
+        folders += [] if keep_features else [self.features]
+        return [path for folder in folders for path in folder.glob("*") if path.name not in in_use]
 
 
-def prune(dry_run: bool) -> str:
+def prune(dry_run: bool, keep_features: bool = False) -> str:
     kept = TrialCache.in_project()
-    spare = kept.spare(paths.MODELS)
+    spare = kept.spare(paths.MODELS, keep_features)
     size = sum(
         file.stat().st_size for path in spare for file in (path, *path.rglob("*")) if file.is_file()
     )
@@ -119,6 +119,7 @@ def prune(dry_run: bool) -> str:
     for path in () if dry_run else spare:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     return (
-        f"{'Would remove' if dry_run else 'Removed'} {size / 1e6:,.1f} MB: checkpoints, cached "
-        f"features, and the kept trials that models/ does not hold ({trials:,})."
+        f"{'Would remove' if dry_run else 'Removed'} {size / 1e6:,.1f} MB: checkpoints, decoded "
+        f"images{', cached features' * (not keep_features)}, and the kept trials that models/ does "
+        f"not hold ({trials:,})."
     )

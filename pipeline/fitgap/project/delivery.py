@@ -26,3 +26,9 @@ def delivered_study(name: str | None, params: Params, project: Path = Path()) ->
 def line_of_versions(name: str | None, params: Params) -> str:
     """What follows the experiment in the registered model's name."""
     return BEST if name is None and params.deliver == BEST else study_named(name, params)
+
+
+def forget_verdict() -> None:
+    """Before anything can fail, so that the last verdict is never taken for this one."""
+    for name in ("verdict.json", "verdict.md", "summary.md"):
+        paths.here(Path("gate", name)).unlink(missing_ok=True)

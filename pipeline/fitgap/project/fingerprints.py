@@ -40,7 +40,7 @@ STAGE_CODE = {
     "split": ("stages/split.py", *_DATASET_CODE, *_SPLIT_CODE),
     "train": (
         *("stages/train.py", "settings/params.py", "settings/search.py", "training"),
-        *("analysis/calibration.py", "data/images.py"),
+        *("analysis/calibration.py", "analysis/cures.py", "analysis/doubts.py", "data/images.py"),
         *(*_DATASET_CODE, *_RESULTS_CODE, *LEARNING_CODE),
     ),
     "report": (
@@ -49,7 +49,7 @@ STAGE_CODE = {
         *(*_SPLIT_CODE, *_RESULTS_CODE),
     ),
 }
-CODE_SUFFIXES = (".py", ".jinja", ".css")
+CODE_SUFFIXES = (".py", ".jinja", ".css", ".js")
 
 
 def _text_digest(paths: Iterable[Path]) -> str:

@@ -13,6 +13,8 @@ SPLIT = Path("data/split")
 MODELS = Path("models")
 REPORTS = Path("reports")
 
+# Within the workspace.
+KEPT_IMAGES = "images"
 STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
 
 _project: ContextVar[Path | None] = ContextVar("project", default=None)
@@ -57,6 +59,11 @@ def _unseen_by_git(folder: Path) -> Path:
 def workspace() -> Path:
     """What fitgap keeps between runs, outside the stages' outputs."""
     return _unseen_by_git(home() / ".fitgap")
+
+
+def is_fresh() -> bool:
+    """Whether nothing that was kept between runs may be used."""
+    return os.environ.get("FITGAP_FRESH", "0") not in ("", "0")
 
 
 def gate_folder() -> Path:

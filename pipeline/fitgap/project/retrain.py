@@ -1,20 +1,22 @@
 """`fitgap retrain`: pull, reproduce, gate and push, as any CI job would."""
 
+import os
 import subprocess
-import sys
 from pathlib import Path
 
-from fitgap.project import paths
+from fitgap.project import dvc, paths
+from fitgap.project.delivery import forget_verdict
 from fitgap.project.files import read_json, write_text
+from fitgap.project.mend import mend_lock
 from fitgap.text.credentials import without_credentials
 from fitgap.text.markdown import markdown_table, markdown_text
 from fitgap.text.wording import percent
-from fitgap.tracking.address import named_uri
+from fitgap.tracking.address import named_uri, store_file
 
 FAILURE = 2
 NO_REGISTRY = (
-    "MLFLOW_TRACKING_URI names no lasting store, so there is no champion to compare with. The "
-    "MLflow runs stay in this machine's mlflow.db, and are not kept anywhere else."
+    "This is a CI job, and MLFLOW_TRACKING_URI names no lasting store, so there is no champion to "
+    "compare with. The MLflow runs stay in this job's mlflow.db, and are not kept anywhere else."
 )
 NO_REMOTE = (
     "There is no DVC remote, so the decoded data and the trained models are not kept, and another "
@@ -24,10 +26,7 @@ NO_REMOTE = (
 
 def _run(module: str, *arguments: str) -> int:
     print(f"$ {module} {' '.join(arguments)}", flush=True)
-    command = [sys.executable, "-P", "-u", "-m", module, *arguments]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    ) as process:
+    with dvc.started(module, *arguments) as process:
         for line in process.stdout or ():
             print(without_credentials(line), end="", flush=True)
     return process.returncode
@@ -73,12 +72,15 @@ def _pull(summary: list[str]) -> bool:
 
 
 def _reproduce_and_gate(gate_options: list[str], summary: list[str], remote: bool) -> int:
+    local = store_file()
+    # A job's own new store would make a first champion of every model.
+    lasting = named_uri() or not os.environ.get("CI") or (local and local.exists())
     # DVC's run cache finds what an earlier job trained, even if its dvc.lock was never merged.
     if _run("dvc", "repro", *(["--pull"] if remote else [])):
         summary.append("**Failed:** `dvc repro` stopped, so the model is not gated. See the log.")
         return FAILURE
     summary.append(_results())
-    if not named_uri():
+    if not lasting:
         summary.append(f"The model is **not gated**. {NO_REGISTRY}")
         return 0
     status, verdict = _run("fitgap", "gate", *gate_options), paths.gate_folder() / "verdict.md"
@@ -90,9 +92,9 @@ def _reproduce_and_gate(gate_options: list[str], summary: list[str], remote: boo
 def retrain(gate_options: list[str], dry_run: bool) -> int:
     """Returns the exit status. What was trained is pushed even if a later step fails."""
     folder, summary = paths.gate_folder(), ["# Retraining"]
-    for name in ("summary.md", "verdict.md", "verdict.json"):
-        (folder / name).unlink(missing_ok=True)
-    remote = _asked(sys.executable, "-P", "-m", "dvc", "config", "core.remote").strip()
+    forget_verdict()
+    mend_lock()
+    remote = dvc.asked("config", "core.remote")
     status = FAILURE
     if not remote or _pull(summary):
         status = _reproduce_and_gate(gate_options, summary, bool(remote))

@@ -31,6 +31,7 @@ PROJECT_FILES = {
     ".gitignore": "gitignore",
     ".github/workflows/retrain.yml": "retrain.yml",
 }
+CONSTRAINTS = ".github/constraints.txt"
 # The default studies need images, so a generated source brings its own.
 EXAMPLE_FOR_SOURCE = {"xor": "xor", "circle": "circle", "bands": "bands", "gaussians": "dimensions"}
 
@@ -68,7 +69,7 @@ def source_as_seen_from(folder: Path, source: str) -> str:
     return inside
 
 
-def requirements_text() -> str:
+def requirements_text(params: str = "") -> str:
     """Names fitgap by where it was installed from, since no index has it."""
     found = next(iter(importlib.metadata.distributions(name="fitgap")), None)
     origin = json.loads((found and found.read_text("direct_url.json")) or "{}")
@@ -77,7 +78,11 @@ def requirements_text() -> str:
         address = f"{vcs['vcs']}+{address}@{vcs['commit_id']}"
     advice = "# CI cannot reach this path. Put git+https://HOST/fitgap.git@COMMIT in its place.\n"
     local = address.startswith(("file:", "git+file:"))
-    return f"# What the retraining workflow installs.\n{advice * local}fitgap[s3] @ {address}\n"
+    extras = "heic,parquet,postgres,s3" + ",ray" * bool(re.search(r"(?m)^[^#]*ray_address", params))
+    return (
+        "# What the retraining workflow installs. Add any package that your own code imports.\n"
+        f"--constraint {CONSTRAINTS}\n{advice * local}fitgap[{extras}] @ {address}\n"
+    )
 
 
 def _git(folder: Path, *arguments: str) -> bool:
@@ -125,7 +130,8 @@ def write_project(folder: Path, params: str) -> tuple[list[str], bool]:
     }
     files["params.yaml"] = params
     if not (folder / "requirements.txt").exists():
-        files["requirements.txt"] = requirements_text()
+        files["requirements.txt"] = requirements_text(params)
+        files[CONSTRAINTS] = (TEMPLATES / "constraints.txt").read_text("utf-8")
     # DVC would empty these two on the first run.
     taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
     if taken:

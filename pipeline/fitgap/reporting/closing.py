@@ -36,5 +36,8 @@ def print_results(reports: Path) -> None:
     summary = reports / "summary.json"
     for caution in read_json(summary)["cautions"] if summary.is_file() else ():
         print(f"Caution: {caution['text']}\n")
+    for study, told in verdicts.items():
+        if (step := told.get("next")) and step["key"] in ("cure", "no_cure"):
+            print(f"{study}: {step['headline']}. {step['text']}\n")
     print(f"Read the report:   {reports / 'report.html'} or {reports / 'README.md'}")
     print("Compare the runs:  fitgap ui")

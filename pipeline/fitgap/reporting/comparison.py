@@ -54,7 +54,7 @@ def rows(views: Sequence[StudyView]) -> list[list[str]]:
 
 def best(views: Sequence[StudyView]) -> StudyView:
     """The lowest validation error. A tie goes to the lower loss, then to the first."""
-    mistakes = on_validation(views)
+    mistakes = on_validation(views) if len(views) > 1 else {}
 
     def rank(view: StudyView) -> tuple[float, float]:
         if view.name not in mistakes or not view.chosen:
@@ -62,6 +62,18 @@ def best(views: Sequence[StudyView]) -> StudyView:
         return round(mistakes[view.name].error, 12), view.chosen.validation.loss
 
     return min(views, key=rank)
+
+
+def which(views: Sequence[StudyView], lead: StudyView, by_validation: bool) -> str:
+    """Why this study is the delivered one, and whether another is better."""
+    if len(views) < 2:
+        return ""
+    if by_validation:
+        return f"{lead.name} is delivered, as the best of {len(views)} studies on validation."
+    told, winner = f"{lead.name} is delivered, as the first study in params.yaml.", best(views)
+    if winner is lead:
+        return f"{told} It is also the best on validation."
+    return f"{told} {winner.name} is the best on validation, and deliver: best would pick it."
 
 
 def cautions(among: Sequence[StudyView], lead: StudyView) -> list[Caution]:

@@ -8,16 +8,18 @@ import numpy as np
 
 from fitgap.analysis.doubts import Doubts, doubts
 from fitgap.data.dataset import Caution
+from fitgap.data.sources.collection import normal
 from fitgap.reporting import comparison
-from fitgap.reporting.galleries import Darkroom, Gallery
+from fitgap.reporting.galleries import Darkroom, Gallery, varied
 from fitgap.reporting.study import StudyView
 from fitgap.text.wording import count, percent
 
 COLUMNS = ("path", "side", "label", "suggested", "doubt", "flagged")
-MOST_SHOWN = 12
+FEWEST_SHOWN, MOST_SHOWN = 12, 96
 HOW = (
-    "Copy the rows that you agree with from reports/labels.csv into a file, with the right label "
-    "or an empty one to drop the image, and write in params.yaml, under data:"
+    "In report.html, decide on each doubtful label and save corrections.csv; or copy its row from "
+    "reports/labels.csv into that file, with the right label or an empty one to drop the image. "
+    "Put the file beside params.yaml, and write there, under data:"
     "\n  corrections: corrections.csv"
 )
 
@@ -92,25 +94,24 @@ class Labels:
         ]
         if len(self.rows) < len(self.view.sides.non_test) + len(self.view.sides.test):
             notes.append("Training images are judged too in a study with folds: 5.")
-        return notes + [HOW] * (not self.cautions())
+        return [*notes, HOW]
 
     def cautions(self) -> list[Caution]:
         text = f"{self.estimate} Wrong labels teach mistakes and inflate the error. {HOW}"
         return [Caution("labels", text)] * (self.found.many and self.view.dataset.is_users_own)
 
     def gallery(self, darkroom: Darkroom) -> Gallery:
-        """One of each set of siblings."""
-        dataset, found, shown = self.view.dataset, self.found, dict[int, int]()
-        keys = np.where(dataset.has_siblings, dataset.split_keys, dataset.identities)
-        for at in self._ranked:
-            if found.suggested[at] != dataset.labels[self.rows[at]] and len(shown) < MOST_SHOWN:
-                shown.setdefault(int(keys[self.rows[at]]), at)
-        photos = [
-            darkroom.photo(
-                self.rows[at],
-                f"Labelled {dataset.classes[dataset.labels[self.rows[at]]]}, looks like "
-                f"{dataset.classes[found.suggested[at]]} (doubt {found.doubt[at]:.0%})",
+        """The flagged ones or, if they are few, the most doubtful. None that is decided already."""
+        dataset, found, ranked = self.view.dataset, self.found, self._ranked
+        ranked = ranked[found.suggested[ranked] != dataset.labels[self.rows[ranked]]]
+        undecided = [normal(dataset.names[row]) not in dataset.decided for row in self.rows[ranked]]
+        ranked = ranked[np.array(undecided, bool)][: max(FEWEST_SHOWN, found.flagged.sum())]
+        photos, by_doubt = [], (-found.doubt).__getitem__
+        for at in sorted(ranked[varied(dataset, self.rows[ranked], MOST_SHOWN)], key=by_doubt):
+            row, said = self.rows[at], dataset.classes[found.suggested[at]]
+            caption = (
+                f"Labelled {dataset.classes[dataset.labels[row]]}{self.view.side_in_words(row)}, "
+                f"looks like {said} (doubt {found.doubt[at]:.0%})"
             )
-            for at in shown.values()
-        ]
+            photos.append(darkroom.photo(row, caption, said))
         return Gallery("The most doubtful labels", photos)

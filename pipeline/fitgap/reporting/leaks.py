@@ -1,5 +1,7 @@
 """What the report says of copies across the sides, and of files that were passed over."""
 
+import itertools
+
 import numpy as np
 
 from fitgap.analysis.uncertainty import interval
@@ -7,10 +9,12 @@ from fitgap.data.dataset import Caution
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Sides
 from fitgap.errors import listing
+from fitgap.reporting.galleries import Darkroom, Gallery
 from fitgap.reporting.study import ALARMING_SHARE, StudyView
 from fitgap.text.wording import count, percent
 
 COLUMNS = ("kind", "side", "image", "label", "other_image", "other_label")
+MOST_PAIRS = 6
 
 
 def rows(copies: Copies, sides: Sides) -> list[dict[str, str]]:
@@ -40,9 +44,35 @@ def data_notes(copies: Copies, sides: Sides) -> list[str]:
     if dataset.skipped:
         skipped = count(len(dataset.skipped), "file")
         notes.append(f"Skipped as unreadable: {skipped} ({listing(dataset.skipped)}).")
+    return notes + across_the_sides(copies, sides)
+
+
+def across_the_sides(copies: Copies, sides: Sides) -> list[str]:
     kind = "near-copy" if copies.drawn_by is None else "sibling"
     clean = f"No copy or {kind} was found across the sides, and no image with two labels."
-    return notes + (copies.warnings(sides) or [clean])
+    return copies.warnings(sides) or [clean]
+
+
+def gallery(view: StudyView, darkroom: Darkroom) -> Gallery:
+    """Some pairs of each kind."""
+    dataset = view.dataset
+    by_kind = [
+        [(kind, pair) for pair in own[:MOST_PAIRS]]
+        for (kind, _), own in view.copies.by_kind(view.sides).items()
+    ]
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*by_kind)))
+    photos = [
+        darkroom.photo(
+            row,
+            f"Pair {number}, {'two labels' if kind == 'conflict' else kind}: "
+            + dataset.classes[dataset.labels[row]]
+            + view.side_in_words(row),
+        )
+        for number, (kind, pair) in enumerate(itertools.islice(in_turn, MOST_PAIRS), 1)
+        for row in pair
+        if dataset.is_images
+    ]
+    return Gallery("Copies", photos)
 
 
 def restated(view: StudyView, copies: Copies) -> dict[str, float]:

@@ -10,6 +10,7 @@ from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
 from fitgap.text import wording
 from fitgap.text.wording import count, percent
 
+NO_SHORTCUT = "No image's size, file format, brightness or border gives its label away."
 RULES = {
     "loss": "the lowest loss among the settings within one paired standard error of the lowest {}",
     "error": "the lowest {}",
@@ -17,14 +18,17 @@ RULES = {
 }
 
 
-def data(dataset: Dataset, sides: Sides) -> str:
+def data(dataset: Dataset, sides: Sides, all_have_folds: bool = False) -> str:
     shape = dataset.inputs.shape[1:]
     form = (
         f"{'grey' if shape[2] == 1 else 'colour'} images of {shape[1]} × {shape[0]} pixels"
         if dataset.is_images
         else f"points in {count(shape[0], 'dimension')}"
     )
-    sizes = (f"{len(rows):,} {side}" for side, rows in sides.by_name().items() if len(rows))
+    parts = sides.by_name()
+    if all_have_folds:
+        parts = {"shared among the folds": sides.non_test, "test": sides.test}
+    sizes = (f"{len(rows):,} {side}" for side, rows in parts.items() if len(rows))
     return f"{count(len(dataset.classes), 'class')}, {form}: {', '.join(sizes)}."
 
 
@@ -102,6 +106,8 @@ def test_results(view: StudyView) -> list[str]:
         * bool(view.left_out)
         + f"Error {with_interval('test_error')}; balanced error "
         f"{with_interval('test_balanced_error')}.",
+        f"The gap, which is this error less the train error of {percent(metrics['train_error'])}, "
+        f"is {wording.signed(metrics['gap'])} points.",
         f"Baselines for the {view.metric_words}: {baselines}.",
         against_weakest(view),
     ]

@@ -11,9 +11,17 @@ from fitgap.text.markdown import Verbatim, markdown_code, markdown_text
 
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:
+    photos: dict[str, bytes] = page["photos"]
+
     def embedded(path: str) -> str:
         kind = path.rpartition(".")[2].replace("svg", "svg+xml")
-        return f"data:image/{kind};base64,{base64.b64encode((folder / path).read_bytes()).decode()}"
+        content = photos.get(path) or (folder / path).read_bytes()
+        return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+    def saved(path: str) -> Verbatim:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(photos[path])
+        return Verbatim(path)
 
     options: dict[str, Any] = {
         "loader": jinja2.PackageLoader("fitgap.reporting"),
@@ -25,7 +33,7 @@ def write_pages(folder: Path, page: dict[str, Any]) -> None:
     html = jinja2.Environment(autoescape=True, **options)
     html.filters["embedded"] = embedded
     write_text(folder / "report.html", html.get_template("report.html.jinja").render(page))
+
     markdown = jinja2.Environment(finalize=markdown_text, **options)
-    markdown.filters["verbatim"] = Verbatim
-    markdown.filters["code"] = markdown_code
+    markdown.filters.update(verbatim=Verbatim, code=markdown_code, saved=saved)
     write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(page))

@@ -97,7 +97,7 @@ def galleries(view: StudyView, darkroom: Darkroom) -> list[Gallery]:
     for number, own in enumerate(sets(dataset)[:MOST_SETS] if dataset.is_images else (), 1):
         shown = own[np.unique(np.linspace(0, len(own) - 1, MOST_OF_A_SET).astype(int))]
         photos = [
-            darkroom.photo(row, f"{dataset.classes[dataset.labels[row]]}, {view.side_names[row]}")
+            darkroom.photo(row, dataset.classes[dataset.labels[row]] + view.side_in_words(row))
             for row in shown
         ]
         made.append(Gallery(f"Set {number}: {count(len(own), 'image')}", photos))

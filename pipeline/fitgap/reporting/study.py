@@ -10,6 +10,7 @@ import numpy as np
 
 from fitgap.analysis import classes
 from fitgap.analysis.calibration import log_probabilities
+from fitgap.analysis.cures import CURES
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import interval
 from fitgap.data.dataset import Dataset
@@ -50,6 +51,7 @@ class StudyView:
         self.metric_words = self.protocol.metric.replace("_", " ")
         self.loss_measure = "balanced_loss" if self.balanced else "loss"
         self.delivered = stored.delivered
+        self._temperatures = {stored.delivered: stored.temperature}
         self.nested = not len(sides.test)
         self.barred = choice.diverged_settings(stored.results)
 
@@ -69,6 +71,21 @@ class StudyView:
         for name, rows in self.sides.by_name().items():
             names[rows] = name
         return names
+
+    def side_in_words(self, row: int) -> str:
+        """With no test set, every image takes its turn on each side."""
+        return "" if self.nested else f" ({self.side_names[row]})"
+
+    def cure_settings(self, name: str) -> list[Setting]:
+        trials = (one for one in self.stored.cures if one.trial.cure == name)
+        return [one for own in choice.by_problem(trials, self.judge).values() for one in own]
+
+    @cached_property
+    def cured(self) -> dict[str, Setting]:
+        """Each cure that was tried, with the decay that suits it best."""
+        rule = self.protocol.select
+        best = {name: choice.winner(self.cure_settings(name), rule) for name in CURES}
+        return {name: setting for name, setting in best.items() if setting}
 
     def in_role(self, role: str) -> list[Result]:
         return [result for result in self.stored.results if result.trial.role == role]
@@ -119,9 +136,10 @@ class StudyView:
         return self.stored.outer_folds
 
     def temperature(self, trial: Result) -> float:
-        if trial is self.delivered:
-            return self.stored.temperature
-        return held_out.temperature(trial, self.stored.results, self.protocol)
+        if trial not in self._temperatures:
+            fitted = held_out.temperature(trial, self.stored.results, self.protocol)
+            self._temperatures[trial] = fitted
+        return self._temperatures[trial]
 
     def test_probabilities(self, trial: Result) -> np.ndarray:
         scores = trial.scores("test")
@@ -144,8 +162,8 @@ class StudyView:
     def calibration(self, confidence: str = "confidence") -> classes.Calibration:
         test = self.claimed_predictions or self.test_predictions
         # Such a model's probabilities are for equally common classes.
-        evened = self.tested[0].recipe.class_weight
-        weights = 1 / np.bincount(test["label"])[test["label"]] if evened else None
+        evened = bool(self.tested[0].recipe.class_weight)
+        weights = Mistakes.of(test["label"], test["predicted"], balanced=evened).weights
         return classes.calibration(test[confidence], test["predicted"] == test["label"], weights)
 
     @cached_property
@@ -207,6 +225,11 @@ class StudyView:
     def class_counts(self) -> np.ndarray:
         labels = self.dataset.labels[self.sides.train]
         return np.bincount(labels, minlength=len(self.dataset.classes))
+
+    @property
+    def judged_side(self) -> str:
+        """What figures set against the train error."""
+        return "validation" if self.nested else "test"
 
     def majority_mistakes(self, predictions: Arrays) -> Mistakes:
         answer = np.full_like(predictions["label"], self.class_counts.argmax())

@@ -5,15 +5,19 @@ from typing import Any
 
 from fitgap.data import splitting, thumbnails
 from fitgap.data.dataset import Caution
-from fitgap.reporting import corrections, leaks, shortcuts, siblings
+from fitgap.reporting import comparison, corrections, leaks, shortcuts, siblings
 from fitgap.reporting.labels import Labels
 from fitgap.reporting.study import StudyView
 
 
 def cautions(
-    views: Sequence[StudyView], view: StudyView, figures: dict[str, float], labels: Labels | None
+    views: Sequence[StudyView],
+    view: StudyView,
+    figures: dict[str, float],
+    labels: Labels | None,
+    among: Sequence[StudyView],
 ) -> list[Caution]:
-    """`view` is the study that is delivered."""
+    """`view` is the study that is delivered, chosen `among` those."""
     dataset, sides = view.dataset, view.sides
     enlarged = (thumbnails.cautions(dataset, one.name, one.settings[0].recipe) for one in views)
     lacking = splitting.warnings(splitting.summarise(dataset, sides), bool(view.protocol.folds))
@@ -26,6 +30,7 @@ def cautions(
         *(labels.cautions() if labels else ()),
         *corrections.cautions(view, figures),
         *(Caution("split", text) for text in lacking),
+        *comparison.cautions(among, view),
     ]
 
 

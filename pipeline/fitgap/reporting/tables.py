@@ -36,12 +36,13 @@ def _one_cell(setting: Any) -> Any:
     return wording.value(setting) if isinstance(setting, tuple) else setting
 
 
-def trial_rows(views: Sequence[StudyView]) -> list[Row]:
+def trial_rows(views: Sequence[StudyView], of_cures: bool = False) -> list[Row]:
     keys = dict.fromkeys(["weight_decay", *(key for view in views for key in view.swept)])
     rows = []
     for view in views:
-        selected = view.selected
-        for result in view.stored.results:
+        selected: set[Any] = {(one, None) for one in view.selected if not of_cures}
+        selected |= {(one.id, name) for name, one in view.cured.items() if of_cures}
+        for result in view.stored.cures if of_cures else view.stored.results:
             trial = result.trial
             settings = {key: _one_cell(getattr(trial.recipe, key)) for key in keys}
             rows.append(
@@ -53,13 +54,14 @@ def trial_rows(views: Sequence[StudyView]) -> list[Row]:
                     "fold": trial.fold,
                     "seed": trial.seed,
                     "status": result.status,
-                    "selected": trial.setting in selected,
+                    "selected": (trial.setting, trial.cure) in selected,
                     **settings,
                     **{name: result.measure(name) for name in TRIAL_MEASURES},
                     "epoch": result.measure("epoch"),
                     "parameters": result.parameters,
                     "outer_fold": trial.outer_fold,
                 }
+                | ({"cure": trial.cure, "train_size": trial.recipe.train_size} if of_cures else {})
             )
     return rows
 
@@ -144,7 +146,7 @@ def settings_table(view: StudyView) -> Table:
         statuses = {result.status for result in one.results} - {"finished"}
         statuses |= {"diverged"} if one.id in view.barred else set()
         statuses |= {"chosen"} if one.id in selected else set()
-        row = [wording.value(getattr(one.recipe, key)) for key in keys]
+        row = [wording.value_of(one.recipe, key) for key in keys]
         row[-1] += f" ({', '.join(sorted(statuses))})" if statuses else ""
         row += [_mean_and_spread(one, f"{side}_{metric}") for side in sides]
         row += [wording.number(math.nan if one.diverged else one.validation.loss)]
@@ -152,6 +154,7 @@ def settings_table(view: StudyView) -> Table:
         rows.append(row + ([percent(one.mean("sparsity"))] if sparse else []))
     if (trials := len(shown[0].results)) > 1:
         notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
+    notes.append("The weight norm is the length of all the penalised weights as one vector.")
     header = [
         *keys,
         *(f"{side} {view.metric_words}" for side in sides),
@@ -162,11 +165,12 @@ def settings_table(view: StudyView) -> Table:
     return Table(header, rows, len(keys), marked, " ".join(notes))
 
 
-def classes_table(view: StudyView) -> Table:
-    rows, note = list(class_rows(view)), ""
-    if len(rows) > MOST_ROWS:
-        note = f"The hardest {MOST_ROWS} of {len(rows)} classes; classes.csv has them all."
-        rows = sorted(rows, key=lambda row: -np.nan_to_num(row["error"]))[:MOST_ROWS]
+def classes_table(view: StudyView, most: int = MOST_ROWS) -> Table:
+    """The hardest first."""
+    rows, note = sorted(class_rows(view), key=lambda row: -np.nan_to_num(row["error"])), ""
+    if len(rows) > most:
+        note = f"These are the hardest {most} of {len(rows):,} classes."
+        rows = rows[:most]
 
     def with_interval(row: Row, name: str) -> str:
         reach = f" ({percent(row[f'{name}_low'])} to {percent(row[f'{name}_high'])})"
@@ -184,4 +188,7 @@ def classes_table(view: StudyView) -> Table:
         "answers that are right. Each has its 95% interval."
     )
     header = ["class", "most often taken for", "images", "recall", "precision"]
-    return Table(header, cells, 2, note=f"{meaning} {note}".strip())
+    worst = {0} if rows and rows[0]["mistakes"] else set()
+    if worst:
+        note = f"The worst class is in bold. {note}"
+    return Table(header, cells, 2, worst, f"{meaning} {note}".strip())

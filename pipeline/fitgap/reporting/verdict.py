@@ -1,20 +1,23 @@
-"""A study's verdict: its evidence gathered, diagnosed and put in sentences."""
+"""A study's verdict: its evidence diagnosed and put in sentences."""
 
+import dataclasses
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap.analysis import diagnosis
-from fitgap.analysis.evidence import Evidence, Finding, Point
-from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis import diagnosis, more_data, remedies
+from fitgap.analysis.evidence import Evidence, Finding
+from fitgap.analysis.standing import cost_of_the_gap
 from fitgap.analysis.uncertainty import Comparison, compare
-from fitgap.reporting import siblings
+from fitgap.reporting import cures, siblings
+from fitgap.reporting.evidence import gather
 from fitgap.reporting.study import StudyView
 from fitgap.settings.recipe import PROBLEM_KEYS
 from fitgap.text import wording
 from fitgap.text.wording import percent
-from fitgap.training.choice import Judge, Setting
+from fitgap.training.choice import Judge
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
 FIT_KEYS = (
@@ -46,10 +49,24 @@ class Verdict:
     interval: str = ""
     # The figure that leaks or siblings would have given.
     flattering: str = ""
+    # curable, harmless, cannot_tell, underfits, no_better_than_baseline, healthy or diverged.
+    kind: str = "diverged"
+    # What the headline rests on, where the study overfits.
+    reason: str = ""
+    evidence: Evidence | None = None
+
+    def about(self, *beginnings: str) -> list[Finding]:
+        return [one for one in self.findings if one.key.startswith(beginnings)]
+
+    @property
+    def more_data(self) -> Finding | None:
+        return next(iter(self.about("more_data")), None)
 
     @property
     def next_step(self) -> Finding | None:
-        return next((finding for finding in self.findings if finding.change), None)
+        """What the cures showed, if they were tried. Otherwise the first advice."""
+        advice = (one for one in self.findings if one.change)
+        return next(itertools.chain(self.about("cure", "no_cure"), advice), None)
 
     @property
     def effect(self) -> str:
@@ -68,68 +85,35 @@ class Verdict:
         return f"{claim} {self.flattering}".strip()
 
     def paragraphs(self) -> list[str]:
-        lines = [f"{self.headline}.", f"Use {self.use}." if self.use else ""]
+        lines = [f"{self.headline}. {self.reason}".strip(), f"Use {self.use}." if self.use else ""]
         lines.append(self.claim_in_words)
         for finding in self.findings:
-            change = " and ".join(finding.change.splitlines())
-            cure = f" {finding.advice}: {change}" if change else ""
+            lines_of_it = finding.change.replace("sweep:\n  ", "sweep.").splitlines()
+            cure = f" {finding.advice}: {', '.join(lines_of_it)}" if finding.change else ""
             lines.append(f"{finding.headline}. {finding.text}{cure}")
         return [line for line in lines if line]
 
 
-def _point(view: StudyView, setting: Setting) -> Point:
-    trained = [result.predictions("train") for result in setting.results]
-    clean = [
-        view.judge.mistakes(one | {"label": view.dataset.labels[one["row"]]}) for one in trained
-    ]
-    history = [] if setting.recipe.optimizer == "exact" else setting.results[0].history
-    return Point(
-        recipe=setting.recipe,
-        train_images=len(trained[0]["row"]),
-        train_error=setting.mean(f"train_{view.protocol.metric}"),
-        train_error_clean=float(np.mean([one.error for one in clean])),
-        validation=setting.validation.mistakes,
-        validation_loss=setting.validation.loss,
-        curve={
-            int(record["epoch"]): record[f"validation_{view.loss_measure}"] for record in history
-        },
-        converged=all(result.status == "finished" for result in setting.results),
-        noise_floor=float(np.mean([view.noise_floor(result) for result in setting.results])),
-    )
+def _placed(finding: Finding, study: str) -> Finding:
+    """Says where its advice is typed, and that nobody ran it."""
+    if not finding.change or not finding.untried:
+        return finding
+    mark = "" if (finding.advice, finding.change) == remedies.MEASURE else " (untried)"
+    where = f"under studies.{study}" + ", and split at the top" * ("split:" in finding.change)
+    advice = f"{finding.advice}{mark}. In params.yaml, {where}"
+    return dataclasses.replace(finding, advice=advice)
 
 
-def gather(view: StudyView, chosen: Setting) -> Evidence:
-    point = _point(view, chosen)
-    sizes = [
-        size for size in view.values("train_size") if size and size <= point.train_images * 2 / 3
-    ]
-    less_data = view.best_with(train_size=max(sizes)) if sizes else None
-    outgrown = chosen.recipe.train_size and view.delivered in view.in_role("refit")
-    majority = [view.majority_mistakes(one.predictions("validation")) for one in chosen.results]
-    test_rows, groups = view.sides.non_test if view.nested else view.sides.test, view.dataset.groups
-    return Evidence(
-        chosen=point,
-        baseline=Mistakes.mean(majority),
-        class_counts=dict(zip(view.dataset.classes, view.class_counts.tolist(), strict=True)),
-        test_units=len(test_rows if groups is None else np.unique(groups[test_rows])),
-        images=view.dataset.is_images,
-        balanced=view.balanced,
-        cross_validated=view.protocol.cross_validates,
-        nested=view.nested,
-        refit_images=len(view.sides.non_test) if outgrown else None,
-        bayes_error=view.dataset.bayes_error(chosen.recipe.dimensions),
-        weakest=_point(view, view.weakest) if view.weakest else None,
-        less_data=_point(view, less_data) if less_data else None,
-        swept={key: view.values(key) for key in view.swept if len(view.values(key)) > 1},
-        diverged=[view.label(one.recipe) for one in view.settings if one.id in view.barred],
-        contenders=view.contenders,
-        searched=view.stored.searched,
-        unconverged=[
-            view.label(one.recipe)
-            for one in view.settings
-            if one is not chosen and any(result.status == "unconverged" for result in one.results)
-        ],
-    )
+def _standing(evidence: Evidence, findings: Sequence[Finding]) -> Finding:
+    faults = [finding for finding in findings if finding.key in FIT_KEYS]
+    if not faults:
+        return Finding("healthy", "No clear overfitting", "")
+    if faults[0].key.startswith("overfits"):
+        return cost_of_the_gap(evidence)
+    if [one.key for one in faults] == ["underfits", "overfits"]:
+        return Finding("underfits", "Underfits more than it overfits", "")
+    kind = faults[0].key.replace("too_few_to_validate", "cannot_tell")
+    return Finding(kind, faults[0].headline, "")
 
 
 def judge(view: StudyView) -> Verdict:
@@ -137,10 +121,11 @@ def judge(view: StudyView) -> Verdict:
         failed = [one.recipe for one in view.settings if one.id in view.barred]
         slowest = min(recipe.learning_rate for recipe in failed)
         finding = diagnosis.diverged([view.label(recipe) for recipe in failed], slowest)
-        return Verdict("No model: training diverged", False, [finding])
+        return Verdict("No model: training diverged", False, [_placed(finding, view.name)])
 
     evidence = gather(view, view.chosen)
     findings = diagnosis.diagnose(evidence)
+    findings += [cures.next_step(view, evidence)] if evidence.treated else []
     claim = interval = ""
     if view.claimed_predictions:
         validation = view.chosen.validation.mistakes
@@ -155,14 +140,42 @@ def judge(view: StudyView) -> Verdict:
             f"95% interval {low} to {high}",
         )
 
-    faults = [finding.headline for finding in findings if finding.key in FIT_KEYS]
-    headline = faults[0] if faults else "No clear overfitting"
-    if faults == ["Underfits", "Overfits"]:
-        headline = "Underfits more than it overfits"
+    standing = _standing(evidence, findings)
     keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
-    use = wording.setting(view.chosen.recipe, keys)
-    errors = _errors(evidence.chosen)
-    return Verdict(headline, not faults, findings, errors, use, claim, interval, _flattering(view))
+    return Verdict(
+        headline=standing.headline,
+        healthy=standing.key in ("healthy", "harmless"),
+        findings=[_placed(finding, view.name) for finding in findings],
+        errors=_errors(view, evidence),
+        use=wording.setting(view.chosen.recipe, keys),
+        claim=claim,
+        interval=interval,
+        flattering=_flattering(view),
+        kind=standing.key,
+        reason=standing.text,
+        evidence=evidence,
+    )
+
+
+def judge_all(views: Sequence[StudyView]) -> list[Verdict]:
+    """Of the studies of one model, only the one that knows most speaks of more data."""
+    verdicts = list(map(judge, views))
+    speakers: dict[str, tuple[tuple[bool, int], Verdict]] = {}
+    for verdict in verdicts:
+        if verdict.evidence and verdict.about("more_data"):
+            chosen = verdict.evidence.chosen
+            knows = bool(more_data.learning_curve(verdict.evidence)), chosen.train_images
+            model = repr(chosen.recipe.in_effect() | {"weight_decay": 0, "train_size": 0})
+            if model not in speakers or knows > speakers[model][0]:
+                speakers[model] = knows, verdict
+    return [
+        one
+        if any(one is speaker for _, speaker in speakers.values())
+        else dataclasses.replace(
+            one, findings=[own for own in one.findings if own not in one.about("more_data")]
+        )
+        for one in verdicts
+    ]
 
 
 def _flattering(view: StudyView) -> str:
@@ -177,9 +190,12 @@ def _flattering(view: StudyView) -> str:
     return "".join(f"With siblings ignored it would seem {percent(one)}." for one in ignoring)
 
 
-def _errors(point: Point) -> str:
-    train = f"Train {percent(point.train_error_clean)}"
-    train += " by the true labels" if point.recipe.label_noise else ""
+def _errors(view: StudyView, evidence: Evidence) -> str:
+    """The train error is the delivered model's, as the console and metrics.json give it."""
+    point, name = evidence.chosen, view.protocol.metric
+    train = f"Train {view.metric_words} {percent(view.metrics[f'train_{name}'])}"
+    if point.recipe.label_noise:
+        train += f" ({percent(point.train_error_clean)} by the true labels)"
     return f"{train}, validation {percent(point.validation.error)}."
 
 

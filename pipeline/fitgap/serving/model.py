@@ -22,12 +22,12 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def pixels_of(image: Any) -> np.ndarray:
+def pixels_of(image: Any, jpeg_side: int | None = None) -> np.ndarray:
     """From a path, a file's bytes, a PIL image, an array or a tensor. May raise `Unreadable`."""
     if isinstance(image, str | Path):
         image = images.content_of(Path(image).expanduser())
     if isinstance(image, bytes):
-        return images.read(image)
+        return images.read(image, jpeg_side)
     if isinstance(image, Image.Image):
         return images.as_stored(ImageOps.exif_transpose(image))
     return images.from_any_layout(as_array(image))
@@ -65,7 +65,7 @@ class Model:
         classifier = self._classifier
         try:
             if classifier.takes_images:
-                return classifier.prepare(pixels_of(one))
+                return classifier.prepare(pixels_of(one, classifier.study.jpeg_side))
             if (point := as_array(one)).shape != classifier.study.input_shape:
                 raise images.Unreadable(f"should be {classifier.study.input_shape[0]} numbers")
             return classifier.prepare(point)

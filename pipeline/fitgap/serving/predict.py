@@ -32,11 +32,11 @@ def predict(study: Path, paths: Sequence[Path], out: TextIO) -> None:
     files, classifier = _image_files(paths), Classifier.load(study)
     if not classifier.takes_images:
         raise UserError(f"The study {study.name} was trained on generated points, not on images.")
-    unreadable = {}
+    unreadable, side = {}, classifier.study.jpeg_side
 
     def prepared(file: Path) -> np.ndarray | None:
         try:
-            return classifier.prepare(images.read(images.content_of(file)))
+            return classifier.prepare(images.read(images.content_of(file), side))
         except images.Unreadable as reason:
             unreadable[file] = reason
             return None

@@ -15,7 +15,7 @@ from fitgap.errors import UserError
 from fitgap.serving.classifier import Classifier
 
 
-def _pixels(one: Any) -> np.ndarray:
+def _pixels(one: Any, side: int | None) -> np.ndarray:
     if isinstance(one, np.ndarray | list):
         return images.from_any_layout(np.asarray(one))
     if not isinstance(one, str | bytes):
@@ -24,12 +24,12 @@ def _pixels(one: Any) -> np.ndarray:
     file = one.encode() if isinstance(one, str) else one
     with contextlib.suppress(binascii.Error):
         file = base64.b64decode(file.replace(b"\n", b""), validate=True)
-    return images.read(file)
+    return images.read(file, side)
 
 
 def _prepared(classifier: Classifier, number: int, one: Any) -> np.ndarray:
     try:
-        return classifier.prepare(_pixels(one))
+        return classifier.prepare(_pixels(one, classifier.study.jpeg_side))
     except images.Unreadable as reason:
         raise UserError(
             f"Input {number}, counted from 0, {reason}. Send an image file's bytes, its base64, "

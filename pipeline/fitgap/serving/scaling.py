@@ -6,9 +6,8 @@ ONNX's own Resize cannot crop by parts of a pixel, and runtimes differ in how th
 import torch
 from torch import Tensor
 
+from fitgap.data.images import BRIGHTNESS_OF_RGB
 from fitgap.settings.params import Resize
-
-BRIGHTNESS_OF_RGB = (0.299, 0.587, 0.114)
 
 
 def _as_bytes(levels: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Preparation(Section):
     resize: Resize
     # The values that become black and white, in images of more than 8 bits.
     pixel_range: tuple[float, float] | None = None
+    # Whether large JPEGs were decoded at a reduced scale, and known by an eighth of their size.
+    reduced_jpegs: bool = False
 
 
 # What format 1 did.
@@ -116,7 +118,7 @@ class Split(Section):
 
 
 class Run(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     workers: Count | None = None
     experiment: Annotated[str, Field(min_length=1)] = "fitgap"
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30
@@ -146,6 +148,7 @@ class Protocol(Section):
     select: Literal["loss", "error", "one_standard_error"] = "loss"
     metric: Literal["error", "balanced_error"] = "error"
     calibrate: bool = False
+    cures: bool = False
 
     @model_validator(mode="after")
     def _one_kind_of_resampling(self) -> Self:

@@ -27,6 +27,7 @@ DESCENT_KEYS = (
 DEFAULT_PATIENCE = 5
 # Some encoders were trained at 518 pixels. Enlarging an image beyond this only costs time.
 ENCODER_SIDE = 224
+USUAL_ENCODER = "vit_small_patch14_dinov2.lvd142m"
 FINE_TUNING = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
 FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}
 Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
@@ -241,6 +242,10 @@ class Recipe(Section):
         )
 
     @property
+    def watched_loss(self) -> str:
+        return "validation_balanced_loss" if self.class_weight else "validation_loss"
+
+    @property
     def iteration_budget(self) -> int:
         # With no decay there is often no optimum to find, and the whole budget would be spent.
         return self.max_iterations or (20_000 if self.weight_decay else 1_000)
@@ -259,6 +264,15 @@ class Recipe(Section):
         shrinks = self.input_size and not self.encoder and len(shape) == 3
         scale = min(1, self.input_size / max(shape[:2])) if shrinks and self.input_size else 1
         return (*(max(1, round(scale * side)) for side in shape[:2]), *shape[2:])
+
+    def with_decay(self, decay: float) -> Self:
+        return self.model_copy(update={"weight_decay": decay})
+
+    def written(self) -> dict[str, Any]:
+        """As params.yaml would have it: the model, the optimizer, and what is not their default."""
+        always = {"model": self.model, "optimizer": self.optimizer}
+        usual = Recipe.model_validate(always).model_dump(mode="json")
+        return always | {key: at for key, at in self.in_effect().items() if at != usual[key]}
 
     def in_effect(self) -> dict[str, Any]:
         """The keys that this recipe reads, with their values."""

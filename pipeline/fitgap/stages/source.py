@@ -21,12 +21,11 @@ def check(params: Params) -> None:
             "params.yaml: run.ray_address needs an extra package. "
             "Install it: pip install 'ray[client]'"
         )
-    if params.run.device == "cuda" and not params.run.ray_address:
+    if params.run.device in ("cuda", "mps") and not params.run.ray_address:
         from fitgap.training.machine import choose_device
 
         choose_device(params.run)
     for study in params.studies.values():
-        _check_extras(study)
         _check_encoders(study)
         fingerprints.users_code(study.settings)
     for study in params.studies.values():
@@ -46,15 +45,6 @@ def run(params: Params) -> None:
     memory.harvest()
     for stage, fingerprint in stages.items():
         write_json(paths.FINGERPRINTS / f"{stage}.json", fingerprint)
-
-
-def _check_extras(study: Study) -> None:
-    for recipe in study.settings:
-        if recipe.features == "hog" and importlib.util.find_spec("skimage") is None:
-            raise UserError(
-                f"params.yaml: studies.{study.name}.features: hog needs an extra package. "
-                "Install it: pip install scikit-image"
-            )
 
 
 def _check_encoders(study: Study) -> None:

@@ -4,21 +4,25 @@ from contextlib import nullcontext
 
 from fitgap.data import thumbnails
 from fitgap.data.partition import Partition
+from fitgap.project.imports import import_lightning_lightly
 from fitgap.settings.params import Params
 from fitgap.text.progress import say
-from fitgap.tracking.live import LiveTracker
+from fitgap.tracking.live import SECONDS_UNWATCHED, LiveTracker
 
 
-def run(params: Params, name: str, tracked: bool = True) -> None:
-    partition = Partition.load()
+def run(params: Params, name: str, tracked: bool = True, own_process: bool = False) -> None:
+    partition, study = Partition.load(), params.studies[name]
     dataset, sides = partition.dataset, partition.sides
-    for caution in thumbnails.cautions(dataset, name, params.studies[name].settings[0]):
+    for caution in thumbnails.cautions(dataset, name, study.settings[0]):
         say(caution.text)
-    live = LiveTracker(params.run.experiment, params.studies[name], dataset.digest)
-    with live if tracked else nullcontext() as tracker:
-        # Only now, so that the tracker opens its store while PyTorch is being imported.
-        from fitgap.training.study import run_study
-        from fitgap.training.trainer import open_trainer
+    if own_process:
+        import_lightning_lightly()
+    from fitgap.training.study import run_study
+    from fitgap.training.trainer import open_trainer
 
-        with open_trainer(params, name, dataset, sides, tracker) as trainer:
-            run_study(trainer)
+    live = LiveTracker(params.run.experiment, study, dataset.digest, SECONDS_UNWATCHED)
+    with (
+        live if tracked else nullcontext() as tracker,
+        open_trainer(params, name, dataset, sides, tracker) as trainer,
+    ):
+        run_study(trainer)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from fitgap.settings.recipe import Recipe
+from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
 
 MISSING = "–"
 
@@ -23,8 +23,14 @@ def value(setting: Any) -> str:
     return str(setting)
 
 
+def value_of(recipe: Recipe, key: str) -> str:
+    """To be read: null is all there is of a problem's images or dimensions."""
+    own = getattr(recipe, key)
+    return "all" if own is None and key in PROBLEM_KEYS else value(own)
+
+
 def setting(recipe: Recipe, keys: Iterable[str]) -> str:
-    return ", ".join(f"{key} {value(getattr(recipe, key))}" for key in keys)
+    return ", ".join(f"{key} {value_of(recipe, key)}" for key in keys)
 
 
 def percent(share: float | None) -> str:
@@ -37,6 +43,11 @@ def points(difference: float) -> str:
     """The size of a difference between two shares."""
     size = 100 * abs(difference)
     return f"{size:.{2 if 0 < size < 0.1 else 1}f} points"
+
+
+def signed(difference: float) -> str:
+    """In points."""
+    return f"{100 * difference:+.1f}".replace("-", "−")
 
 
 def number(amount: float) -> str:

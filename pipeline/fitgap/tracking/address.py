@@ -33,3 +33,13 @@ def store_file() -> Path | None:
 
 def artifact_folder() -> Path:
     return paths.home() / "mlartifacts"
+
+
+def is_served() -> bool:
+    return tracking_uri().startswith(("http", "databricks"))
+
+
+def is_bare_database() -> bool:
+    """One that outlasts this checkout, and has no server to keep its artifacts."""
+    file = store_file()
+    return not is_served() and not (file and file.is_relative_to(paths.home()))

@@ -10,6 +10,8 @@ import queue
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 from typing import Self
 
 from fitgap.project import paths
@@ -20,27 +22,40 @@ from fitgap.tracking.address import store_file
 
 # A file's backlog is work that the track stage would do anyway. A server may never answer.
 SECONDS_TO_DRAIN_TO_A_FILE, SECONDS_TO_DRAIN_TO_A_SERVER = 30, 3
+# The process takes this long to start. Training that ends sooner is better off without it.
+SECONDS_UNWATCHED = 8
 
 
 class LiveTracker:
-    def __init__(self, experiment: str, study: Study, data_digest: str) -> None:
+    def __init__(self, experiment: str, study: Study, data_digest: str, delay: float = 0) -> None:
+        """It starts with the first epoch that ends `delay` seconds after the very first."""
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._messages.put(pickle.dumps((experiment, study, data_digest)))
+        self._delay, self._home = delay, paths.home()
+        self._first: float | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
+        if not self._delay:
+            self._start()
+        return self
+
+    def _start(self) -> None:
         # -P keeps the project's own modules from shadowing a library.
         command = [sys.executable, "-P", "-m", __name__]
         # In a session of its own it outlives Ctrl-C, and closes its runs when its input ends.
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            env=os.environ | {"DVC_ROOT": str(paths.home())},
+            cwd=paths.here(Path()),
+            env=os.environ | {"DVC_ROOT": str(self._home)},
             start_new_session=True,
         )
         threading.Thread(target=self._send, daemon=True).start()
-        return self
 
     def __exit__(self, *_: object) -> None:
+        if not self._process:
+            return
         self._messages.put(b"")
         seconds = SECONDS_TO_DRAIN_TO_A_FILE if store_file() else SECONDS_TO_DRAIN_TO_A_SERVER
         try:
@@ -52,11 +67,15 @@ class LiveTracker:
 
     def epoch(self, trial: Trial, record: dict[str, float]) -> None:
         self._messages.put(pickle.dumps((trial, record)))
+        self._first = self._first or time.monotonic()
+        if not self._process and time.monotonic() - self._first >= self._delay:
+            self._start()
 
     def finished(self, result: Result) -> None:
         self._messages.put(pickle.dumps((result.trial, result)))
 
     def _send(self) -> None:
+        assert self._process
         assert self._process.stdin
         with contextlib.suppress(OSError), self._process.stdin as pipe:
             for message in iter(self._messages.get, b""):

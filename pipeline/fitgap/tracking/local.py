@@ -8,11 +8,13 @@ from pathlib import Path
 from mlflow.store.db.utils import _initialize_tables
 from sqlalchemy import NullPool, create_engine, event
 
+from fitgap.errors import UserError
 from fitgap.tracking.address import sqlite_uri
 
 ARTIFACT_COLUMNS = {
     "experiments": ["artifact_location"],
     "runs": ["artifact_uri"],
+    "logged_models": ["artifact_location"],
     "model_versions": ["source", "storage_location"],
 }
 
@@ -27,6 +29,22 @@ def create(path: Path) -> None:
         # What a killed writer left beside a deleted store would be replayed into the new one.
         path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
         unfinished.replace(path)
+
+
+def check(path: Path) -> None:
+    """MLflow would try a damaged file for minutes, and then not name the cause."""
+    try:
+        with contextlib.closing(sqlite3.connect(path, timeout=30)) as database:
+            database.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise
+        raise UserError(
+            f"{path} is damaged ({error}), and dvc repro cannot mend it. It alone holds your "
+            "earlier runs and names the champion, so restore it from a backup if there is one. "
+            "If not, rename it and keep it: dvc repro then logs the current results to a new "
+            "store, and the champion's files stay in mlartifacts/."
+        ) from None
 
 
 def move_artifacts(path: Path, old: str, new: str) -> None:

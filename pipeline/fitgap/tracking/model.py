@@ -2,24 +2,30 @@
 
 import ast
 import importlib.metadata
+import json
 import shutil
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow.pyfunc
 import numpy as np
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, Metric
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
-from fitgap.project import fingerprints
+from fitgap.project import fingerprints, paths
 from fitgap.results import StudyResults
 from fitgap.tracking.store import Store
 
 ARTIFACT = "model"
 # Within the model, the folder that `StudyResults.load` reads.
 STUDY_FOLDER = "artifacts/study"
+LOGGED, DATASET = "fitgap.logged_model", "images"
+MODEL_METRICS = ("claimed_error", "train_error", "validation_error", "test_error")
 ENTRY = Path(__file__).with_name("served.py")
 PACKAGES = (
     "mlflow",
@@ -69,12 +75,15 @@ def _requirements(study: StudyResults) -> list[str]:
 
 
 def _zip_fitgap(path: Path) -> None:
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+    with zipfile.ZipFile(
+        path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
         for file in sorted(fingerprints.PACKAGE.rglob("*.py")):
             archive.write(file, file.relative_to(fingerprints.PACKAGE.parent))
 
 
-def log_model(store: Store, run_id: str, study: StudyResults) -> None:
+@contextmanager
+def _saved(study: StudyResults) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
         # MLflow asks for an example; the signature says all that one would.
         warnings.filterwarnings("ignore", category=UserWarning)
@@ -89,4 +98,32 @@ def log_model(store: Store, run_id: str, study: StudyResults) -> None:
             signature=_signature(study),
             pip_requirements=_requirements(study),
         )
-        store.client.log_artifacts(run_id, str(folder / ARTIFACT), ARTIFACT)
+        yield str(folder / ARTIFACT)
+
+
+def log_model(store: Store, run_id: str, study: StudyResults) -> None:
+    """Among the run's artifacts and as a logged model. After a kill it goes on where it was."""
+    client, run = store.client, store.client.get_run(run_id)
+    begun = client.search_logged_models([store.experiment_id], f"source_run_id = '{run_id}'")
+    own = {"fitgap.study": study.name}
+    model = next(iter(begun), None) or client.create_logged_model(
+        store.experiment_id, study.name, run_id, own, run.data.params
+    )
+    with _saved(study) as folder:
+        # A registered version may already point to those that are there.
+        if "fitgap.result" not in run.data.tags:
+            client.log_artifacts(run_id, folder, ARTIFACT)
+        client.log_model_artifacts(model.model_id, folder)
+    source = json.dumps({"uri": paths.DECODED.as_posix()})
+    data = Dataset(DATASET, study.data_digest, "local", source)
+    client.log_inputs(run_id, [DatasetInput(data, [InputTag("mlflow.data.context", "training")])])
+    if not (run.outputs and run.outputs.model_outputs):
+        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+    # With the run's own times and steps, so that its history gains no point.
+    linked = {"model_id": model.model_id, "dataset_name": DATASET, "dataset_digest": data.digest}
+    shown = (name for name in MODEL_METRICS if name in run.data.metrics)
+    latest = (client.get_metric_history(run_id, name)[-1] for name in shown)
+    points = [Metric(one.key, one.value, one.timestamp, one.step, **linked) for one in latest]
+    client.log_batch(run_id, points)
+    client.finalize_logged_model(model.model_id, "READY")
+    store.tag(run_id, {LOGGED: model.model_id})

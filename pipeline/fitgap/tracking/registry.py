@@ -1,6 +1,9 @@
 """A study's registered model in MLflow, and its champion."""
 
-import re
+import errno
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -8,34 +11,36 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from fitgap.errors import Damaged, UserError, listing
+from fitgap.errors import Damaged, TooNew, UserError, listing
 from fitgap.results import Result, StudyResults
-from fitgap.tracking.address import store_file, tracking_uri
+from fitgap.text.credentials import without_credentials
+from fitgap.tracking import lines, vault
+from fitgap.tracking.address import is_bare_database, store_file, tracking_uri
+from fitgap.tracking.commits import COMMIT, FIND
+from fitgap.tracking.lines import ALIAS
 from fitgap.tracking.model import ARTIFACT, STUDY_FOLDER
-from fitgap.tracking.store import Store
-from fitgap.tracking.trials import CURRENT, DELIVERED, MODEL, RESULT, STUDY, commit
+from fitgap.tracking.store import Store, is_refused_write
+from fitgap.tracking.summaries import WEIGHTS
+from fitgap.tracking.sync import note_commits
+from fitgap.tracking.trials import CURRENT, DATA, DELIVERED, KIND, MODEL, RESULT, STUDY
 
-ALIAS = "champion"
 REPLACED, ROLLED_BACK = "fitgap.replaced", "fitgap.rolled_back"
+# On the registered model while a rollback is under way: from which version, and to which.
+ROLLING_BACK = "fitgap.rolling_back"
 
 
 class Registry:
     def __init__(self, experiment: str, study: str) -> None:
         self.experiment, self.study = experiment, study
-        # The name goes into a URI and into a search.
-        self.name = re.sub(r"[^\w.-]+", "-", f"{experiment}-{study}")
         file = store_file()
         if file and not file.exists():
             raise UserError(f"There is no MLflow store at {file} yet. Run dvc repro.")
         # Opening a local store mends its paths, if the project has moved.
         self.client = Store(experiment).client if file else MlflowClient(tracking_uri())
-        try:
-            self._aliases = self.client.get_registered_model(self.name).aliases
-            self._registered = True
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            self._aliases, self._registered = {}, False
+        line = lines.line_of(self.client, name := lines.line_name(experiment, study))
+        self.name, self._registered = line.name if line else name, bool(line)
+        self._aliases: dict[str, str] = line.aliases if line else {}
+        self._tags: dict[str, str] = line.tags if line else {}
         self.versions: dict[str, ModelVersion] = {}
         token = None
         while self._registered:
@@ -51,31 +56,53 @@ class Registry:
         tags = self.versions[version].tags
         return (tags.get(DELIVERED), tags.get(MODEL)) == (model.trial.id, model.digest)
 
+    def serve(self, study: str) -> None:
+        """Makes this the line that the study's versions join."""
+        own = lines.line_name(self.experiment, study)
+        self.client.set_registered_model_tag(self.name, lines.SERVES, own)
+
+    def _weights(self, version: str) -> str | None:
+        if known := self.versions[version].tags.get(WEIGHTS):
+            return known
+        # An earlier release did not note them.
+        with suppress(UserError), tempfile.TemporaryDirectory() as folder:
+            return self.download(version, Path(folder)).model().weights_digest
+        return None
+
     def rolled_back(self, model: Result) -> str | None:
-        """Another machine gives the same trial other bytes, and an upgrade gives it another id."""
+        """By its weights or, since another machine rounds them differently, by its trial."""
         for number, version in self.versions.items():
-            tags = version.tags
-            same = tags.get(DELIVERED) == model.trial.id or tags.get(MODEL) == model.digest
-            if same and ROLLED_BACK in tags:
-                return None if number == self.champion() else number
+            if ROLLED_BACK in version.tags and number != self.champion():
+                same = version.tags.get(DELIVERED) == model.trial.id
+                if same or self._weights(number) == model.weights_digest:
+                    return number
         return None
 
     def download(self, version: str, folder: Path) -> StudyResults:
-        if DELIVERED not in self.versions[version].tags:
+        own = self.versions[version]
+        if DELIVERED not in own.tags:
             raise UserError(
                 f"Version {version} of {self.name} is the champion, but not a model of fitgap's. "
-                f"Remove its alias {ALIAS}, or name another run.experiment."
+                "Give this project a run.experiment of its own."
             )
-        place = self.client.get_model_version_download_uri(self.name, version)
         try:
+            if is_bare_database() and (kept := vault.fetch(str(own.run_id), folder)):
+                return StudyResults.load(kept)
+            place = self.client.get_model_version_download_uri(self.name, version)
             fetched = download_artifacts(
                 f"{place}/{STUDY_FOLDER}", dst_path=str(folder), tracking_uri=tracking_uri()
             )
             return StudyResults.load(Path(fetched))
-        except (MlflowException, OSError, Damaged):
+        except (MlflowException, OSError, UserError) as error:
+            if isinstance(error, TooNew):
+                raise
+            if is_refused_write(error) and str(own.source).partition("://")[2] not in str(error):
+                raise OSError(errno.EIO, str(error)) from error
+            cause = "a file fails its checksum" if isinstance(error, Damaged) else str(error)
             raise UserError(
                 f"The files of the champion, version {version} of {self.name}, cannot be fetched "
-                f"whole. Restore MLflow's artifacts, or remove the alias {ALIAS} to start anew."
+                f"whole: {without_credentials(cause).splitlines()[0][:200]}\nIt stays the "
+                f"champion. Try again, or restore {without_credentials(str(own.source))}."
             ) from None
 
     def promote(self, study: StudyResults, errors: dict[str, float], previous: str | None) -> str:
@@ -86,42 +113,61 @@ class Registry:
         version = next(known, None) or self._register(study, errors)
         if previous:
             self.client.set_model_version_tag(self.name, version, REPLACED, previous)
+        if ROLLING_BACK in self._tags:
+            self.client.delete_registered_model_tag(self.name, ROLLING_BACK)
         self.client.set_registered_model_alias(self.name, ALIAS, version)
         return version
 
     def _register(self, study: StudyResults, errors: dict[str, float]) -> str:
-        model = study.model()
-        own = {STUDY: study.name, DELIVERED: model.trial.id, MODEL: model.digest}
-        whole = [run for run in Store(self.experiment).runs() if RESULT in run.data.tags]
+        model, store = study.model(), Store(self.experiment)
+        own = {STUDY: study.name, MODEL: model.digest}
+        summaries = store.runs(f"tags.`{KIND}` = 'summary'")
+        whole = [run for run in summaries if RESULT in run.data.tags]
         # An older summary of the same weights can have another temperature.
         whole.sort(key=lambda run: run.data.tags.get(CURRENT) != "true")
         summary = next((run for run in whole if own.items() <= run.data.tags.items()), None)
         if summary is None:
             raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")
+        note_commits(store, whole)
+        if is_bare_database():
+            vault.keep(summary.info.run_id, study)
         if not self._registered:
             self.client.create_registered_model(self.name)
-        tags = own | {"fitgap.commit": commit() or "none", "fitgap.data": study.data_digest}
-        tags |= {name: f"{error:.6g}" for name, error in errors.items()}
+        tags = {key: text for key, text in summary.data.tags.items() if key in (COMMIT, FIND)}
+        tags |= own | {DELIVERED: model.trial.id, WEIGHTS: model.weights_digest}
+        tags |= {DATA: study.data_digest} | {name: f"{at:.6g}" for name, at in errors.items()}
         source = f"{summary.info.artifact_uri}/{ARTIFACT}"
         made = self.client.create_model_version(self.name, source, summary.info.run_id, tags)
         return str(made.version)
 
-    def roll_back(self, to: str | None) -> str:
-        """To the champion before this one, unless a version is named. Says what it did."""
-        current = self.champion()
+    def _from_and_to(self, to: str | None) -> tuple[str, str]:
+        current, begun = self.champion(), self._tags.get(ROLLING_BACK, "").split()
         if current is None:
             raise UserError(f"{self.name} has no champion. fitgap gate makes one.")
+        # One that was cut short is finished, or running it again would go back twice.
+        if current in begun and to in (None, begun[1]):
+            return begun[0], begun[1]
         target = to or self.versions[current].tags.get(REPLACED)
         if target not in self.versions or target == current:
             others = sorted(set(self.versions) - {current}, key=int)
             cure = f"Name one of {listing(others)} with --to." if others else "It has no other."
             raise UserError(f"There is no version of {self.name} to go back to. {cure}")
-        # Marked first: a kill in between must not let the next gate promote it again.
+        return current, target
+
+    def roll_back(self, to: str | None, tell: Callable[[str], None] | None = None) -> str:
+        """To the champion before this one, unless a version is named. Says what it did."""
+        current, target = self._from_and_to(to)
+        self.client.set_registered_model_tag(self.name, ROLLING_BACK, f"{current} {target}")
         self.client.set_model_version_tag(self.name, current, ROLLED_BACK, "true")
         self.client.set_registered_model_alias(self.name, ALIAS, target)
         if ROLLED_BACK in self.versions[target].tags:
             self.client.delete_model_version_tag(self.name, target, ROLLED_BACK)
-        return (
+        done = (
             f"The champion of {self.name} is now version {target}. "
             f"The gate will not promote version {current} again."
         )
+        # Before the mark goes, so that whoever has not been told can safely run it again.
+        if tell:
+            tell(done)
+        self.client.delete_registered_model_tag(self.name, ROLLING_BACK)
+        return done

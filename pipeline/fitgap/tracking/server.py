@@ -1,93 +1,83 @@
 """Serves MLflow's UI on this machine, and prints links to the saved views."""
 
 import contextlib
-import http.client
+import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-import time
+import warnings
 from collections.abc import Sequence
-
-import psutil
+from pathlib import Path
+from typing import Any
 
 from fitgap.errors import UserError
 from fitgap.text.credentials import without_credentials
 from fitgap.tracking import views
-from fitgap.tracking.address import tracking_uri
+from fitgap.tracking.address import artifact_folder, tracking_uri
 from fitgap.tracking.store import Store, explained_failures
+from fitgap.tracking.sync import note_commits
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
+SCRIPT = Path(__file__).with_name("ui.js")
 
 
-def show(experiment: str, studies: Sequence[str], port: int | None) -> None:
+def show(
+    experiment: str,
+    studies: Sequence[str],
+    port: int | None,
+    described: views.Studies | None = None,
+) -> None:
     """The first study's link comes first. Blocks while it serves."""
     with explained_failures():
         store = Store(experiment)
-        views.save_views(store, studies)
-    if tracking_uri().startswith(("http://", "https://")):
-        _print_links(without_credentials(tracking_uri()), store, studies)
-        return
-    port = _free_port(port)
-    server = _start(port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        _wait_until_serving(server, port)
-        _print_links(f"http://{HOST}:{port}", store, studies)
-        print("Press Ctrl-C to stop.", flush=True)
-        server.wait()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        _stop(server)
-
-
-def _print_links(address: str, store: Store, studies: Sequence[str]) -> None:
+        views.save_views(store, studies, described)
+        note_commits(store, store.runs())
     named = {f"Train against test error in {study}": views.study_view(study) for study in studies}
-    for title, view in (named | {"The chosen models across commits": views.HISTORY}).items():
-        print(f"{title}:\n  {views.link(address, store.experiment_id, view)}", flush=True)
+    named["The delivered models across commits"] = views.HISTORY
+    named["The studies' winners"] = views.WINNERS
+    if any(study.protocol.cures for study in (described or {}).values()):
+        named["The cures"] = views.CURES
+
+    def print_links(address: str, last_line: str) -> None:
+        for title, view in named.items():
+            print(f"{title}:\n  {views.link(address, store.experiment_id, view)}")
+        print(last_line, flush=True)
+
+    if tracking_uri().startswith(("http://", "https://")):
+        print_links(without_credentials(tracking_uri()), views.ON_RELOAD)
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _listening(port) as listener, contextlib.suppress(KeyboardInterrupt):
+        server = _server(views.link("", store.experiment_id, views.study_view(studies[0])))
+        print_links(f"http://{HOST}:{listener.getsockname()[1]}", "Press Ctrl-C to stop.")
+        server.run([listener])
 
 
-def _free_port(wanted: int | None) -> int:
+def _listening(wanted: int | None) -> socket.socket:
     for port in (USUAL_PORT, 0) if wanted is None else (wanted,):
-        with contextlib.suppress(OSError), socket.create_server((HOST, port)) as probe:
-            return probe.getsockname()[1]
+        with contextlib.suppress(OSError):
+            return socket.create_server((HOST, port))
     raise UserError(f"Port {wanted} is taken. Name another with --port, or leave --port out.")
 
 
-def _start(port: int) -> subprocess.Popen[bytes]:
-    settings = {
+def _server(first_link: str) -> Any:
+    """What `mlflow server` runs, with `SCRIPT` in its page."""
+    os.environ.update(
+        _MLFLOW_SERVER_FILE_STORE=tracking_uri(),
+        _MLFLOW_SERVER_ARTIFACT_ROOT=artifact_folder().as_uri(),
         # The job runner is of no use here, and would take most of the server's time and memory.
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        # Its own dependencies' deprecations are nothing that a user can act on.
-        "PYTHONWARNINGS": "ignore",
-        # Not on the command line, where other users could read a database's password.
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),
-    }
-    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
-    command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
-    return subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL)
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
+    # Its own dependencies' deprecations are nothing that a user can act on.
+    warnings.simplefilter("ignore")
+    import uvicorn
+    from mlflow.server import app as pages
+    from mlflow.server.fastapi_app import app
 
-
-def _wait_until_serving(server: subprocess.Popen[bytes], port: int) -> None:
-    while server.poll() is None:
-        connection = http.client.HTTPConnection(HOST, port, timeout=5)
-        with contextlib.suppress(OSError), contextlib.closing(connection):
-            connection.request("GET", "/health")
-            if connection.getresponse().status == http.client.OK:
-                return
-        time.sleep(0.2)
-    raise UserError("MLflow's server stopped before it could serve. Its own message is above.")
-
-
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    """MLflow's command leaves its web server running when it is ended, so end them all."""
-    if server.poll() is not None:
-        return
-    started = [*psutil.Process(server.pid).children(recursive=True), psutil.Process(server.pid)]
-    for process in started:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.terminate()
-    psutil.wait_procs(started, timeout=10)
+    script = SCRIPT.read_text("utf-8").replace("FIRST_LINK", json.dumps(first_link))
+    page = Path(str(pages.static_folder), "index.html").read_text("utf-8")
+    pages.view_functions["serve"] = lambda: page.replace(
+        "<head>", f"<head><script>{script}</script>"
+    )
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))

@@ -1,5 +1,7 @@
 """The MLflow store, and the project's experiment in it."""
 
+import errno
+import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,9 +18,13 @@ from fitgap.errors import UserError
 from fitgap.project import paths
 from fitgap.text.credentials import without_credentials
 from fitgap.tracking import local
-from fitgap.tracking.address import artifact_folder, store_file, tracking_uri
+from fitgap.tracking.address import artifact_folder, is_served, store_file, tracking_uri
+from fitgap.tracking.owned import unless_edited
 
 STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
+REFUSED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+# Modules that MLflow imports only for some stores, where pip knows them by another name.
+PACKAGES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
 
 
 def project_lock(name: str) -> FileLock:
@@ -31,15 +37,44 @@ def failure(error: Exception) -> str:
     return f"MLflow at {without_credentials(tracking_uri())} failed: {reason}"
 
 
+def is_refused_write(error: Exception) -> bool:
+    """Whether a disk refused a write. MLflow often keeps only an error's text."""
+    reasons = [*map(os.strerror, REFUSED_WRITES), "disk is full", "disk I/O error"]
+    return any(reason in str(error) for reason in reasons)
+
+
 @contextmanager
 def explained_failures() -> Iterator[None]:
     try:
         yield
+    except ModuleNotFoundError as error:
+        package = PACKAGES.get(error.name or "", error.name)
+        raise UserError(
+            f"MLflow needs a package to reach its store or its artifacts: pip install {package}"
+        ) from error
     except STORE_ERRORS as error:
+        if is_refused_write(error) and (getattr(error, "errno", None) or not is_served()):
+            reason = without_credentials(str(error)).partition("\n")[0][:200]
+            raise UserError(
+                f"This machine could not write a file: {reason}\nNothing is lost. Free some "
+                "space (fitgap prune may help) or allow the write, and run the command again."
+            ) from error
         raise UserError(
             f"{failure(error)}\nModels and reports are safe on disk. Check the store or "
-            "MLFLOW_TRACKING_URI; the next dvc repro fills the gap without training."
+            "MLFLOW_TRACKING_URI, and run the command again: it fills the gap without training."
         ) from error
+
+
+def all_runs(client: MlflowClient, experiment_id: str, only: str) -> list[Run]:
+    """By id, since a run that is added between two pages can make a row repeat."""
+    runs: dict[str, Run] = {}
+    token = None
+    while True:
+        order = ["attributes.start_time ASC"]
+        page = client.search_runs([experiment_id], only, order_by=order, page_token=token)
+        runs |= {run.info.run_id: run for run in page}
+        if not (token := page.token):
+            return list(runs.values())
 
 
 class Store:
@@ -49,14 +84,16 @@ class Store:
         with project_lock("store"):
             if file and not file.exists():
                 local.create(file)
+            elif file:
+                local.check(file)
             self.client = MlflowClient(tracking_uri())
             self.experiment_id = self._open(experiment)
 
     def _open(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)
         if found is None:
-            served = tracking_uri().startswith(("http", "databricks"))
-            artifacts = None if served else artifact_folder().as_uri()
+            root = os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT") or artifact_folder().as_uri()
+            artifacts = None if is_served() else root
             # Without this tag the UI opens the experiment in its GenAI view, which shows no runs.
             kind = {"mlflow.experimentKind": "custom_model_development"}
             return self.client.create_experiment(name, artifacts, kind)
@@ -71,26 +108,30 @@ class Store:
     def discard(self, run_id: str) -> None:
         """Ended first, so that it is not shown as running even among the deleted runs."""
         self.client.set_terminated(run_id, "KILLED")
-        self.client.delete_run(run_id)
+        try:
+            self.client.delete_run(run_id)
+        except MlflowException as error:
+            # A server can let a user edit runs and not delete them. The views then hide it.
+            if error.error_code != "PERMISSION_DENIED":
+                raise
+            self.tag(run_id, {"fitgap.current": "false"})
+            self.client.delete_tag(run_id, "fitgap.study")
 
-    def runs(self) -> list[Run]:
+    def runs(self, only: str = "tags.`fitgap.study` != ''") -> list[Run]:
         """fitgap's own runs, oldest first."""
-        runs: list[Run] = []
-        token = None
-        while True:
-            page = self.client.search_runs(
-                [self.experiment_id], "tags.`fitgap.study` != ''", page_token=token
-            )
-            runs += page
-            if not (token := page.token):
-                return runs[::-1]
+        return all_runs(self.client, self.experiment_id, only)
 
-    def start(self, name: str, tags: Mapping[str, str], params: Mapping[str, str]) -> str:
-        run_id = self.client.create_run(
-            self.experiment_id, tags=dict(tags), run_name=name
-        ).info.run_id
-        self.client.log_batch(run_id, params=[Param(key, text) for key, text in params.items()])
-        return run_id
+    def start(
+        self,
+        name: str,
+        tags: Mapping[str, str],
+        params: Mapping[str, str],
+        points: Iterable[tuple[str, Any, int]] = (),
+    ) -> str:
+        made = self.client.create_run(self.experiment_id, tags=dict(tags), run_name=name).info
+        metrics = [Metric(key, at, made.start_time, step) for key, at, step in points]
+        self.client.log_batch(made.run_id, metrics, [Param(*pair) for pair in params.items()])
+        return made.run_id
 
     def log(self, run_id: str, points: Iterable[tuple[str, Any, int]]) -> None:
         """Points are (name, value, step). The client cuts them into batches that a server takes."""
@@ -100,3 +141,10 @@ class Store:
     def tag(self, run_id: str, tags: Mapping[str, str]) -> None:
         if tags:
             self.client.log_batch(run_id, tags=[RunTag(key, text) for key, text in tags.items()])
+
+    def retag(self, run: Run, tags: Mapping[str, str], editable: Mapping[str, str] = {}) -> None:
+        """Writes what has changed. Of `editable`, nothing that the user has edited."""
+        changed = {key: text for key, text in tags.items() if run.data.tags.get(key) != text}
+        changed |= unless_edited(editable, run.data.tags)
+        self.tag(run.info.run_id, changed)
+        run.data.tags.update(changed)

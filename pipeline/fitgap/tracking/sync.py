@@ -1,135 +1,128 @@
-"""Makes MLflow agree with the files. Safe to repeat, and never deletes a finished run."""
+"""Makes MLflow agree with the files. Safe to repeat, and never deletes a result's only run."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from mlflow.entities import Run
 
-from fitgap.project.files import digest, file_digest, read_json
-from fitgap.results import StudyResults
-from fitgap.settings.params import CROPPED
+from fitgap.project.files import read_json
+from fitgap.results import Result, StudyResults
 from fitgap.text.progress import progress
-from fitgap.tracking.model import log_model
+from fitgap.tracking.commits import COMMIT, FIND, History, folder_hash
+from fitgap.tracking.owned import COLOUR, NAME, NOTE
 from fitgap.tracking.store import Store
+from fitgap.tracking.summaries import REPORT, Summary, retire
 from fitgap.tracking.trials import (
     CURRENT,
-    DELIVERED,
-    MODEL,
+    KIND,
     RESULT,
+    SELECTED,
     STUDY,
     TRIAL,
     TrialRuns,
-    commit,
-    origin_tags,
-    recipe_params,
+    is_experiment,
 )
 from fitgap.tracking.views import save_views
 from fitgap.tracking.writers import abandoned
 
-REPORT = "fitgap.report"
+__all__ = ["REPORT", "Sync", "note_commits"]
+
+
+def note_commits(
+    store: Store, runs: Iterable[Run], held_by: str | None = None, history: History | None = None
+) -> None:
+    """In these runs, and in the registered versions of their models."""
+    history = history or History()
+    for run in runs:
+        tags = history.tags(run.data.tags, held_by)
+        told = {key: tags[key] for key in (COMMIT, FIND) if key in tags}
+        if run.data.tags[KIND] == "summary" and not told.items() <= run.data.tags.items():
+            for one in store.client.search_model_versions(f"run_id = '{run.info.run_id}'"):
+                for key, text in told.items():
+                    store.client.set_model_version_tag(one.name, one.version, key, text)
+        store.retag(run, tags)
 
 
 class Sync:
     def __init__(self, store: Store, reports: Path) -> None:
-        self.store, self.reports = store, reports
+        self.store, self.reports, self.history = store, reports, History()
         self.verdicts = read_json(reports / "verdicts.json")["studies"]
-        self.metrics = read_json(reports / "metrics.json")
         runs = store.runs()
-        unfinished = [run for run in runs if RESULT not in run.data.tags]
-        for run in abandoned(unfinished):
-            store.discard(run.info.run_id)
+        for run in abandoned(run for run in runs if RESULT not in run.data.tags):
+            self._discard(run)
             runs.remove(run)
-        # By study and trial, where a summary has no trial.
+        # By study and trial, where a summary has no trial. What stays in it is history.
         self.by_trial: dict[tuple[str, str | None], list[Run]] = defaultdict(list)
         for run in runs:
             self.by_trial[run.data.tags[STUDY], run.data.tags.get(TRIAL)].append(run)
 
     def run(self, studies: Sequence[StudyResults]) -> None:
         for study in studies:
-            self._trials(study)
-            self._summary(study)
-        for run in itertools.chain(*self.by_trial.values()):
-            if RESULT in run.data.tags:
-                self._retag(run, {CURRENT: "false"})
-        save_views(self.store, [study.name for study in studies])
+            held_by = folder_hash(study.results[0].folder.parent)
+            current = [*self._trials(study, held_by), self._summary(study)]
+            note_commits(self.store, current, held_by, self.history)
+        past = [run for own in self.by_trial.values() for run in own if RESULT in run.data.tags]
+        # An experiment in a copy of the project replaces nothing.
+        for run in () if is_experiment() else past:
+            if run.data.tags[KIND] == "summary":
+                retire(self.store, run)
+            else:
+                self.store.retag(run, {CURRENT: "false"})
+        note_commits(self.store, past, None, self.history)
+        save_views(self.store, [one.name for one in studies], {one.name: one for one in studies})
 
-    def _find(self, study: str, trial: str | None, result: str) -> Run | None:
-        """Takes the run of this result out of `by_trial`, which ends up holding the history."""
-        runs = self.by_trial[study, trial]
-        whole = next((run for run in runs if run.data.tags.get(RESULT) == result), None)
-        # Begun elsewhere and overtaken, or the same curves again from a simultaneous experiment.
-        spare = (None, result) if trial else ()
-        for run in list(runs):
-            if run is whole or run.data.tags.get(RESULT) in spare:
+    def _discard(self, run: Run) -> None:
+        client, run_id = self.store.client, run.info.run_id
+        if run.data.tags[KIND] == "summary":
+            own = f"source_run_id = '{run_id}'"
+            for model in client.search_logged_models([self.store.experiment_id], own):
+                client.finalize_logged_model(model.model_id, "FAILED")
+        self.store.discard(run_id)
+
+    def _find(self, study: str, result: Result) -> Run | None:
+        runs = self.by_trial[study, result.trial.id]
+        alike = [run for run in runs if run.data.tags.get(RESULT) == result.digest]
+        for run in [run for run in runs if RESULT not in run.data.tags]:
+            # Another job is writing it, or was. It is that job's to finish, and only hidden.
+            self.store.retag(run, {CURRENT: "false"})
+        for run in alike:
+            # The same curves from a simultaneous experiment go, unless someone has written on them.
+            if run.data.tags.get(NOTE) == alike[0].data.tags.get(NOTE):
                 runs.remove(run)
-                if run is not whole:
+                if run is not alike[0]:
                     self.store.discard(run.info.run_id)
-        return whole
+        return alike[0] if alike else None
 
-    def _retag(self, run: Run, tags: Mapping[str, str]) -> None:
-        changed = {key: text for key, text in tags.items() if run.data.tags.get(key) != text}
-        self.store.tag(run.info.run_id, changed)
-
-    def _trials(self, study: StudyResults) -> None:
-        recipes = (result.recipe for result in study.results)
+    def _trials(self, study: StudyResults, held_by: str) -> list[Run]:
+        """Returns the runs that were there before."""
+        results, verdict, known = [*study.results, *study.cures], self.verdicts[study.name], []
+        recipes = (result.recipe for result in results)
         runs = TrialRuns(
             self.store, study.name, study.protocol, study.swept, recipes, study.data_digest
         )
-        with progress(f"Tracking {study.name}", len(study.results), "trials") as advance:
-            for done, result in enumerate(study.results, 1):
+        with progress(f"Tracking {study.name}", len(results), "trials") as advance:
+            for done, result in enumerate(results, 1):
                 trial = result.trial
-                selected = trial.setting in self.verdicts[study.name]["selected"]
-                tags = {CURRENT: "true", "fitgap.selected": str(selected).lower()}
-                if found := self._find(study.name, trial.id, result.digest):
-                    self._retag(found, tags | {"mlflow.runColor": runs.colour(trial)})
+                winners = [verdict["cured"].get(trial.cure)] if trial.cure else verdict["selected"]
+                selected = trial.setting in winners and trial.role not in ("screen", "curve")
+                tags = {CURRENT: "true", SELECTED: str(selected).lower()}
+                name = runs.name(trial, selected and not trial.cure)
+                if found := self._find(study.name, result):
+                    known.append(found)
+                    if not is_experiment():
+                        self.store.retag(found, tags, {NAME: name, COLOUR: runs.colour(trial)})
                 else:
-                    run_id = runs.start(trial)
+                    run_id = runs.start(trial, name)
                     runs.log(run_id, result.history)
-                    self.store.tag(run_id, tags)
-                    runs.finish(run_id, result)
+                    placed = self.history.tags(runs.origin, held_by)
+                    runs.finish(run_id, result, placed | {SELECTED: tags[SELECTED]})
                 advance(done)
+        return known
 
-    def _summary(self, study: StudyResults) -> None:
-        verdict: dict[str, Any] = self.verdicts[study.name]
-        numbers = self.metrics[study.name].items()
-        metrics = {name: at for name, at in numbers if isinstance(at, int | float)}
-        trials = [(result.trial.id, result.digest) for result in study.results]
-        # A summary of format 1 keeps its digest.
-        prepared = [] if study.preparation == CROPPED else [study.preparation.model_dump()]
-        result = digest(trials, verdict["delivered"], metrics, *prepared)
-        figures = sorted((self.reports / "figures" / study.name).glob("*.png"))
-        tags = {
-            CURRENT: "true",
-            "fitgap.verdict": verdict["headline"],
-            "mlflow.note.content": verdict["markdown"],
-            REPORT: digest(verdict, [file_digest(path) for path in figures]),
-        }
-        found = self._find(study.name, None, result)
-        run_id = found.info.run_id if found else self._start_summary(study, metrics)
-        if not found or found.data.tags.get(REPORT) != tags[REPORT]:
-            self.store.client.log_text(run_id, verdict["markdown"], "verdict.md")
-            for path in figures:
-                self.store.client.log_artifact(run_id, str(path))
-        if found:
-            self._retag(found, tags)
-        else:
-            if study.delivered:
-                log_model(self.store, run_id, study)
-            self.store.client.set_terminated(run_id)
-            self.store.tag(run_id, tags | {RESULT: result})
-
-    def _start_summary(self, study: StudyResults, metrics: dict[str, float]) -> str:
-        model = study.delivered
-        tags = origin_tags(study.name, study.data_digest, "summary")
-        tags[DELIVERED] = model.trial.id if model else "none"
-        tags[MODEL] = model.digest if model else "none"
-        run_id = self.store.start(
-            f"{study.name} summary {commit()[:7]}".strip(),
-            tags,
-            recipe_params(model.recipe) if model else {},
-        )
-        self.store.log(run_id, ((name, amount, 0) for name, amount in metrics.items()))
-        return run_id
+    def _summary(self, study: StudyResults) -> Run:
+        summary, runs = Summary(self.store, study, self.reports), self.by_trial[study.name, None]
+        alike = [run for run in runs if RESULT in run.data.tags and summary.is_logged_as(run)]
+        if alike:
+            runs.remove(alike[-1])
+        return summary.write(alike[-1] if alike else None)

@@ -1,17 +1,20 @@
 """A trial as an MLflow run: its name, params, tags and curves."""
 
-import colorsys
 import math
-import shutil
-import subprocess
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 
+import numpy as np
+
+from fitgap.data.dataset import SIDES
 from fitgap.project import paths
 from fitgap.results import Result, Trial
 from fitgap.settings.params import Protocol
 from fitgap.settings.recipe import Recipe
 from fitgap.text import wording
+from fitgap.tracking.commits import COMMIT, STARTED_FROM, UNCOMMITTED, started_from
+from fitgap.tracking.owned import COLOUR, NAME, NOTE, unless_edited
 from fitgap.tracking.store import Store
 from fitgap.tracking.writers import WRITER, this_writer
 
@@ -21,21 +24,41 @@ RESULT = "fitgap.result"
 CURRENT = "fitgap.current"
 # Of a summary run or a registered version: the delivered trial's id, and its result's digest.
 DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
+DATA, ROLE, SELECTED = "fitgap.data", "fitgap.role", "fitgap.selected"
+# Of the study's metric. MLflow writes two decimals on a bar, which would be 0.01 for 1.49%.
+PERCENT = "percent_wrong/"
+OF_CURES = ("cure", "screen", "curve")
+STAR = "★"
+# By the decay's power of ten: a rainbow that changes fastest where sweeps are densest.
+COLOURS = {
+    **{-8: "14143c", -5: "4b2aa6", -4: "1f5fe0", -3: "12a5d9", -2.5: "0c9c86", -2: "3f9e1f"},
+    **{-1.5: "c2a800", -1: "f07f00", -0.5: "e8421a", 0: "c4122f", 1: "c21e9a", 4: "4d0a45"},
+}
+NO_DECAY = "#555555"
+KEPT_EPOCH = (
+    "Early stopping kept the weights of epoch {:.0f}. MLflow's tables show a curve's last point, "
+    "so each curve ends with one more, which repeats that epoch."
+)
 
 
-@cache
-def commit() -> str:
-    asked = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    if not shutil.which("git"):
-        return ""
-    return subprocess.run(asked, cwd=paths.home(), capture_output=True, text=True).stdout.strip()
+def is_experiment() -> bool:
+    """Whether this is the copy of a project that `dvc exp run --temp` works in."""
+    return paths.here(Path()).resolve() != paths.home()
 
 
 def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:
-    source = {"mlflow.source.git.commit": commit()} if commit() else {}
-    own = {STUDY: study, KIND: kind, CURRENT: "true", "fitgap.data": data_digest}
-    own[WRITER] = this_writer()
-    return own | source | {"fitgap.commit": commit() or "none", "mlflow.source.name": "fitgap"}
+    own = {STUDY: study, KIND: kind, CURRENT: str(not is_experiment()).lower()}
+    own |= {DATA: data_digest, WRITER: this_writer(), "mlflow.source.name": "fitgap"}
+    return own | {COMMIT: UNCOMMITTED, STARTED_FROM: started_from()}
+
+
+def decay_colour(decay: float) -> str:
+    """By the decay alone, so that it stays as runs are added."""
+    if not decay:
+        return NO_DECAY
+    shades = np.array([list(bytes.fromhex(colour)) for colour in COLOURS.values()]).T
+    mixed = (round(np.interp(math.log10(decay), list(COLOURS), shade)) for shade in shades)
+    return f"#{bytes(mixed).hex()}"
 
 
 def recipe_params(recipe: Recipe) -> dict[str, str]:
@@ -68,45 +91,60 @@ class TrialRuns:
         self.store, self.study, self.protocol, self.swept = store, study, protocol, swept
         self.recipes, self.data_digest = list(dict.fromkeys(recipes)), data_digest
 
-    def name(self, trial: Trial) -> str:
+    def name(self, trial: Trial, chosen: bool = False) -> str:
         """What differs comes first and short, since the UI's list cuts names after 20 letters."""
-        words = [f"{key}={wording.value(getattr(trial.recipe, key))}" for key in self.swept]
-        words = [word.replace("weight_decay=", "decay=") for word in words]
+        recipe, others = trial.recipe, [key for key in self.swept if key != "weight_decay"]
+        words = [STAR] * chosen + [trial.cure] * bool(trial.cure)
+        if trial.role in OF_CURES:
+            others = ["train_size"] * (trial.role == "curve")
+        if len(others) > 1 or (others and "weight_decay" in self.swept):
+            # Only the values: the table has a column for each key.
+            words += [wording.value_of(recipe, key) for key in others]
+        else:
+            words += [f"{key}={wording.value_of(recipe, key)}" for key in others]
+        if "weight_decay" in self.swept or trial.role in OF_CURES:
+            words.append(f"decay={wording.value(recipe.weight_decay)}")
         words += [f"seed={trial.seed}"] if self.protocol.seeds > 1 else []
         words += [f"outer={trial.outer_fold}"] if trial.outer_fold is not None else []
         words += [f"fold={trial.fold}"] if trial.fold is not None else []
-        return " ".join([*words, *(["refit"] if trial.role == "refit" else []), self.study])
+        words += [trial.role] * (trial.role in ("refit", "screen", "curve"))
+        return " ".join(map(str, [*words, self.study]))
 
     def colour(self, trial: Trial) -> str:
-        """From orange through green to violet along the sweep."""
-        if trial.recipe not in self.recipes:
-            # From a later round of a search. The track stage colours it by its place.
-            return "#808080"
-        place = self.recipes.index(trial.recipe) / max(1, len(self.recipes) - 1)
-        shades = colorsys.hsv_to_rgb(0.04 + 0.74 * place, 0.9, 0.78)
-        return "#" + "".join(f"{round(255 * shade):02x}" for shade in shades)
+        """Where the decay is not swept, a hue that the setting's id picks."""
+        if "weight_decay" in self.swept or trial.role in OF_CURES:
+            return decay_colour(trial.recipe.weight_decay)
+        return decay_colour(10 ** (int(trial.setting[-4:], 16) / 2**16 * 6 - 5))
 
-    def start(self, trial: Trial) -> str:
-        tags = origin_tags(self.study, self.data_digest, "trial") | {
-            TRIAL: trial.id,
-            "fitgap.setting": trial.setting,
-            "fitgap.role": trial.role,
-            "mlflow.runColor": self.colour(trial),
-        }
+    @cached_property
+    def origin(self) -> dict[str, str]:
+        return origin_tags(self.study, self.data_digest, "trial")
+
+    def start(self, trial: Trial, name: str | None = None) -> str:
+        tags = self.origin | {TRIAL: trial.id, "fitgap.setting": trial.setting, ROLE: trial.role}
+        tags |= {KIND: "cure"} if trial.role in OF_CURES else {}
+        tags |= {"fitgap.cure": trial.cure} if trial.cure else {}
+        tags |= unless_edited({NAME: name or self.name(trial), COLOUR: self.colour(trial)}, {})
         params = recipe_params(trial.recipe) | {"seed": str(trial.seed)}
         params |= {} if trial.fold is None else {"fold": str(trial.fold)}
-        run_id = self.store.start(self.name(trial), tags, params)
         # Params sort as text, so the decay is a metric too.
-        self.store.log(run_id, [("weight_decay", trial.recipe.weight_decay, 0)])
-        return run_id
+        decay = [("weight_decay", trial.recipe.weight_decay, 0)]
+        return self.store.start(tags[NAME], tags, params, decay)
 
     def log(self, run_id: str, records: Iterable[dict[str, float]]) -> None:
         self.store.log(run_id, _curve_points(records))
 
-    def finish(self, run_id: str, result: Result) -> None:
+    def finish(self, run_id: str, result: Result, tags: Mapping[str, str] = {}) -> None:
+        last, kept = result.history[-1] if result.history else {"epoch": 0}, result.measures
+        errors = {side: result.measure(f"{side}_{self.protocol.metric}") for side in SIDES}
+        points = [(PERCENT + side, 100 * at, 0) for side, at in errors.items() if math.isfinite(at)]
         if result.recipe.early_stopping:
-            # The curves run on past the epoch whose weights were kept.
-            kept = ((f"kept_{name}", at, 0) for name, at in result.measures.items())
-            self.store.log(run_id, kept)
+            points += [(f"kept_{name}", at, 0) for name, at in kept.items()]
+        if kept.get("epoch") != last["epoch"]:
+            # The table must show the weights that were kept or, after divergence, no number.
+            step = int(last["epoch"]) + 1
+            points += [(name, result.measure(name), step) for name in last if name != "epoch"]
+            tags = {**tags, **({NOTE: KEPT_EPOCH.format(kept["epoch"])} if kept else {})}
+        self.store.log(run_id, points)
         self.store.client.set_terminated(run_id, "FAILED" if result.diverged else "FINISHED")
-        self.store.tag(run_id, {"fitgap.status": result.status, RESULT: result.digest})
+        self.store.tag(run_id, {**tags, "fitgap.status": result.status, RESULT: result.digest})

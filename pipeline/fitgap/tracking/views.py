@@ -1,16 +1,27 @@
 """Saved views of MLflow's UI. Their format is no public API, so a browser test checks it."""
 
 import json
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fitgap.project.files import digest
+from fitgap.results import StudyResults
+from fitgap.settings.params import Study
+from fitgap.tracking.commits import COMMIT
+from fitgap.tracking.owned import NOTE, WROTE, unless_edited
 from fitgap.tracking.store import Store
-from fitgap.tracking.trials import CURRENT, KIND, STUDY
+from fitgap.tracking.summaries import UNTIL
+from fitgap.tracking.trials import CURRENT, DATA, KIND, PERCENT, ROLE, SELECTED, STAR, STUDY
 
 VIEW_TAG = "mlflow.sharedViewState."
-HISTORY = "fitgap-chosen"
+HISTORY, WINNERS, CURES = "fitgap-chosen", "fitgap-winners", "fitgap-cures"
+# With these, the first chart ends within a window of 1280 x 800.
+CARD_HEIGHT = 470
+ON_RELOAD = (
+    "On a team's server MLflow forgets a view at a reload, unless you press Override saved view."
+)
+
+Studies = Mapping[str, Study | StudyResults]
 
 
 def study_view(study: str) -> str:
@@ -37,58 +48,116 @@ def _lines(*metrics: str) -> dict[str, Any]:
     }
 
 
-def _bars(metric: str) -> dict[str, Any]:
-    return {"type": "BAR", "metricKey": metric}
+def _bars(title: str, *metrics: str) -> dict[str, Any]:
+    named = {"metricKey": metrics[0], "selectedMetricKeys": metrics, "displayName": title}
+    return {"type": "BAR", **named}
 
 
 def _state(
-    search: str, section: str, charts: list[dict[str, Any]], columns: list[str], **order: Any
+    tags: dict[str, str],
+    sections: dict[str, list[dict[str, Any]]],
+    columns: list[str],
+    order: str,
+    rising: bool = True,
+    search: Sequence[str] = (),
 ) -> str:
-    placed = [chart | {"uuid": f"c{at}", "metricSectionId": "s"} for at, chart in enumerate(charts)]
-    layout = {"uuid": "s", "name": section, "display": True, "columns": 1, "cardHeight": 500}
+    placed = [
+        chart | {"uuid": f"c{number}-{at}", "metricSectionId": f"s{number}"}
+        for number, charts in enumerate(sections.values())
+        for at, chart in enumerate(charts)
+    ]
+    layout = {"display": True, "columns": 1, "cardHeight": CARD_HEIGHT, "isReordered": True}
+    conditions = [f"tags.`{key}` = '{text}'" for key, text in tags.items()]
     state = {
-        "searchFilter": search,
+        "searchFilter": " and ".join([*conditions, *search]),
         "compareRunCharts": placed,
-        "compareRunSections": [layout | {"isReordered": True}],
+        "compareRunSections": [
+            layout | {"uuid": f"s{number}", "name": name} for number, name in enumerate(sections)
+        ],
         "isAccordionReordered": True,
         "globalLineChartConfig": {"xAxisKey": "step", "lineSmoothness": 0},
         "runsHiddenMode": "SHOW_ALL",
         "selectedColumns": columns,
+        "orderByKey": order,
+        "orderByAsc": rising,
     }
-    return json.dumps(state | order, separators=(",", ":"))
+    return json.dumps(state, separators=(",", ":"))
 
 
-def _study_state(study: str) -> str:
-    search = f"tags.`{STUDY}` = '{study}' and tags.`{KIND}` = 'trial' and tags.`{CURRENT}` = 'true'"
-    charts = [
-        _lines("train_error", "test_error"),
-        _lines("train_loss", "test_loss"),
-        _lines("validation_error"),
-        _lines("weight_norm"),
-    ]
-    shown = ("weight_decay", "train_error", "validation_error", "test_error", "gap")
-    columns = [f"metrics.`{name}`" for name in shown]
-    order = {"orderByKey": "metrics.`weight_decay`", "orderByAsc": True}
-    return _state(search, "Train solid, test dashed", charts, columns, **order)
+def _columns(kind: str, *names: str) -> list[str]:
+    return [f"{kind}.`{name}`" for name in names]
 
 
-def _history_state() -> str:
-    charts = [_bars("test_error"), _bars("gap")]
-    columns = ["tags.`fitgap.commit`", "tags.`fitgap.data`", "tags.`fitgap.verdict`"]
-    columns += [f"metrics.`{name}`" for name in ("weight_decay", "test_error", "gap")]
-    order = {"orderByKey": "attributes.start_time", "orderByAsc": False}
-    return _state(
-        f"tags.`{KIND}` = 'summary'", "Chosen models, newest first", charts, columns, **order
-    )
+def _study_state(name: str, study: Study | StudyResults | None) -> str:
+    """A run for each setting: its first seed on the plain split."""
+    metric = study.protocol.metric if study else "error"
+    title = f"{metric.replace('_', ' ').capitalize()} in percent, on the plain split"
+    errors = [f"{side}_{metric}" for side in ("train", "validation", "test")]
+    sections = {
+        f"Train against test, from weak decay to strong. {STAR} is chosen.": [
+            _bars(title, *(PERCENT + side for side in ("train", "test", "validation")))
+        ],
+        "By epoch or iteration: train solid, test dashed": [
+            _lines(errors[0], errors[2]),
+            _lines("train_loss", "test_loss"),
+            _lines(errors[1]),
+            _lines("weight_norm"),
+        ],
+    }
+    swept = [key for key in study.swept if key != "weight_decay"] if study else []
+    columns = _columns("params", *swept) + _columns("metrics", "weight_decay", *errors, "gap")
+    tags = {STUDY: name, ROLE: "holdout", CURRENT: "true"}
+    seed = [f"params.seed = '{study.protocol.seed}'"] if study and study.protocol.seeds > 1 else []
+    return _state(tags, sections, columns, "metrics.`weight_decay`", search=seed)
 
 
-def save_views(store: Store, studies: Sequence[str]) -> None:
+def _views(names: Sequence[str], studies: Studies) -> dict[str, tuple[str, str]]:
     views = {
-        study_view(study): (f"{study}: current trials", _study_state(study)) for study in studies
+        study_view(name): (f"{name}: train against test", _study_state(name, studies.get(name)))
+        for name in names
     }
-    views[HISTORY] = ("Chosen models across commits", _history_state())
-    tags = store.client.get_experiment(store.experiment_id).tags
-    for key, (name, state) in views.items():
-        if json.loads(tags.get(VIEW_TAG + key, "{}")).get("state") != state:
-            view = {"name": name, "createdAt": int(1000 * time.time()), "state": state}
-            store.client.set_experiment_tag(store.experiment_id, VIEW_TAG + key, json.dumps(view))
+    columns = _columns("tags", COMMIT, UNTIL, DATA, "fitgap.verdict")
+    columns += _columns("metrics", "claimed_error", "weight_decay", "test_error", "gap")
+    claims = {f"{STAR} is current. Those below were replaced.": [_bars("", "claimed_error")]}
+    history = _state(
+        {KIND: "summary"}, claims, columns, f"tags.`{UNTIL}`", False, [f"tags.`{UNTIL}` != ''"]
+    )
+    sides = _bars("Error", "train_error", "claimed_error", "validation_error")
+    compared = {"The studies' winners, the best on validation first": [sides]}
+    current = {KIND: "summary", CURRENT: "true"}
+    views[HISTORY] = ("Delivered models across commits", history)
+    views[WINNERS] = (
+        "The studies' winners",
+        _state(current, compared, columns, "metrics.`validation_error`"),
+    )
+    if any(study.protocol.cures for study in studies.values()):
+        bars = _bars("Error in percent", PERCENT + "train", PERCENT + "validation")
+        tags = {ROLE: "cure", SELECTED: "true", CURRENT: "true"}
+        columns = _columns("tags", "fitgap.cure") + _columns("metrics", "validation_error")
+        cures = {"Each cure at its best decay. The report says which differences count.": [bars]}
+        views[CURES] = ("Cures", _state(tags, cures, columns, "metrics.`validation_error`"))
+    return views
+
+
+def save_views(store: Store, studies: Sequence[str], described: Studies | None = None) -> None:
+    """Also the experiment's description, which leads to them."""
+    found, views = (
+        store.client.get_experiment(store.experiment_id),
+        _views(studies, described or {}),
+    )
+    wanted = {
+        VIEW_TAG + key: json.dumps({"name": name, "createdAt": found.creation_time, "state": state})
+        for key, (name, state) in views.items()
+    }
+    links = (
+        f"[{name}]({link('', store.experiment_id, key)[1:]})" for key, (name, _) in views.items()
+    )
+    wanted[NOTE] = f"fitgap's charts: {', '.join(links)}. {ON_RELOAD}"
+    # An earlier release left no mark on its views, and MLflow's UI cannot edit one.
+    present = {
+        key: text
+        for key, text in found.tags.items()
+        if not key.startswith(VIEW_TAG) or WROTE + key in found.tags
+    }
+    for key, text in unless_edited(wanted, present).items():
+        store.client.set_experiment_tag(store.experiment_id, key, text)

@@ -1,31 +1,44 @@
 """Tells a run that is still being written from one whose writer was killed."""
 
+import contextlib
 import socket
 import time
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 import psutil
 from mlflow.entities import Run
 
 from fitgap.project.files import digest
+from fitgap.tracking.address import named_uri
 
+BOOT = Path("/proc/sys/kernel/random/boot_id")
 WRITER = "fitgap.writer"
 # With another machine's process, which cannot be asked whether it lives.
 SECONDS_OF_PATIENCE = 7 * 24 * 3600
 
 
-def _name(process: psutil.Process) -> str:
-    return f"{digest(socket.gethostname())} {process.pid} {process.create_time():.0f}"
+@cache
+def _machine() -> str:
+    """Runners and containers can share a host name, but not a boot and a range of process ids."""
+    marks = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        marks += [BOOT.read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return digest(marks)
 
 
 def this_writer() -> str:
-    return _name(psutil.Process())
+    process = psutil.Process()
+    return f"{_machine()} {process.pid} {process.create_time():.0f}"
 
 
-def _is_gone(writer: str) -> bool:
+def is_gone(writer: str) -> bool:
     machine, pid, began = writer.split()
-    if machine != digest(socket.gethostname()):
-        return time.time() - float(began) > SECONDS_OF_PATIENCE
+    if machine != _machine():
+        # A project's own store has no other machines, only earlier boots.
+        rebooted = not named_uri() and float(began) < psutil.boot_time()
+        return rebooted or time.time() - float(began) > SECONDS_OF_PATIENCE
     try:
         process = psutil.Process(int(pid))
         # A process id is used again in time, and the clock that dates processes can shift.
@@ -39,4 +52,4 @@ def _is_gone(writer: str) -> bool:
 
 def abandoned(unfinished: Iterable[Run]) -> list[Run]:
     """Those whose writer has ended."""
-    return [run for run in unfinished if _is_gone(run.data.tags[WRITER])]
+    return [run for run in unfinished if is_gone(run.data.tags[WRITER])]

@@ -9,10 +9,13 @@ import torch
 from fitgap.errors import UserError
 from fitgap.learning.pretrained.encoder import Encoder, fed_network
 from fitgap.learning.sgd.optimizers import keep_float32
+from fitgap.learning.threads import side_by_side
 from fitgap.settings import user_code
 from fitgap.settings.recipe import Recipe
 
 IMAGES_A_CALL = 32
+# Few enough to stay in a core's cache.
+IMAGES_A_THREAD = 8
 HOG_CELLS_A_SIDE = 7
 
 Extractor = Callable[[np.ndarray], np.ndarray]
@@ -36,9 +39,17 @@ def encoder(
     def for_shape(shape: tuple[int, ...]) -> Encoder:
         return Encoder(*fed_network(name, size, shape, format_1), layers == "middle").to(device)
 
-    @torch.no_grad()
     def extract(images: np.ndarray) -> np.ndarray:
-        return for_shape(images.shape[1:])(torch.tensor(images).to(device)).cpu().numpy()
+        network = for_shape(images.shape[1:])
+
+        @torch.inference_mode()
+        def encoded(part: torch.Tensor) -> np.ndarray:
+            return network(part.to(device)).cpu().numpy()
+
+        # Always so many, since a network's rounding depends on the size of its batch.
+        parts = torch.tensor(images).split(IMAGES_A_THREAD if device == "cpu" else len(images))
+        with side_by_side(len(parts), device) as threads:
+            return np.concatenate(list(threads.map(encoded, parts)))
 
     return extract
 

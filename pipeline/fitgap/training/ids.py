@@ -1,5 +1,6 @@
 """A trial's id: a digest of all that decides its result, and of nothing else."""
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
@@ -33,8 +34,7 @@ class Ids:
     def __init__(self, recipes: Iterable[Recipe], has_bfloat16: bool) -> None:
         recipes = list(recipes)
         self._has_bfloat16, self._users_code = has_bfloat16, fingerprints.users_code(recipes)
-        encoders = {recipe.encoder for recipe in recipes if recipe.encoder}
-        self.encoders = {name: encoder_checksum(name) for name in encoders}
+        self.encoder = functools.cache(encoder_checksum)
         # A sweep can vary a key that only some of its settings read. The others are then twins.
         self._twin: dict[Recipe, int] = {}
         seen: Counter[str] = Counter()
@@ -53,7 +53,7 @@ class Ids:
     def features(self, recipe: Recipe) -> Any:
         """What decides an image's features."""
         if recipe.uses_encoder:
-            weights = self.encoders[recipe.features]
+            weights = self.encoder(recipe.features)
             return [
                 recipe.features,
                 recipe.encoder_size,
@@ -67,14 +67,18 @@ class Ids:
         """The user's own counts by its code, wherever its file lies."""
         if name in self._users_code:
             return [name.partition(":")[2], self._users_code[name]]
-        if name in self.encoders:
-            return [name, self.encoders[name], VERSIONS["encoder"], VERSIONS["fine_tune"]]
         return [name, VERSIONS.get(name)]
+
+    def _network(self, recipe: Recipe) -> Any:
+        name = recipe.model
+        if recipe.fine_tunes:
+            return [name, self.encoder(name), VERSIONS["encoder"], VERSIONS["fine_tune"]]
+        return self._function(name)
 
     def _deciding(self, recipe: Recipe) -> dict[str, Any]:
         descends = recipe.optimizer != "exact"
         return _chosen(recipe) | {
-            "model": self._function(recipe.model),
+            "model": self._network(recipe),
             "features": self.features(recipe),
             "optimizer": [recipe.optimizer, VERSIONS[recipe.optimizer]],
             "precision": descends and recipe.chosen_precision(self._has_bfloat16),

@@ -1,6 +1,8 @@
 """The `run` section applied to this machine."""
 
+import functools
 import os
+import warnings
 from pathlib import Path
 
 import joblib
@@ -9,6 +11,7 @@ import torch
 
 from fitgap.errors import UserError
 from fitgap.settings.params import Run
+from fitgap.text.progress import say
 
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -20,22 +23,44 @@ PROCESS_BYTES = 3 * 2**30
 SMALL_GPU = 8 * 2**30
 
 
+NO_GPU = "PyTorch finds no CUDA GPU"
+ON_MPS = "run.device: mps is untested. It computes encoders' features, and the CPU trains."
+
+
+@functools.cache
+def gpu_fault() -> str | None:
+    """Why the first card cannot be used, by trying it: a driver or a card can be too old."""
+    with warnings.catch_warnings(action="ignore"):
+        if not torch.cuda.device_count():
+            return NO_GPU
+        try:
+            torch.ones(2, 2, device="cuda").square().sum().item()
+        # PyTorch built without CUDA fails an assertion.
+        except (RuntimeError, AssertionError) as error:
+            return f"the GPU failed a first operation ({str(error).strip().splitlines()[0][:200]})"
+    return None
+
+
 def choose_device(run: Run) -> str:
-    if run.device == "cpu":
-        return "cpu"
-    if torch.cuda.is_available():
+    if run.device == "mps" and not torch.backends.mps.is_available():
+        raise UserError("params.yaml: run.device: mps, but PyTorch finds none. Write auto or cpu.")
+    if run.device in ("cpu", "mps"):
+        return run.device
+    if (fault := gpu_fault()) is None:
         return "cuda"
     if run.device == "cuda":
-        raise UserError(
-            "params.yaml: run.device: cuda, but PyTorch finds no CUDA GPU. Write auto or cpu."
-        )
+        raise UserError(f"params.yaml: run.device: cuda, but {fault}. Write auto or cpu.")
+    if fault != NO_GPU:
+        say(f"Using the CPU, since {fault}.")
     return "cpu"
 
 
 def cards() -> list[str]:
-    """Each GPU, as CUDA_VISIBLE_DEVICES would name it."""
-    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+    """Each GPU that is no older than the first, as CUDA_VISIBLE_DEVICES would name it."""
+    numbers, visible = range(torch.cuda.device_count()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else list(map(str, numbers))
+    kind = torch.cuda.get_device_capability
+    return [names[at] for at in numbers if kind(at)[0] >= kind(0)[0]]
 
 
 def use_threads(wanted: int | None) -> None:

@@ -85,7 +85,7 @@ class Planner:
     ) -> list[Planned]:
         """Every setting, or else these, with every seed, on one split."""
         seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
-        sizes = {recipe.train_size for recipe in self.study.settings}
+        sizes = {recipe.train_size for recipe in recipes or self.study.settings}
         cut = {size: self.cut(sides, size) for size in sizes}
         return [
             self.trial(recipe, role, cut[recipe.train_size], seed, fold, outer_fold)
@@ -132,7 +132,7 @@ class Planner:
             outer_fold=outer_fold,
             seed=seed,
             recipe=recipe,
-            encoder=self.ids.encoders.get(recipe.encoder or ""),
+            encoder=recipe.encoder and self.ids.encoder(recipe.encoder),
         )
         return Planned(trial, sides, batches, last_epoch)
 

@@ -5,15 +5,33 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
 from fitgap.learning.exact.lbfgs import MEMORY
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import output_count
 from fitgap.learning.stack import stack_key
-from fitgap.settings.recipe import Recipe
+from fitgap.settings.recipe import ENCODER_SIDE, Recipe
 from fitgap.training.plan import Planned
 
 # Beyond this a stack saves no more time, and its first results come later.
 MOST_TRIALS_A_STACK = 32
+# Of a pretrained network, about.
+A_BLOCKS_VALUES_A_PIXEL = 100
+
+
+def _activations(recipe: Recipe, network: nn.Module, input_shape: tuple[int, ...]) -> int:
+    """How many numbers its layers give for one input."""
+    if recipe.fine_tunes:
+        pixels = (recipe.encoder_size or ENCODER_SIDE) ** 2
+        return recipe.fine_tune * A_BLOCKS_VALUES_A_PIXEL * pixels
+    sizes: list[int] = []
+    for layer in network.modules():
+        layer.register_forward_hook(lambda _, __, made: sizes.append(getattr(made, "numel", int)()))
+    with torch.no_grad():
+        network.eval()(torch.zeros(1, input_shape[-1], *input_shape[:-1]))
+    return sum(sizes)
 
 
 def trial_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, classes: int) -> int:
@@ -24,7 +42,9 @@ def trial_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, class
     # The weights with their gradient, momentum and best epoch, or the solver's past moves; twice,
     # since a checkpoint copies them. L1 is solved in float64, on masked copies.
     copies = (2 * MEMORY + 10) * (4 if recipe.l1 else 1) if recipe.optimizer == "exact" else 5
-    return 4 * (2 * copies * parameters + images * (8 * outputs + 16))
+    # What a batch leaves behind for its gradient, and that gradient.
+    batch = 2 * recipe.batch_size * _activations(recipe, network, input_shape)
+    return 4 * (2 * copies * parameters + images * (8 * outputs + 16) + batch)
 
 
 def stacks(

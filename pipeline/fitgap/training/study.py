@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.results import Result, Role, StudyResults
 from fitgap.settings.recipe import Recipe
-from fitgap.training import checks, choice, held_out, search
+from fitgap.training import checks, choice, cures, held_out, search
 from fitgap.training.plan import Planner
 from fitgap.training.trainer import StackTrainer
 
@@ -40,6 +40,7 @@ def run_study(trainer: StackTrainer) -> StudyResults:
             results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
     judge = choice.Judge(dataset, study.protocol.metric)
     delivered = choice.delivered(results, study.protocol, judge)
+    treated, untried = cures.treat(trainer, results, delivered)
     # They are no part of the sweep, so MLflow is not told of them.
     trainer.watcher = None
     checked = trainer.train(checks.plan(planner, delivered), "checks on the data")
@@ -56,6 +57,8 @@ def run_study(trainer: StackTrainer) -> StudyResults:
         preparation=dataset.preparation,
         checks=tuple(checked),
         searched=study.searched,
+        cures=treated,
+        untried=untried,
         temperature=held_out.temperature(delivered, results, study.protocol),
     )
     stored.save(trainer.folder)

@@ -156,6 +156,8 @@ def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[W
 
         return connected(run, users_code)
     device = machine.choose_device(run)
+    if device == "mps":
+        say(machine.ON_MPS)
     if device == "cuda" and len(cards := machine.cards()) > 1:
         return one_process_each(device, cards, users_code)
     return nullcontext(ThisProcess(device))

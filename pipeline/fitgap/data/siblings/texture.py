@@ -7,13 +7,14 @@ from PIL import Image
 from scipy.fft import dct, rfft2
 from scipy.ndimage import gaussian_filter1d
 
+from fitgap.data.images import BRIGHTNESS_OF_RGB
+
 # In pixels. Detail is what lies between the first two blurs, and the third measures its contrast.
 FINE, COARSE, SURROUNDINGS = 0.4, 0.9, 1.2
 # Grey levels that are added before the logarithm, which would blow up the noise in shadows.
 SHADOW = 64
 # Detail fainter than this, as a share of the brightness, is mostly noise and stays faint.
 FAINT = 0.001
-BRIGHTNESS_OF_RGB = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @cache
@@ -24,7 +25,9 @@ def _stretch(own: int, side: int) -> np.ndarray:
 
 def grey_squares(images: np.ndarray, side: int) -> np.ndarray:
     """Levels from 0 to 255, of bytes (n, height, width, channels)."""
-    grey = images[..., 0] if images.shape[3] == 1 else images @ BRIGHTNESS_OF_RGB
+    grey = (
+        images[..., 0] if images.shape[3] == 1 else images @ np.array(BRIGHTNESS_OF_RGB, np.float32)
+    )
     if grey.shape[1:] != (side, side):
         grey = _stretch(grey.shape[1], side) @ grey @ _stretch(grey.shape[2], side).T
     return grey if grey.dtype == np.uint8 else np.rint(grey).clip(0, 255)

@@ -142,16 +142,20 @@ def for_task(dataset: Dataset, data: Data) -> Dataset:
 
 
 @contextmanager
-def originals(data: Data) -> Iterator[Callable[[str], np.ndarray]]:
-    """Yields a function from an image's name to its pixels before any resizing."""
+def originals(data: Data) -> Iterator[Callable[..., np.ndarray]]:
+    """Yields a function from an image's name to its pixels before any resizing.
+
+    Its second argument, if any, is the `side` of `images.read`.
+    """
     if data.source in NAMED_SOURCES or data.task == "denoised":
         # Denoised copies are made after resizing, so they have no other size.
         size = data.image_size if data.task == "denoised" else None
         whole = read(data.model_copy(update={"image_size": size}))
-        yield dict(zip(whole.names, whole.inputs, strict=True)).__getitem__
+        by_name = dict(zip(whole.names, whole.inputs, strict=True))
+        yield lambda name, side=None: by_name[name]
     else:
         with own.opened(_located(data), data) as collection:
-            yield collection.pixels
+            yield collection.reduced
 
 
 def _require_images(dataset: Dataset, key: str) -> None:

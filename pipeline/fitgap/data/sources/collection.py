@@ -49,6 +49,10 @@ class Collection:
     # How the layout was read, a sentence each.
     notes: list[str] = field(default_factory=list)
 
+    def reduced(self, name: str, side: int | None = None) -> np.ndarray:
+        """As `pixels`, but a large JPEG need have only `side` pixels each way."""
+        return images.read(self.content(name), side) if self.content else self.pixels(name)
+
     @classmethod
     def of_files(cls, entries: list[Entry], root: Path, **more: Any) -> "Collection":
         def content(name: str) -> bytes:

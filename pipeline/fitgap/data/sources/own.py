@@ -18,7 +18,8 @@ from fitgap.data.dataset import INPUTS, SIDES, TRAIN, Dataset, check_classes
 from fitgap.data.identity import key_of
 from fitgap.data.sources import archive, arrays, folder, manifest, masks, parquet, remarks
 from fitgap.data.sources.collection import Collection, Entry, captured, in_natural_order, normal
-from fitgap.data.sources.packing import Packer, in_parallel
+from fitgap.data.sources.packing import File, Packer, in_parallel
+from fitgap.data.sources.remembered import unless_changed
 from fitgap.errors import UserError, listing
 from fitgap.project import paths
 from fitgap.project.files import digest, file_digest
@@ -86,15 +87,16 @@ def _of_entries(collection: Collection, classes: list[str], digests: Iterable[st
 
 
 def fingerprint(source: Path, data: Data) -> str:
-    """By names and content, never by times or the source's own place."""
+    """By names and content. Times and places only say whether those have to be read again."""
     if _is_one_file(source):
-        return file_digest(source)
+        return unless_changed([str(source)], str(source), lambda: file_digest(source))
     if source.is_dir() and (files := arrays.idx_files(source)):
         return _of_containers(files)
     with opened(source, data) as collection:
         entries, classes = chosen(collection, data)
     if collection.containers:
-        return _of_containers(collection.containers)
+        held = collection.containers
+        return unless_changed(map(str, held), held, lambda: _of_containers(held))
 
     def of_file(entry: Entry) -> str:
         assert collection.content
@@ -104,7 +106,13 @@ def fingerprint(source: Path, data: Data) -> str:
             # Decoding names all such files at once.
             return digest(entry)
 
-    return _of_entries(collection, classes, in_parallel(of_file, entries, "Fingerprinting"))
+    def by_content() -> str:
+        return _of_entries(collection, classes, in_parallel(of_file, entries, "Fingerprinting"))
+
+    root = f"{collection.root}/"
+    paths_of = (one.name if one.name.startswith("/") else root + one.name for one in entries)
+    about = (root, classes, collection.notes, list(map(tuple, entries)))
+    return unless_changed(paths_of, about, by_content)
 
 
 def check(source: Path, data: Data) -> list[str]:
@@ -131,12 +139,12 @@ def decoded(collection: Collection, data: Data, title: str, into: Path | None = 
     # Of the very bytes that are decoded: files can be changed and changed back meanwhile.
     files: dict[str, tuple[str, int, int]] = {}
 
-    def pixels_of(name: str) -> np.ndarray:
+    def pixels_of(name: str) -> np.ndarray | File:
         if collection.content is None:
             return collection.pixels(name)
         content = collection.content(name)
         files[name] = hashlib.sha256(content).hexdigest(), len(content), int.from_bytes(content[:2])
-        return images.read(content)
+        return File(content, files[name][0])
 
     with Packer(data.image_size, data.resize, data.pixel_range, data.encoder_side) as packer:
         unreadable = packer.decode([entry.name for entry in entries], pixels_of)

@@ -14,6 +14,7 @@ import numpy as np
 
 from fitgap.data import depth, images
 from fitgap.data.identity import identity
+from fitgap.data.sources.remembered import SMALLEST_KEPT, KeptImages
 from fitgap.project import paths
 from fitgap.project.files import array_header
 from fitgap.settings.params import Preparation, Resize
@@ -34,7 +35,8 @@ Made = TypeVar("Made")
 def in_parallel(work: Callable[[Item], Made], items: Sequence[Item], title: str) -> Iterator[Made]:
     """In order, and never far ahead. Pillow and hashlib work outside Python's lock."""
     threads = min(MOST_THREADS, os.cpu_count() or 1)
-    tasks = (items[at : at + ITEMS_A_TASK] for at in range(0, len(items), ITEMS_A_TASK))
+    size = max(1, min(ITEMS_A_TASK, len(items) // (16 * threads)))
+    tasks = (items[at : at + size] for at in range(0, len(items), size))
     done = 0
     with ThreadPoolExecutor(threads) as pool, progress(title, len(items), "images") as advance:
         while batch := list(itertools.islice(tasks, 4 * threads)):
@@ -53,6 +55,14 @@ class Decoded(NamedTuple):
     start: int
     # The side of the thumbnail that follows it there, or 0.
     thumbnail: int = 0
+    reduced: bool = False
+
+
+class File(NamedTuple):
+    """An image that is still to be decoded."""
+
+    content: bytes
+    checksum: str
 
 
 class Deep(NamedTuple):
@@ -96,7 +106,7 @@ class Packer:
         return [one.identity for one in self.decoded]
 
     def decode(
-        self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray]
+        self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray | File]
     ) -> dict[str, str]:
         """Returns the unreadable names, each with its reason."""
         found = dict(zip(names, self._pass(names, pixels_of, False), strict=True))
@@ -108,17 +118,28 @@ class Packer:
             self.preparation = self.preparation.model_copy(update={"pixel_range": chosen})
             found |= zip(deep, self._pass(list(deep), pixels_of, True), strict=True)
         self.decoded = [one for name in names if isinstance(one := found[name], Decoded)]
+        reduced = {"reduced_jpegs": any(one.reduced for one in self.decoded)}
+        self.preparation = self.preparation.model_copy(update=reduced)
         return {name: one for name, one in found.items() if isinstance(one, str)}
 
     def _pass(
-        self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray], knows_range: bool
+        self, names: Sequence[str], pixels_of: Callable[[str], np.ndarray | File], knows_range: bool
     ) -> Iterator[Decoded | Deep | str]:
+        kept = KeptImages(self.size, self.side, self.preparation.resize)
+
         def one(name: str) -> tuple[bytes, Decoded] | Deep | str:
             try:
-                stored = pixels_of(name)
-                if stored.dtype != np.uint8 and not knows_range:
-                    return Deep(depth.extremes(stored), stored.dtype.kind != "f")
-                return self._shrunk(stored)
+                source = pixels_of(name)
+                if not isinstance(source, File):
+                    return self._of_pixels(source, knows_range)
+                worth_keeping = len(source.content) >= SMALLEST_KEPT and not knows_range
+                if worth_keeping and (known := kept.get(source.checksum)):
+                    key, size, blank, shape, *rest = known[1]
+                    return known[0], Decoded(key, tuple(size), blank, tuple(shape), *rest)
+                made = self._of_file(source.content, knows_range)
+                if worth_keeping and not isinstance(made, Deep):
+                    kept.add(source.checksum, *made)
+                return made
             except images.Unreadable as reason:
                 return str(reason)
             except MemoryError:
@@ -130,6 +151,20 @@ class Packer:
             else:
                 yield made[1]._replace(start=self._waiting.tell())
                 self._waiting.write(made[0])
+
+    def _of_pixels(self, stored: np.ndarray, knows_range: bool) -> tuple[bytes, Decoded] | Deep:
+        if stored.dtype != np.uint8 and not knows_range:
+            return Deep(depth.extremes(stored), stored.dtype.kind != "f")
+        return self._shrunk(stored)
+
+    def _of_file(self, content: bytes, knows_range: bool) -> tuple[bytes, Decoded] | Deep:
+        if not (size := content.startswith(b"\xff\xd8") and images.large_jpeg_size(content)):
+            return self._of_pixels(images.read(content), knows_range)
+        pixels, decoded = self._shrunk(images.read(content, self.side))
+        # Always by an eighth of its size, so that image_size moves no image to another side.
+        if min(size) // self.side < 8:
+            decoded = decoded._replace(identity=identity(images.read(content, 1)))
+        return pixels, decoded._replace(size=size, reduced=True)
 
     def _shrunk(self, stored: np.ndarray) -> tuple[bytes, Decoded]:
         pixel_range = self.preparation.pixel_range

@@ -67,7 +67,7 @@ class TuningStack(DescentStack):
         features = {name: _through(first.to(device).features, seen[name], device) for name in seen}
         keys = shared.model_dump(include={"label_smoothing", "class_weight", "soft_labels"})
         keys["loss"] = "squared_hinge" if shared.loss == "hinge" else shared.loss
-        watched = "validation_balanced_loss" if shared.class_weight else "validation_loss"
+        watched = shared.watched_loss
 
         def best(decays: Sequence[float], sides: dict[str, Examples]) -> tuple[float, Any]:
             recipes = [Recipe(weight_decay=decay, **keys) for decay in decays]

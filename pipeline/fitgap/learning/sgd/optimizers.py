@@ -1,10 +1,11 @@
 """What a step is made with: the optimizer, its schedule, the L1 pull and the precision."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from fitgap.learning.batches import derived_seed
 from fitgap.learning.member import Member
@@ -56,19 +57,51 @@ def pull_to_pretrained(member: Member, learning_rate: float) -> None:
         offset.div_(1 + learning_rate * strength)
 
 
-def _parameter_groups(member: Member) -> Iterator[dict[str, Any]]:
-    recipe, weights = member.recipe, member.weights
-    penalised = set(weights)
-    others = [value for value in member.network.parameters() if value not in penalised]
-    group: dict[str, Any] = {}
-    if recipe.optimizer == "adamw":
-        group["betas"], decay = (recipe.momentum, 0.999), recipe.weight_decay
-    else:
+class Optimizer:
+    """A member's SGD or AdamW, by PyTorch's functions. Its classes take seconds to import more."""
+
+    def __init__(self, member: Member) -> None:
+        self.recipe, weights = member.recipe, set(member.weights)
+        self.parameters = list(member.network.parameters())
+        self.penalised = [one in weights for one in self.parameters]
+        # For each parameter: SGD's velocity, or AdamW's two means and its count of steps.
+        self.state: dict[int, list[Any]] = {}
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        recipe = self.recipe
         # SGD's weight_decay adds l2 * w to the gradient: exactly the penalty's own gradient.
-        group |= {"momentum": recipe.momentum, "nesterov": recipe.momentum > 0}
-        decay = recipe.l2
-    yield group | {"params": weights, "weight_decay": 0.0 if recipe.fine_tunes else decay}
-    yield group | {"params": others, "weight_decay": 0.0}
+        decay = recipe.weight_decay if recipe.optimizer == "adamw" else recipe.l2
+        update = self._adamw if recipe.optimizer == "adamw" else self._sgd
+        moved = [at for at, one in enumerate(self.parameters) if one.grad is not None]
+        for penalised in (True, False):
+            if group := [at for at in moved if self.penalised[at] == penalised]:
+                values: list[Any] = [self.parameters[at] for at in group]
+                own = decay if penalised and not recipe.fine_tunes else 0.0
+                update(group, values, [one.grad for one in values], lr=rate, weight_decay=own)
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _sgd(self, group: list[int], values: list[Any], slopes: list[Any], **rates: Any) -> None:
+        velocities = [self.state.get(at, [None])[0] for at in group]
+        momentum = self.recipe.momentum
+        rates |= {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0.0}
+        # One pass over the weights in place of four. It takes no mixture of first and later steps.
+        fused = values[0].is_cpu and len({one is None for one in velocities}) == 1
+        sgd(values, slopes, velocities, maximize=False, fused=fused or None, **rates)
+        self.state |= {at: [own] for at, own in zip(group, velocities, strict=True)}
+
+    def _adamw(self, group: list[int], values: list[Any], slopes: list[Any], **rates: Any) -> None:
+        for at, value in zip(group, values, strict=True):
+            if at not in self.state:
+                self.state[at] = [torch.zeros_like(value), torch.zeros_like(value), 0]
+        means, squares, counts = map(list, zip(*(self.state[at] for at in group), strict=True))
+        # Counted on the host, also after a checkpoint, or each parameter would wait for a GPU.
+        steps = [torch.tensor(float(count), device="cpu") for count in counts]
+        rates |= {"beta1": self.recipe.momentum, "beta2": 0.999, "eps": 1e-8}
+        adamw(values, slopes, means, squares, [], steps, amsgrad=False, maximize=False, **rates)
+        for at in group:
+            self.state[at][2] += 1
 
 
 def precision(recipe: Recipe, device: torch.device) -> torch.autocast:
@@ -92,8 +125,3 @@ def seed_dropout(seed: Seed, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
     generator.manual_seed(derived_seed(*seed))
-
-
-def make_optimizer(member: Member) -> torch.optim.Optimizer:
-    kind = torch.optim.AdamW if member.recipe.optimizer == "adamw" else torch.optim.SGD
-    return kind(list(_parameter_groups(member)))

@@ -13,9 +13,9 @@ from fitgap.learning.member import Member
 from fitgap.learning.sgd.fused import FusedSteps, can_fuse
 from fitgap.learning.sgd.optimizers import (
     CumulativeL1,
+    Optimizer,
     Seed,
     linear_schedule,
-    make_optimizer,
     precision,
     pull_to_pretrained,
     seed_dropout,
@@ -31,7 +31,7 @@ class Steps:
 
     def __init__(self, members: Sequence[Member], threads: Executor) -> None:
         self.members, self.threads = members, threads
-        self.optimizers = {member: make_optimizer(member) for member in members}
+        self.optimizers = {member: Optimizer(member) for member in members}
         self.l1_pulls = {member: CumulativeL1(member) for member in members if member.recipe.l1}
         self._under_way: dict[Member, Future[None]] = {}
 
@@ -39,17 +39,14 @@ class Steps:
         """`share` is the schedule's share of the learning rate."""
         seed_dropout(seed, batch.device)
         with precision(member.recipe, batch.device):
-            scores = member.network(batch)
+            scores = member(batch)
         member.fitted_loss(scores.float(), rows).backward()
         self.update(member, share)
 
     def update(self, member: Member, share: float) -> None:
         """The optimizer adds L2's gradient itself. L1 pulls the weights afterwards."""
-        optimizer, rate = self.optimizers[member], share * member.recipe.learning_rate
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
+        rate = share * member.recipe.learning_rate
+        self.optimizers[member].step(rate)
         if member in self.l1_pulls:
             self.l1_pulls[member].shrink(rate)
         if member.recipe.fine_tunes:
@@ -87,13 +84,13 @@ class Steps:
 
     def state(self) -> State:
         return {
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers.values()],
+            "optimizers": [optimizer.state for optimizer in self.optimizers.values()],
             "pulls": [(pull.owed, pull.received) for pull in self.l1_pulls.values()],
         }
 
     def restore(self, state: State) -> None:
         for optimizer, saved in zip(self.optimizers.values(), state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            optimizer.state = saved
         for pull, saved in zip(self.l1_pulls.values(), state["pulls"], strict=True):
             pull.owed, pull.received = saved
 

@@ -9,15 +9,31 @@ from matplotlib import ticker
 from fitgap.reporting.figures import sides, style
 from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.study import StudyView
+from fitgap.results import Result
 from fitgap.text import wording
 
 MOST_MARKED_POINTS = 12
 CAPTIONS = {
-    ("error", "weakest"): "The distance between train and test is the overfitting.",
-    ("error", "chosen"): "The same with the chosen decay, on the same scale.",
-    ("loss", "weakest"): "Where test loss rises as train loss falls, the model is memorising.",
-    ("loss", "chosen"): "The same with the chosen decay, on the same scale.",
+    ("error", "weakest"): "The distance between them is the overfitting.",
+    ("error", "chosen"): "This is the chosen decay, on the same scale.",
+    ("loss", "weakest"): "Where it rises as the train loss falls, the model is memorising.",
+    ("loss", "chosen"): "This is the chosen decay, on the same scale.",
 }
+
+
+def _in_this_run(view: StudyView, trial: Result, kind: str, step: str) -> str:
+    last, lines = trial.history[-1], sides.measures(view, kind, False)
+    if kind == "error":
+        train, other = (wording.percent(last[lines[at]]) for at in ("train", view.judged_side))
+        return (
+            f"After {wording.count(int(last['epoch']), step)} the {view.metric_words} is {train} "
+            f"on train and {other} on {view.judged_side}."
+        )
+    lowest = min(trial.history, key=lambda record: record[lines["validation"]])
+    least, end = (wording.number(one[lines["validation"]]) for one in (lowest, last))
+    return (
+        f"Validation loss is lowest, {least}, at {step} {lowest['epoch']:.0f}, and ends at {end}."
+    )
 
 
 def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
@@ -51,7 +67,8 @@ def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
             if exact and steps[-1] > MOST_MARKED_POINTS:
                 axes.set(xscale="log", xlabel="iteration (log scale)")
                 style.plain_log_axis(axes.xaxis)
-            caption = CAPTIONS[kind, role] if len(shown) > 1 else f"With {view.label(recipe)}."
+            caption = _in_this_run(view, trial, kind, step)
+            caption += f" {CAPTIONS[kind, role]}" * (len(shown) > 1)
             if len(setting.results) > 1:
                 caption += " This is the first of the setting's trials."
             if setting.recipe.early_stopping:

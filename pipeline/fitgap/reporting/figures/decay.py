@@ -13,23 +13,33 @@ from fitgap.text import wording
 from fitgap.training.choice import Setting
 
 MOST_DECAY_LINES = 4
+NOISE_FLOOR = (
+    " The noise floor is the share of training labels that were made wrong: a model whose train "
+    "error lies below it has memorised some of them."
+)
 
 
 def draw_decay_errors(axes: Axes, view: StudyView, line: Sequence[Setting]) -> None:
     draw_errors(axes, view, style.decay_axis(axes, [one.recipe.weight_decay for one in line]), line)
 
 
-def _error_caption(view: StudyView, setting: Setting) -> str:
-    side = "validation" if view.nested else "test"
-    words = f"The band is the {side} error's 95% interval."
-    if len(setting.results) > 1:
+def sides_at(view: StudyView, setting: Setting) -> str:
+    train, other = (
+        wording.percent(setting.mean(f"{side}_{view.protocol.metric}"))
+        for side in ("train", view.judged_side)
+    )
+    decay = wording.value(setting.recipe.weight_decay)
+    return f"{train} on train and {other} on {view.judged_side} at decay {decay}"
+
+
+def _error_caption(view: StudyView, line: Sequence[Setting]) -> str:
+    sound = [one for one in line if not one.diverged]
+    named = dict.fromkeys([sound[0], view.chosen if view.chosen in sound else sound[0], sound[-1]])
+    told = "; ".join(sides_at(view, one) for one in named if one)
+    words = f"The {view.metric_words} is {told}. The band is a 95% interval."
+    if len(sound[0].results) > 1:
         words += " Lines are means, and faint dots are single trials."
-    if setting.recipe.label_noise:
-        words += (
-            " Train error counts the wrong labels as truth, so it can exceed test error. Below the "
-            "noise floor, the model has memorised wrong labels."
-        )
-    return words
+    return words + NOISE_FLOOR * bool(sound[0].recipe.label_noise)
 
 
 def decay_lines(view: StudyView) -> list[list[Setting]]:
@@ -65,13 +75,20 @@ def against_decay(view: StudyView) -> Iterator[CaptionedFigure]:
         style.level_lines(axes, levels(view, sound))
         style.legend(figure, axes)
         name = "error-by-decay" + (f"-{number}" if number > 1 else "")
-        yield CaptionedFigure(name, figure, _error_caption(view, sound))
+        yield CaptionedFigure(name, figure, _error_caption(view, line))
     if lines:
         figure, axes = style.chart("Loss against weight decay")
         places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
         draw_lines(axes, view, places, lines[0], "loss")
         loss_axis(axes, lines[0][0].recipe.loss, axes.dataLim.ymax)
         style.legend(figure, axes)
-        caption = "The mean loss without the penalty. It rises with confident mistakes."
+        sound_ones = [one for one in lines[0] if not one.diverged]
+        weakest, lowest = sound_ones[0], min(sound_ones, key=lambda one: one.validation.loss)
+        caption = (
+            "The loss, without the penalty, rises with confident mistakes. On validation it is "
+            f"{wording.number(weakest.validation.loss)} with the weakest decay, and lowest, "
+            f"{wording.number(lowest.validation.loss)}, at "
+            f"{wording.value(lowest.recipe.weight_decay)}."
+        )
         caption += f" This is with {names[0]}." if names[0] else ""
         yield CaptionedFigure("loss-by-decay", figure, caption)

@@ -1,4 +1,4 @@
-"""What the delivered model predicts: boundaries, confusion, calibration and its worst mistakes."""
+"""What the delivered model predicts: boundaries, confusion and calibration."""
 
 import math
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
+from fitgap.analysis.classes import class_errors
 from fitgap.analysis.uncertainty import wilson
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import CaptionedFigure
+from fitgap.reporting.mistakes import commonest
 from fitgap.reporting.study import StudyView
 from fitgap.results import Result
 from fitgap.text import wording
@@ -18,7 +20,6 @@ CLASS_LOOKS = (("#8E4A78", "#F1DDEA", "o"), ("#9A6A00", "#FBEBC6", "^"))
 MOST_BOUNDARIES = 4
 MOST_POINTS = 400
 MOST_CONFUSED_CLASSES = 15
-MOST_MISTAKES = 12
 
 
 def boundaries(view: StudyView) -> Iterator[CaptionedFigure]:
@@ -31,7 +32,8 @@ def boundaries(view: StudyView) -> Iterator[CaptionedFigure]:
     drawable = [trial for trial in trials if trial.predictions("grid")][:MOST_BOUNDARIES]
     for number, trial in enumerate(drawable, 1):
         caption = (
-            f"With {view.label(trial.recipe)}. Shading is the answer; marks are training points."
+            f"With {view.label(trial.recipe)}, {wording.percent(trial.measure('train_error'))} of "
+            "the training points (the marks) lie on the wrong side. Shading is the answer."
         )
         yield CaptionedFigure(f"boundary-{number}", _boundary(view, trial), caption)
 
@@ -70,15 +72,18 @@ def _boundary(view: StudyView, trial: Result) -> Figure:
 def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
     counts, names = view.confusion, view.dataset.classes
     shares = counts / counts.sum(1, keepdims=True).clip(1)
-    caption = "Counts of test images, shaded by their share of the row."
+    caption = f"Counts of tested images, shaded by their share of the row. {commonest(view)}"
     shown = np.arange(len(names))
     if len(names) > MOST_CONFUSED_CLASSES:
         mixed = (shares + shares.T) * (1 - np.eye(len(names)))
         shown = np.sort(np.argsort(-mixed.max(1), kind="stable")[:MOST_CONFUSED_CLASSES])
         caption += f" Only the {len(shown)} most confused of the {len(names)} classes are shown."
     counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    short = [style.shortened(names[at], 14) for at in shown]
-    figure, axes = style.chart("Confusion matrix", (style.SIZE[0], 4.4 if len(shown) > 5 else 3.4))
+    short = style.distinct([names[at] for at in shown], 22)
+    room = max(0, max(map(len, short)) - 12) * 0.06
+    figure, axes = style.chart(
+        "Confusion matrix", (style.SIZE[0] + room, room + (4.4 if len(shown) > 5 else 3.4))
+    )
     axes.imshow(np.sqrt(shares), cmap="Greys", vmin=0, vmax=1.15, aspect="auto")
     slanted = max(map(len, short)) * len(short) > 36
     axes.set_xticks(
@@ -86,6 +91,9 @@ def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
     )
     axes.set_yticks(range(len(short)), short)
     axes.set(xlabel="predicted", ylabel="true")
+    if np.nanmax(errors := class_errors(view.confusion)):
+        for at in np.flatnonzero(shown == np.nanargmax(errors)):
+            axes.get_yticklabels()[at].set(weight="bold", color=style.ORANGE)
     size = 9 if len(short) <= 5 else 7.5 if len(short) <= 10 else 6
     for row, column in np.argwhere(counts):
         colour = "white" if shares[row, column] > 0.4 else style.INK
@@ -114,9 +122,13 @@ def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
     axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     axes.set(xlabel="probability given to the answer", xlim=(0, 1.02))
     style.legend(figure, axes)
+    excess = float(np.average(bins.confidence - bins.accuracy, weights=bins.weights))
+    lean = "too sure: the curve lies below" if excess > 0 else "too unsure: the curve lies above"
     caption = (
-        "Below the diagonal a model is too sure, and above it too unsure. This one's stated "
-        f"probability is off by {wording.points(bins.expected_error)} on average."
+        "Answers grouped by their stated probability, against how often they were right. The two "
+        f"are {wording.points(bins.expected_error)} apart on average."
+        + f" The model is mostly {lean} the diagonal."
+        * (abs(excess) > bins.expected_error / 2)
     )
     if view.calibrated:
         caption += (
@@ -124,47 +136,3 @@ def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
             f"divided by a temperature of {view.stored.temperature:.3g}, fitted on validation."
         )
     yield CaptionedFigure("calibration", figure, caption)
-
-
-def mistakes(view: StudyView) -> Iterator[CaptionedFigure]:
-    test, dataset = view.test_predictions, view.dataset
-    worst = view.worst_mistakes(MOST_MISTAKES)
-    if not dataset.is_images or not len(worst):
-        return
-    columns, rows = 4, math.ceil(len(worst) / 4)
-    height = 0.35 + 1.35 * rows
-    figure = Figure((style.SIZE[0], height))
-    figure.suptitle(
-        "The most confident mistakes",
-        x=0.02,
-        y=1 - 0.05 / height,
-        ha="left",
-        size=10.5,
-        weight="bold",
-    )
-    for place, at in enumerate(worst):
-        row, (down, across) = test["row"][at], divmod(place, columns)
-        box = (across / columns, 1 - (1.1 + 1.35 * down) / height, 1 / columns, 0.75 / height)
-        axes = figure.add_axes(box)
-        pixels = dataset.inputs[row]
-        axes.imshow(
-            pixels[..., 0] if pixels.shape[2] == 1 else pixels, cmap="gray", vmin=0, vmax=255
-        )
-        axes.set_axis_off()
-        said, true = (dataset.classes[test[key][at]] for key in ("predicted", "label"))
-        sure = f" {test['confidence'][at]:.0%}" if view.gives_probabilities else ""
-        words = f"is {style.shortened(true, 17)}\nsaid {style.shortened(said, 10)}{sure}"
-        axes.text(0.5, -0.05, words, transform=axes.transAxes, ha="center", va="top", size=7.5)
-        name = style.shortened(dataset.names[row].rpartition("/")[2], 22)
-        axes.text(
-            0.5,
-            -0.42,
-            name,
-            transform=axes.transAxes,
-            ha="center",
-            va="top",
-            size=7,
-            color=style.GREY,
-        )
-    caption = "Test images as the model sees them. Some may have the wrong label."
-    yield CaptionedFigure("mistakes", figure, f"{caption} mistakes.csv has the full file names.")

@@ -82,7 +82,7 @@ def mark(axes: Axes, view: StudyView, places: np.ndarray, settings: Column) -> N
 
 
 def _intervals(view: StudyView, settings: Column) -> np.ndarray:
-    side = "validation" if view.nested else "test"
+    side = view.judged_side
     sound = (one if one and not one.diverged else None for one in settings)
     return np.array([interval(one.mistakes(side)) if one else (math.nan,) * 2 for one in sound]).T
 
@@ -90,16 +90,9 @@ def _intervals(view: StudyView, settings: Column) -> np.ndarray:
 def draw_errors(
     axes: Axes, view: StudyView, places: np.ndarray, settings: Column, joined: bool = True
 ) -> None:
-    draw_lines(
-        axes,
-        view,
-        places,
-        settings,
-        "error",
-        joined,
-    )
+    draw_lines(axes, view, places, settings, "error", joined)
     low, high = _intervals(view, settings)
-    side = "validation" if view.nested else "test"
+    side = view.judged_side
     colour = LINES[side]["color"]
     if joined:
         axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from fitgap.errors import listing
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.decay import decay_lines, draw_decay_errors
+from fitgap.reporting.figures.decay import NOISE_FLOOR, decay_lines, draw_decay_errors, sides_at
 from fitgap.reporting.figures.sides import DOTS, levels
 from fitgap.reporting.figures.style import LINES, CaptionedFigure
 from fitgap.reporting.study import StudyView
+from fitgap.text.wording import percent
 
 MOST_OVERVIEW_PANELS = 6
 
@@ -33,21 +35,36 @@ def overview(views: Sequence[StudyView]) -> CaptionedFigure:
         style.level_lines(axes, {k: at for k, at in levels(view, view.chosen).items() if at < top})
         axes.set_title(style.shortened(view.name, 36))
     style.legend(figure, max(panels, key=lambda axes: len(axes.get_legend_handles_labels()[0])))
-    return CaptionedFigure("overview", figure, "Error against weight decay in each study.")
+    told = (f"{view.name} has {sides_at(view, view.chosen)}" for view in swept if view.chosen)
+    caption = (
+        "Decay grows to the right, and the upright line is the one that validation chose. There, "
+        f"{'; '.join(told)}. The band is a 95% interval."
+    )
+    noisy = any(view.chosen and view.chosen.recipe.label_noise for view in swept)
+    return CaptionedFigure("overview", figure, caption + NOISE_FLOOR * noisy)
 
 
 def studies_compared(views: Sequence[StudyView], name: str = "studies") -> CaptionedFigure:
     figure, axes = style.chart("The delivered models", (style.SIZE[0], 1.5 + 0.35 * len(views)))
     places = np.arange(len(views))
-    for side in ("train", "validation", "test"):
-        errors = [view.metrics[f"{side}_error"] for view in views]
-        axes.plot(errors, places, label=side, **(LINES[side] | DOTS))
-    low, high = ([view.metrics[f"test_error_{end}"] for view in views] for end in ("low", "high"))
+    lines = {
+        "train": [view.metrics[f"train_{view.protocol.metric}"] for view in views],
+        "validation": [
+            one.chosen.validation.mistakes.error if one.chosen else math.nan for one in views
+        ],
+        "test": [view.metrics["claimed_error"] for view in views],
+    }
+    for side, errors in lines.items():
+        axes.plot(errors, places, label=side.replace("test", "claimed"), **(LINES[side] | DOTS))
+    low, high = ([one.metrics[f"claimed_error_{end}"] for one in views] for end in ("low", "high"))
     axes.hlines(places, low, high, color=style.ORANGE, linewidth=1.2)
-    axes.set_yticks(places, [style.shortened(view.name, 22) for view in views])
-    axes.set(ylim=(len(views) - 0.5, -0.5), xlabel="error")
+    axes.set_yticks(places, style.distinct([view.name for view in views], 22))
+    metrics = " or ".join(dict.fromkeys(view.metric_words for view in views))
+    axes.set(ylim=(len(views) - 0.5, -0.5), xlabel=metrics)
     axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
     axes.grid(axis="x")
     style.legend(figure, axes)
-    return CaptionedFigure(name, figure, "Bars are the test error's 95% interval.")
+    claims = (f"{one.name} {percent(at)}" for one, at in zip(views, lines["test"], strict=True))
+    caption = f"The claimed errors, with their 95% intervals as bars: {listing(claims, 6)}."
+    return CaptionedFigure(name, figure, caption)

@@ -68,8 +68,15 @@ class CaptionedFigure:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.figure.savefig(folder / f"{self.name}.png", metadata={"Software": None})
-        self.figure.set_layout_engine("none")
+        # Once for both files, and without the drawing that savefig would do for it.
+        if engine := self.figure.get_layout_engine():
+            engine.execute(self.figure)
+        self.figure.set_layout_engine(None)
+        quickly: dict[str, Any] = {
+            "pil_kwargs": {"compress_level": 3},
+            "metadata": {"Software": None},
+        }
+        self.figure.savefig(folder / f"{self.name}.png", **quickly)
         self.figure.savefig(folder / f"{self.name}.svg", metadata={"Date": None, "Creator": None})
 
 
@@ -100,6 +107,14 @@ def house_style(names: Iterable[str] = ()) -> Iterator[None]:
 def shortened(text: str, most: int) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def distinct(names: Sequence[str], most: int) -> list[str]:
+    """Shortened, unless that would make two of them alike."""
+    for room in (most, 2 * most):
+        if len(set(short := [shortened(name, room) for name in names])) == len(set(names)):
+            return short
+    return [f"{name} ({number})" for number, name in enumerate(short, 1)]
 
 
 def chart(title: str, size: tuple[float, float] = SIZE) -> tuple[Figure, Axes]:

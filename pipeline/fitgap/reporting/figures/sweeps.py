@@ -32,6 +32,14 @@ def _amount(view: StudyView, key: str, setting: Any) -> Any:
     return view.dataset.inputs.shape[1] if setting is None and key == "dimensions" else setting
 
 
+def _range(view: StudyView, errors: np.ndarray, names: list[str]) -> str:
+    low, high = np.nanargmin(errors), np.nanargmax(errors)
+    return (
+        f"Validation {view.metric_words} runs from {wording.percent(errors[low])}, with "
+        f"{names[low]}, to {wording.percent(errors[high])}, with {names[high]}."
+    )
+
+
 def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
     for key in view.swept:
         values = ordered_values(view, key)
@@ -48,7 +56,7 @@ def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
         figure, axes = style.chart(f"Error {'against' if numeric else 'for each choice of'} {key}")
         if not numeric:
             places = np.arange(len(values), dtype=float)
-            short = [style.shortened(name, 20) for name in names]
+            short = style.distinct(names, 20)
             crowded = max(map(len, short)) * len(short) > 44
             axes.set_xticks(
                 places, short, rotation=25 * crowded, ha="right" if crowded else "center"
@@ -68,7 +76,9 @@ def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
         style.level_lines(axes, baselines)
         style.legend(figure, axes)
         best = "Each point is the best setting on validation with that value. "
-        caption = best * (len(view.swept) > 1) + "Shading or bars show the 95% interval."
+        errors = means(settings, f"validation_{view.protocol.metric}")
+        caption = f"{_range(view, errors, [f'{label} {name}' for name in names])} "
+        caption += best * (len(view.swept) > 1) + "Shading or bars show the 95% interval."
         yield CaptionedFigure(f"error-by-{key.replace('_', '-')}", figure, caption)
 
 
@@ -103,5 +113,8 @@ def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
             text = "×" * bool(cells[y][x]) if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     blank = " Blank cells diverged" + " or were not tried" * bool(view.stored.searched) + "."
-    caption = "Lighter is better, and the chosen setting is outlined."
+    told = [
+        wording.setting(one.recipe, (across, down)) if one else "" for row in cells for one in row
+    ]
+    caption = f"{_range(view, errors.ravel(), told)} The chosen setting is outlined."
     yield CaptionedFigure("heat-map", figure, caption + blank * bool(np.isnan(errors).any()))

@@ -66,7 +66,7 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     layers = [_first_layer(view.first_trial(one))[:MOST_CLASS_PICTURES] for one in line]
     rows = [[_picture(row.reshape(channels, height, width)) for row in layer] for layer in layers]
     names = classes[1:] if len(rows[0]) == 1 else classes[:MOST_CLASS_PICTURES]
-    names = [style.shortened(name, 10) for name in names]
+    names = style.distinct(names, 11)
     decays = [
         wording.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen) for one in line
     ]
@@ -77,11 +77,16 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     size = (max(style.SIZE[0], 1 + cell * len(across)), 0.9 + cell * len(down))
     figure, axes = style.chart("Each class's weights, by weight decay", size)
     axes.imshow(_mosaic(rows), extent=(-0.5, len(across) - 0.5, len(down) - 0.5, -0.5))
-    axes.set_xticks(range(len(across)), across, size=8)
+    long = max(map(len, across)) > 12
+    axes.set_xticks(range(len(across)), across, size=8, rotation=30 * long)
     axes.set_yticks(range(len(down)), down)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
-    caption = f"{COLOUR_KEY[channels]} Each picture has its own scale."
+    caption = (
+        f"What the model looks for in each class, at {wording.count(len(line), 'decay')}; "
+        f"{wording.value(recipe.weight_decay)} is chosen. {COLOUR_KEY[channels]} Speckle is "
+        "memorised noise. Each picture has its own scale."
+    )
     if len(classes) > MOST_CLASS_PICTURES:
         caption += f" These are the first {MOST_CLASS_PICTURES} of {len(classes)} classes."
     yield CaptionedFigure("weights", figure, caption)
@@ -106,7 +111,10 @@ def filters(view: StudyView) -> Iterator[CaptionedFigure]:
     figure, axes = style.chart("First-layer filters")
     axes.imshow(_mosaic(rows))
     axes.set_axis_off()
-    caption = f"{len(pictures)} of {len(layer)}, strongest first, each on its own scale."
+    caption = (
+        f"The patterns that the first layer looks for: {len(pictures)} of its {len(layer)}, the "
+        "strongest first, each on its own scale."
+    )
     yield CaptionedFigure("filters", figure, f"{caption} {COLOUR_KEY[channels]}")
 
 
@@ -139,9 +147,17 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
                 style.plain_log_axis(axes.yaxis)
         if len(lines) > 1:
             style.legend(figure, axes, columns=2)
-        caption = "Biases and normalisation parameters are neither penalised nor counted."
+        sound = [one for one in lines[0] if not one.diverged]
+        shown = wording.percent if measure == "sparsity" else wording.number
+        first, last = (shown(one.mean(measure)) for one in (sound[0], sound[-1]))
+        meaning = "The weight norm is the length of all the weights as one vector, without biases."
         if lines[0][0].recipe.fine_tunes:
-            caption = "Here the weights are how far fine-tuning has moved from where it began."
+            meaning = "Here the weight norm is how far fine-tuning has moved from where it began."
+        if measure == "sparsity":
+            meaning = "L1 sets a share of the weights to zero."
+        caption = (
+            f"{meaning} From the weakest decay to the strongest it goes from {first} to {last}."
+        )
         yield CaptionedFigure(measure.replace("_", "-"), figure, caption)
 
 
@@ -168,5 +184,10 @@ def margins(view: StudyView) -> Iterator[CaptionedFigure]:
     axes.set_ylabel("distance from the boundary" if two_classes else "lead in score / weight norm")
     sides.mark(axes, view, places, lines[0])
     style.legend(figure, axes)
-    caption = "The band holds the middle 80% of the images. Those below zero are mistakes."
+    middle = quantiles[[one is view.chosen for one in lines[0]].index(True), 1]
+    caption = (
+        "An image's margin is how far it lies on the right side of the boundary; a mistake's is "
+        f"below zero. With the chosen decay the median is {wording.number(middle)}. The band holds "
+        "the middle 80% of the images."
+    )
     yield CaptionedFigure("margins", figure, caption)

@@ -83,7 +83,8 @@ class Cluster:
         self._sent: dict[int, Any] = {}
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished:
-        train = ray.remote(_train).options(max_retries=RETRIES, **self._needs)
+        # Only when told of its GPU here does Ray give each task a new process, on its own card.
+        train = ray.remote(max_retries=RETRIES, **self._needs)(_train)
         futures = []
         for number, task in enumerate(tasks):
             if id(task.table) not in self._sent:

@@ -50,16 +50,18 @@ class ThisProcess:
     def __init__(self, device: str) -> None:
         self.device, self.slots, self.room = device, 1, machine.room_for_stacks(device)
         self.has_bfloat16 = has_bfloat16(device)
+        # MPS lacks float64, in which every trial is measured.
+        self._trains_on = "cpu" if device == "mps" else device
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished:
         for number, task in enumerate(tasks):
-            task.announce(self.device)
+            task.announce(self._trains_on)
             recipe = task.job.recipes[0]
             exact = recipe.optimizer == "exact"
             total = None if exact else task.job.last_epoch or recipe.epochs
             with progress(task.title, total, "iterations" if exact else "epochs") as advance:
                 told = {"listener": task.listener, "advance": advance}
-                learned = work(**task.job.arguments(task.table, self.device), **told)
+                learned = work(**task.job.arguments(task.table, self._trains_on), **told)
             yield number, learned
 
 

@@ -1,0 +1,66 @@
+"""Forecasts made from a quarter and from half of the training images, against what came true."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.studies import trained
+from fitgap.analysis.forecast import forecasts as forecast
+from fitgap.analysis.mistakes import Mistakes
+from fitgap.data import sources
+from fitgap.data.splitting import plain_split
+from fitgap.project import paths
+from fitgap.settings.params import Data, Split
+from fitgap.settings.recipe import USUAL_ENCODER
+
+PARTS = (32, 16, 8, 4, 2, 1)
+# As many as `cures: true` measures, the study's own included.
+POINTS = 4
+LINEAR = {"input_size": 32, "tolerance": 1e-3, "sweep": {"weight_decay": [0.003, 0.03, 0.3, 3]}}
+CONVNET = {"model": "convnet", "channels": [8, 16], "input_size": 32, "learning_rate": 0.03}
+CONVNET |= {"epochs": 8, "evaluate_every": 8, "sweep": {"weight_decay": [0.001, 0.01]}}
+PROBE = {"features": USUAL_ENCODER, "encoder_size": 112, "sweep": LINEAR["sweep"]}
+
+# Its name, its sizes, the validation mistakes at each, and the test errors.
+Curve = tuple[str, list[int], list[Mistakes], list[float]]
+
+
+def curves(root: Path, clothing: Path, cifar: Path) -> Iterator[Curve]:
+    usual = {"linear": LINEAR, "convnet": CONVNET}
+    longer = {"convnet": CONVNET | {"epochs": 20, "evaluate_every": 20, "batch_size": 32}}
+    for title, data, models in (
+        ("Clothing", Data(source=str(clothing), image_size=112), usual | longer | {"probe": PROBE}),
+        ("MNIST", Data(source="mnist"), usual),
+        ("Fashion-MNIST", Data(source="fashion-mnist"), usual),
+        ("CIFAR-10", Data(source=str(cifar)), usual),
+    ):
+        with paths.working_in(root):
+            dataset = sources.read(data)
+        sizes = [len(plain_split(dataset, Split()).train) // part for part in PARTS]
+        for name, keys in models.items():
+            sweep = keys["sweep"] | {"train_size": sizes}
+            winners = trained(root, dataset, keys | {"sweep": sweep}, Split()).winners.values()
+            validation = [one.validation.mistakes for one in winners]
+            yield f"{title}, {name}", sizes, validation, [one.mean("test_error") for one in winners]
+
+
+def show(measured: Iterator[Curve]) -> None:
+    held, misses = [], []
+    for name, sizes, validation, test in measured:
+        told = []
+        for end in (POINTS, POINTS + 1):
+            ahead = forecast(sizes[end - POINTS : end], validation[end - POINTS : end])
+            for one, true in zip(ahead, test[end:], strict=False):
+                held.append(one.low <= true <= one.high)
+                misses += [abs(one.error - true)] * (one.factor == 2)
+                told.append(f"{one.error:.1%} ({one.low:.1%} to {one.high:.1%}) for {true:.1%}")
+        print(f"- {name}: {'; '.join(told)}", flush=True)
+    print(
+        f"- The range held the test error in **{sum(held)} of {len(held)}**, target 8 in 10. The "
+        f"median miss at twice the data was **{100 * statistics.median(misses):.2f} points**, "
+        "target under 1.5."
+    )
+
+
+def forecasts(root: Path, clothing: Path, cifar: Path) -> None:
+    show(curves(root, clothing, cifar))

@@ -1,0 +1,187 @@
+"""`cures: true`: trains the winner's learning curve and its cures, within a budget.
+
+They get the winner's own training and validation images, and no test image at all.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, Cure, cured
+from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.errors import UserError
+from fitgap.results import Result, Role
+from fitgap.settings.recipe import Recipe
+from fitgap.training import choice, doubtful
+from fitgap.training.choice import Setting
+from fitgap.training.costs import Costs
+from fitgap.training.plan import Planned
+from fitgap.training.trainer import StackTrainer
+
+# Times the cost of the study itself.
+BUDGET = 4
+SOME_DECAY, ROUNDS_PAST_AN_EDGE = 1e-3, 2
+CURVE_PARTS, FEWEST_OF_A_CLASS = (8, 4, 2), 2
+# Only the last epoch is compared, so a few are measured.
+MEASURED_EPOCHS = 3
+TOO_DEAR = f"it did not fit into {BUDGET} times the cost of the study"
+NEEDS_A_DOWNLOAD = "it needs a download, which only your own images get unasked"
+
+Splits = dict[int | None, Sides]
+
+
+def _rounded(decay: float) -> float:
+    return float(f"{decay:.2g}")
+
+
+def _first_decays(cure: Cure, winners: float) -> Sequence[float]:
+    if not winners:
+        return cure.decays or [0, SOME_DECAY]
+    return cure.decays or [_rounded(winners / cure.step), winners, _rounded(winners * cure.step)]
+
+
+def _past_the_edge(tried: Sequence[float], best: float) -> float | None:
+    rising = sorted(set(tried) - {0})
+    if not best or rising[0] < best < rising[-1]:
+        return None
+    step = rising[1] / rising[0] if len(rising) > 1 else 10
+    return _rounded(best * step if best == rising[-1] else best / step)
+
+
+def _seldom_measured(recipe: Recipe) -> Recipe:
+    if recipe.optimizer == "exact" or recipe.early_stopping:
+        return recipe
+    every = max(recipe.evaluate_every, recipe.epochs // MEASURED_EPOCHS)
+    return recipe.model_copy(update={"evaluate_every": every})
+
+
+class Treatment:
+    def __init__(self, trainer: StackTrainer, winner: Setting, study: Sequence[Result]) -> None:
+        self.trainer, self.planner, self.winner = trainer, trainer.planner, winner
+        planner = self.planner
+        self.costs = Costs(planner.dataset, len(planner.used_rows))
+        self.budget = BUDGET * self.costs.study(study)
+        folds = planner.folds(planner.sides)
+        self.splits: Splits = {
+            number if folds else None: dataclasses.replace(sides, test=NO_ROWS)
+            for number, sides in enumerate(folds or [planner.sides])
+        }
+        self.results: list[Result] = []
+        self.untried: dict[str, str] = {}
+        # Of each cure that is being tried.
+        self._splits_of: dict[str, Splits] = {}
+
+    def run(self) -> None:
+        self._train(self._paid_for(self._curve()), "learning curve")
+        self._train([one for name in CURES for one in self._first_round(name)], "cures")
+        for number in range(2, 2 + ROUNDS_PAST_AN_EDGE):
+            plan = [one for name in self._splits_of for one in self._next_round(name)]
+            self._train(plan, f"cures, round {number}")
+
+    def _train(self, plan: Sequence[Planned], phase: str) -> list[Result]:
+        self.results += (trained := self.trainer.train(plan, phase))
+        return trained
+
+    def _plan(
+        self, role: Role, recipes: Sequence[Recipe], splits: Splits, cure: str | None = None
+    ) -> list[Planned]:
+        recipes = list(map(_seldom_measured, recipes))
+        return [
+            dataclasses.replace(one, trial=one.trial.model_copy(update={"cure": cure}))
+            for fold, sides in splits.items()
+            for one in self.planner.sweep(role, sides, fold, recipes=recipes)
+        ]
+
+    def _cost(self, plan: Sequence[Planned]) -> float:
+        return sum(
+            self.costs.trial(one.trial.recipe, len(one.sides.train), len(one.sides.non_test))
+            for one in plan
+        )
+
+    def _paid_for(self, plan: list[Planned], features: float = 0) -> list[Planned]:
+        """The whole plan, or else none of it."""
+        if (cost := self._cost(plan) + features) > self.budget:
+            return []
+        self.budget -= cost
+        return plan
+
+    def _curve(self) -> list[Planned]:
+        """With fewer images the same prior is a stronger decay, so both are tried."""
+        recipe, planner, labels = self.winner.recipe, self.planner, self.planner.dataset.labels
+        splits = [planner.cut(sides, recipe.train_size) for sides in self.splits.values()]
+        whole, recipes = min(len(sides.train) for sides in splits), list[Recipe]()
+        for part in CURVE_PARTS:
+            size = whole // part
+            classes = (len(set(labels[planner.cut(sides, size).train])) for sides in splits)
+            if size >= FEWEST_OF_A_CLASS * len(planner.dataset.classes) and min(classes) > 1:
+                decays = dict.fromkeys([recipe.weight_decay, _rounded(part * recipe.weight_decay)])
+                fewer = recipe.model_copy(update={"train_size": size})
+                recipes += map(fewer.with_decay, decays)
+        return self._plan("curve", recipes, self.splits) if recipes else []
+
+    def _first_round(self, name: str) -> list[Planned]:
+        dataset, winner = self.planner.dataset, self.winner.recipe
+        recipe = cured(name, winner, dataset.inputs.shape[1:], self.planner.study.settings)
+        if not recipe or (name == DOUBTFUL and not doubtful.applies(dataset, self.winner.results)):
+            return []
+        features = self.costs.further_features(recipe, winner)
+        if name == ENCODER and not dataset.is_users_own:
+            self.untried[name] = NEEDS_A_DOWNLOAD
+            return []
+        self.untried[name] = TOO_DEAR
+        if features > self.budget:
+            return []
+        recipes = list(map(recipe.with_decay, _first_decays(CURES[name], winner.weight_decay)))
+        try:
+            plan = self._paid_for(self._plan("cure", recipes, self.splits, name), features)
+        except UserError as error:
+            self.untried[name] = f"it could not start: {str(error).partition('. ')[0].rstrip('.')}"
+            return []
+        splits = self._screened() if plan and name == DOUBTFUL else self.splits
+        if not plan or not splits:
+            return []
+        del self.untried[name]
+        self._splits_of[name] = splits
+        return self._plan("cure", recipes, splits, name)
+
+    def _screened(self) -> Splits:
+        """Empty if the budget does not reach."""
+        plan = [
+            one
+            for fold, sides in self.splits.items()
+            for one in doubtful.screening(self.planner, self.winner.results[0], sides, fold)
+        ]
+        judges, screened = self._train(self._paid_for(plan), "screening labels"), {}
+        for fold, sides in self.splits.items() if judges else ():
+            own = [one for one in judges if one.trial.fold == fold]
+            kept = np.setdiff1d(sides.train, doubtful.flagged(self.planner.dataset, own))
+            screened[fold] = dataclasses.replace(sides, train=kept)
+        return screened
+
+    def _next_round(self, name: str) -> list[Planned]:
+        own = (one for one in self.results if one.trial.cure == name)
+        (settings,) = choice.by_problem(own, self.winner.judge).values()
+        best = choice.winner(settings, self.planner.protocol.select)
+        tried = [one.recipe.weight_decay for one in settings]
+        # Once the training images are fitted, a weaker decay only takes longer.
+        decay = best and _past_the_edge(tried, best.recipe.weight_decay)
+        if not best or not decay or (decay < min(tried) and best.mean("train_error") == 0):
+            return []
+        recipes = [best.recipe.with_decay(decay)]
+        return self._paid_for(self._plan("cure", recipes, self._splits_of[name], name))
+
+
+def treat(
+    trainer: StackTrainer, results: Sequence[Result], delivered: Result | None
+) -> tuple[tuple[Result, ...], dict[str, str]]:
+    """The trials, and the cures that were left untried with the reason of each."""
+    protocol = trainer.planner.protocol
+    if not protocol.cures or delivered is None:
+        return (), {}
+    wanted = (choice.selection_role(protocol), delivered.trial.setting)
+    own = [one for one in results if (one.trial.role, one.trial.setting) == wanted]
+    winner = Setting(own, choice.Judge(trainer.dataset, protocol.metric))
+    treatment = Treatment(trainer, winner, results)
+    treatment.run()
+    return tuple(treatment.results), treatment.untried

@@ -34,7 +34,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no process is left with one at the end."""
-    longest = {"team", "pipeline", "real_data", "kills", "api", "fit", "gate", "workers"}
+    longest = {"team", "pipeline", "jobs", "real_data", "kills", "api", "fit", "gate", "workers"}
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 

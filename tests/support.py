@@ -119,7 +119,7 @@ def serving(handler):
 
 
 @contextlib.contextmanager
-def browser_page(width=1400):
+def browser_page(width=1400, height=1000):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         pytest.skip("needs chromium on PATH")
@@ -134,7 +134,7 @@ def browser_page(width=1400):
     ]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=offline)
-        yield browser.new_page(viewport={"width": width, "height": 1000})
+        yield browser.new_page(viewport={"width": width, "height": height})
         browser.close()
 
 

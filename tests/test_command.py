@@ -95,6 +95,7 @@ def test_init_with_an_unknown_example_makes_nothing():
 def test_the_lock_file_pins_torch_and_holds_no_address():
     lines = (REPOSITORY / "requirements.lock").read_text().splitlines()
     assert {"torch==2.14.1", "torchvision==0.29.1"} <= set(lines)
+    assert (scaffold.TEMPLATES / "constraints.txt").read_text().splitlines() == lines
     assert [line for line in lines if "://" in line or "@" in line] == []
 
 

@@ -9,17 +9,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fitgap.data.splitting import plain_split
+from fitgap.errors import UserError
 from fitgap.learning.exact.certificate import relative_gap
 from fitgap.learning.exact.stack import ExactStack
 from fitgap.learning.fit import fit
 from fitgap.learning.measures import per_image
+from fitgap.learning.pretrained.encoder import Encoder, fed_network
+from fitgap.learning.pretrained.stack import TuningStack
 from fitgap.learning.sgd.step import DescentStack
 from fitgap.project.cache import TrialCache
-from fitgap.settings.params import Split
+from fitgap.settings.params import Run, Split
 from fitgap.settings.recipe import Recipe
+from fitgap.training import machine
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
-from support import fashion
+from fitgap.training.stacking import trial_bytes
+from support import TINY_NETWORKS, fashion
 
 RECIPES = [
     {"model": "convnet", "batch_norm": True, "dropout": 0.2, "augment": True, "label_noise": 0.1},
@@ -86,3 +91,56 @@ def test_cuda_agrees_with_the_cpu(keys):
     on_cpu, on_gpu = (fit(*stack_inputs(plain), 3, device=at) for at in ("cpu", "cuda"))
     for one, other in zip(on_cpu, on_gpu, strict=True):
         assert other.measures["objective"] == pytest.approx(one.measures["objective"], rel=0.01)
+
+
+@pytest.mark.usefixtures("tiny_networks")
+@pytest.mark.parametrize("name", TINY_NETWORKS[:2])
+def test_encoders_and_fine_tuning_stay_on_the_device(name):
+    recipes, sides = stack_inputs({"model": name, "encoder_size": 32, "augment": ["crop"]})
+    stack = TuningStack(recipes, sides, 3, seed=0).to("meta")
+    encoder = Encoder(*fed_network(name, 32, (8, 8, 1)), middle=True).to("meta")
+    with OneDevice():
+        stack.on_train_start()
+        stack.on_train_epoch_start()
+        stack.training_step(0)
+        made = [value for one in stack.measure(stack.members) for value in one.values()]
+        made.append(encoder(stack.images[0].read(slice(2))))
+    assert {tensor.device.type for tensor in made} == {"meta"}
+
+
+def test_a_stack_that_outgrows_the_memory_is_halved_and_learns_the_same(monkeypatch):
+    recipes, sides = stack_inputs({"model": "mlp"})
+    recipes += [recipes[0].with_decay(1)]
+    whole, begin, room, told = fit(recipes, sides, 3), DescentStack.begin, 1, []
+
+    def within_memory(stack):
+        if len(stack.members) > room:
+            raise torch.OutOfMemoryError
+        begin(stack)
+
+    monkeypatch.setattr(DescentStack, "begin", within_memory)
+    halved = fit(recipes, sides, 3, listener=lambda position, _: told.append(position))
+    assert [one.history for one in halved] == [one.history for one in whole]
+    assert told == [0, 0, 1, 1, 2, 2]
+    room = 0
+    with pytest.raises(UserError, match="lower batch_size"):
+        fit(recipes, sides, 3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose CUDA fails")
+def test_a_card_that_is_counted_but_cannot_compute_is_passed_over_in_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(machine, "gpu_fault", machine.gpu_fault.__wrapped__)
+    assert machine.choose_device(Run()) == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Using the CPU, since the GPU failed a first operation (")
+    with pytest.raises(UserError, match="cuda, but the GPU failed"):
+        machine.choose_device(Run(device="cuda"))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert [machine.choose_device(Run(device=at)) for at in ("auto", "mps")] == ["cpu", "mps"]
+
+
+def test_a_stacks_size_counts_what_a_batch_leaves_behind():
+    small, large = (Recipe(model="convnet", batch_size=size) for size in (4, 400))
+    sizes = [trial_bytes(one, (64, 64, 3), 100, 2) for one in (small, large)]
+    assert sizes[1] - sizes[0] > 396 * 16 * 64 * 64 * 4

@@ -117,10 +117,11 @@ def test_a_few_images_do_not_prove_a_shift():
 def test_real_studies_get_the_verdict_that_they_deserve():
     healthy = judge(train(generated("gaussians", 6000), dimensions=4))
     assert (healthy.headline, healthy.findings) == ("No clear overfitting", [])
-    assert judge(train(fashion(size=28))).headline == "Overfits"
+    assert judge(train(fashion(size=28))).headline.startswith("Overfits; cannot tell")
     assert judge(train(generated("circle", 2000))).headline == "No better than the baseline"
     restrained = judge(train(fashion(train=1400), weight_decay=30))
-    assert (restrained.headline, restrained.next_step.advice) == ("Underfits", "Try weaker decay")
+    advice = "Try weaker decay (untried). In params.yaml, under studies.study"
+    assert (restrained.headline, restrained.next_step.advice) == ("Underfits", advice)
 
 
 def test_the_verdict_owns_up_to_a_refit_that_outgrew_train_size():

@@ -104,7 +104,9 @@ def test_a_champions_life():
     assert sorted(registry().versions) == ["1", "2"]
 
     shutil.rmtree("mlartifacts")
-    with pytest.raises(UserError, match="version 2 of fitgap-a, cannot be fetched"):
+    with pytest.raises(
+        UserError, match=r"(?s)version 2 of fitgap-a, cannot be fetched.*It stays the champion"
+    ):
         gated()
 
 

@@ -1,12 +1,12 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from fitgap.errors import UserError
 from fitgap.settings.params import Data, Protocol, Run, Split
 from fitgap.settings.reading import load_params
 from fitgap.settings.recipe import Recipe
+from fitgap.training import machine
 from fitgap.training.machine import choose_device
 from support import REPOSITORY
 
@@ -115,7 +115,7 @@ def test_a_stored_recipe_reads_back_the_same():
 
 @pytest.mark.parametrize(("gpu", "automatic"), [(True, "cuda"), (False, "cpu")])
 def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, gpu, automatic):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(machine, "gpu_fault", lambda: None if gpu else machine.NO_GPU)
     assert choose_device(Run()) == automatic
     assert choose_device(Run(device="cpu")) == "cpu"
 

@@ -1,19 +1,20 @@
 """A small project's life, through real DVC and a real MLflow store.
 
-The tests share one project, and follow it in this order.
+The project is run once, and each test gets a copy of it.
 """
 
+import copy
 import json
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 import fitgap
 from fitgap.results import StudyResults
+from fitgap.tracking.commits import folder_hash
 from projects import Project
 from support import browser_page
 
@@ -53,10 +54,17 @@ def new_project(root, params):
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def first_run(tmp_path_factory):
     project = new_project(tmp_path_factory.mktemp("pipeline") / "my study", PARAMS.encode())
     project.first = project.files("models") | project.files("reports")
     project.first_output = project.output
+    return project
+
+
+@pytest.fixture
+def project(first_run):
+    project = copy.copy(first_run)
+    project.root = shutil.copytree(first_run.root, Path("my study").resolve())
     return project
 
 
@@ -82,7 +90,10 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
         run = runs[row["trial"]]
         tags = run.data.tags
         assert (tags["fitgap.study"], run.info.status) == (row["study"], "FINISHED")
-        assert (tags["fitgap.commit"], len(tags["fitgap.data"])) == (project.first_commit, 16)
+        assert (tags["fitgap.started_from"], len(tags["fitgap.data"])) == (project.first_commit, 16)
+        assert tags["fitgap.commit"] == "uncommitted"
+        assert tags["fitgap.locks"] == folder_hash(project.root / "models" / row["study"])
+        assert tags["fitgap.locks"] in (project.root / "dvc.lock").read_text()
         assert "mlflow.parentRunId" not in tags
         assert float(run.data.params["weight_decay"]) == float(row["weight_decay"])
         for name in ("train_error", "validation_loss", "test_error", "gap", "weight_norm"):
@@ -90,45 +101,73 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
             assert values[-1] == pytest.approx(float(row[name]))
             assert steps == tuple(record["epoch"] for record in histories[row["trial"]])
             assert steps[:2] == (1, 2)
-    assert "decay=0.1 linear" in {run.info.run_name for run in runs.values()}
+    assert "★ decay=0.1 linear" in {run.info.run_name for run in runs.values()}
     summaries = {run.data.tags["fitgap.study"]: run for run in current(project, "summary")}
     assert summaries["linear"].data.metrics == project.metrics()["linear"]
     artifacts = {one.path for one in project.client.list_artifacts(summaries["linear"].info.run_id)}
     assert {"verdict.md", "error-by-decay.png"} <= artifacts
 
 
-def test_the_printed_link_opens_on_train_and_test_lines(project):
-    with browser_page() as page:
-        command = ["fitgap", "ui", "--port", "0"]
-        with subprocess.Popen(command, cwd=project.root, stdout=subprocess.PIPE, text=True) as ui:
-            try:
-                linear, _, chosen = [ui.stdout.readline().strip() for _ in range(6)][1::2]
-                assert linear.startswith("http://127.0.0.1:")
-                started = psutil.Process(ui.pid).children(recursive=True)
-                page.goto(linear)
-                chart = page.locator(".js-plotly-plot").first
-                chart.locator(".scatterlayer .trace").nth(5).wait_for(timeout=90_000)
-                traces = chart.evaluate("plot => plot.data.map(one => [one.line.dash, one.y])")
-                page.goto("about:blank")
-                page.goto(chosen)
-                page.locator(".barlayer .point").first.wait_for(timeout=90_000)
-            finally:
-                ui.terminate()
-    assert not any(process.is_running() for process in started)
+def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_back(project):
+    def lines(chart):
+        chart.locator(".scatterlayer .trace").nth(3).wait_for(timeout=90_000)
+        return chart.evaluate("plot => plot.data.map(one => [one.line.dash, one.x, one.y])")
+
+    def by_decay():
+        drawn = lines(page.locator(".js-plotly-plot").first)
+        return {dash: (xs, pytest.approx(ys)) for dash, xs, ys in drawn}
+
+    trials = [row for row in project.trials() if row["study"] == "linear"]
+    train, test = ([float(row[name]) for row in trials] for name in ("train_error", "test_error"))
+    command = ["fitgap", "ui", "--port", "0"]
+    with (
+        browser_page(1280, 800) as page,
+        subprocess.Popen(command, cwd=project.root, stdout=subprocess.PIPE, text=True) as ui,
+    ):
+        try:
+            linear, _, chosen, winners = [ui.stdout.readline().strip() for _ in range(8)][1::2]
+            assert linear.startswith("http://127.0.0.1:")
+            page.goto(linear)
+            first = by_decay()
+            assert (first["solid"], first["dash"]) == (([-4, -1, 1], train), ([-4, -1, 1], test))
+            assert [-1, -1] in [xs for xs, _ in first.values()]
+            box = page.locator(".js-plotly-plot").first.bounding_box()
+            assert (box["width"] > 600, box["y"] + box["height"] < 800) == (True, True)
+
+            page.reload()
+            assert by_decay().keys() == first.keys()
+            page.get_by_role("link", name="★ decay=0.1").click()
+            page.get_by_role("tab", name="Artifacts").wait_for()
+            page.go_back()
+            assert by_decay()["solid"] == ([-4, -1, 1], train)
+            page.get_by_text("train_error vs test_error").scroll_into_view_if_needed()
+            traces = lines(page.locator(".js-plotly-plot").nth(1))
+
+            for link in (chosen, winners):
+                page.goto(link)
+                page.locator(".barlayer .point").nth(1).wait_for(timeout=90_000)
+            page.goto("about:blank")
+            page.goto(linear.partition("#")[0])
+            assert by_decay()["solid"] == ([-4, -1, 1], train)
+        finally:
+            ui.terminate()
+
     curves = project.curves()
     runs = [run for run in current(project, "trial") if run.data.tags["fitgap.study"] == "linear"]
     for name, solid in (("train_error", True), ("test_error", False)):
         logged = [[at for _, at in curves[run.data.tags["fitgap.result"], name]] for run in runs]
         # Equal to the last digit, so nothing is smoothed.
-        assert {tuple(ys) for dash, ys in traces if (dash == "solid") is solid} == set(
+        assert {tuple(ys) for dash, _, ys in traces if (dash == "solid") is solid} == set(
             map(tuple, logged)
         )
 
 
 def test_a_second_run_trains_nothing_and_adds_no_run(project):
     before = {run.info.run_id for run in project.runs()}
+    commit = project.commit()
     assert project.repro() == set()
     assert {run.info.run_id for run in project.runs()} == before
+    assert {run.data.tags["fitgap.commit"] for run in project.runs()} == {commit}
 
 
 def test_a_deleted_store_is_restored_without_training(project):
@@ -186,3 +225,4 @@ def test_an_experiment_in_a_temporary_copy_retrains_edited_code_and_logs_to_the_
     assert "Running stage 'train@own'" in done.stdout + done.stderr
     added = [run for run in project.runs() if run.data.tags.get("fitgap.trial") not in before]
     assert sorted(run.data.params["train_size"] for run in added) == ["100"] * 3 + ["200"]
+    assert {run.data.tags["fitgap.current"] for run in added} == {"false"}

@@ -103,10 +103,8 @@ def test_names_stay_text_in_markdown_figures_and_spreadsheets(awkward):
     assert "<script>a</script>" in page.find("h1").text
     links = [image.get("src") for image in page.iter("img")]
     assert len(links) >= 10
-    assert all(
-        (awkward / link).is_file() and (awkward / link).with_suffix(".png").is_file()
-        for link in links
-    )
+    assert all((awkward / link).is_file() for link in links)
+    assert all((awkward / link).with_suffix(".png").is_file() for link in links if "svg" in link)
 
     def words(name):
         return {
@@ -115,7 +113,7 @@ def test_names_stay_text_in_markdown_figures_and_spreadsheets(awkward):
 
     assert set(AWKWARD) <= words("confusion.svg")
     worst = rows(awkward / "mistakes.csv")[0]["image"]
-    assert worst.removeprefix("train/") in words("mistakes.svg")
+    assert any((cell.text or "").endswith(worst) for cell in page.iter("td"))
     assert [row["class"] for row in rows(awkward / "classes.csv")] == [
         AWKWARD[0],
         "'=1+1|*é*",
@@ -144,7 +142,8 @@ def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(awkward):
             == page.locator("img").count()
             >= 10
         )
-        assert page.locator("script").count() == 0
+        assert page.locator("script").count() == 2
+        assert page.locator("main i").count() == 0
         assert set(AWKWARD) <= set(page.locator("td").all_inner_texts())
         card = page.locator(".verdict").first
         assert re.search(

@@ -8,9 +8,11 @@ import pytest
 from mlflow import MlflowClient
 
 from fitgap.text.credentials import without_credentials
+from fitgap.tracking import views
 from projects import Project
 from servers import free_port, mlflow_server, postgresql, program, s3_server
-from support import REPOSITORY, fashion, write_folder
+from support import REPOSITORY, browser_page, fashion, write_folder
+from workflow import Job
 
 KEY, SECRET, PASSWORD = "team-access-key", "s3-secret-7f3a9c", "mlflow-pass-52e1d8"
 PARAMS = "data: {source: photos}\nstudies:\n  linear:\n    weight_decay: 0.01\n"
@@ -25,6 +27,11 @@ def team():
         mlflow_server(database, str(Path("served").resolve())) as mlflow,
     ):
         yield Team(s3, mlflow)
+
+
+def outcome(project):
+    verdict = project.root / "gate/verdict.json"
+    return json.loads(verdict.read_text())["outcome"] if verdict.exists() else None
 
 
 class Team:
@@ -47,13 +54,12 @@ class Team:
         project.run("git", "push", self.origin, "HEAD")
         return commit
 
-    def retrain(self, project, **changed):
-        done = project.run("fitgap", "retrain", check=False, **self.secrets | changed)
-        self.output = done.stdout + done.stderr
+    def retrain(self, project, installs=False, **changed):
+        job = Job(project.root, self.secrets, Path("no cache", project.root.name).resolve())
+        self.job = job.run(installs, **changed)
+        self.output = job.output
         self.log += self.output
-        verdict = project.root / "gate/verdict.json"
-        outcome = json.loads(verdict.read_text())["outcome"] if verdict.exists() else None
-        return done.returncode, outcome
+        return job.status, outcome(project)
 
     def runs(self):
         experiment = self.client.get_experiment_by_name("fitgap").experiment_id
@@ -71,7 +77,7 @@ def test_the_story(team):
     first.run("dvc", "remote", "modify", "team", "endpointurl", team.s3)
     first.run("dvc", "add", "photos")
     first.commit()
-    assert team.retrain(first) == (0, "promoted"), team.output
+    assert team.retrain(first, installs=True) == (0, "promoted"), team.output
     team.share(first)
     runs = team.runs()
 
@@ -83,22 +89,34 @@ def test_the_story(team):
     write_folder(fashion(None, train=600, test=0), second.root / "photos")
     second.run("dvc", "add", "photos")
     second.run("dvc", "push", "photos.dvc", **team.secrets)
-    commit = team.share(second)
+    team.share(second)
     runner = team.clone("runner")
     assert team.retrain(runner) == (0, "promoted"), team.output
-    assert (team.champion().version, team.champion().tags["fitgap.commit"]) == ("2", commit)
-    assert "train images" in (runner.root / "gate/summary.md").read_text()
+    assert (team.champion().version, team.champion().tags["fitgap.commit"]) == ("2", "uncommitted")
+    assert "train images" in team.job.summary.read_text()
+    assert "pr create --head fitgap/retrained" in team.job.propose()
+    proposed = runner.run("git", "rev-parse", "origin/fitgap/retrained").stdout.strip()
 
     runner.edit("params.yaml", "0.01", "1000000")
     lost = {"MLFLOW_TRACKING_URI": f"http://ci:{PASSWORD}@127.0.0.1:{free_port()}"}
     assert team.retrain(runner, **lost, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0") == (2, None)
-    assert "the next dvc repro fills the gap" in team.output
+    assert "it fills the gap without training" in team.output
     # The next job has neither this one's disk nor its dvc.lock.
     runner = team.clone("next runner")
     runner.edit("params.yaml", "0.01", "1000000")
     assert team.retrain(runner) == (3, "regression"), team.output
     assert "Running stage 'train" not in team.output
     assert (team.champion().version, len(team.runs())) == ("2", 6)
+    assert team.champion().tags["fitgap.commit"] == proposed
+
+    experiment = team.client.get_experiment_by_name("fitgap").experiment_id
+    with browser_page(1280, 800) as page:
+        page.goto(views.link(team.client.tracking_uri, experiment, views.HISTORY))
+        page.locator(".barlayer .point").nth(2).wait_for(timeout=90_000)
+        assert "Override saved view" in page.locator("body").text_content()
+        page.get_by_role("button", name="Override saved view").click()
+        page.reload()
+        page.get_by_text("is current").wait_for(timeout=90_000)
 
     kept = [*runner.files("reports").values(), *runner.files("gate").values()]
     kept += Project(Path.cwd()).files("served").values()

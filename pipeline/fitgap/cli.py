@@ -104,7 +104,7 @@ def ui(
 
     from fitgap.tracking.server import show
 
-    show(params.run.experiment, list(dict.fromkeys([first, *params.studies])), port, params.studies)
+    show(params.run.experiment, list(dict.fromkeys([first, *params.studies])), port)
 
 
 @app.command()

@@ -29,7 +29,7 @@ def cost_of_the_gap(evidence: Evidence) -> Finding:
     if helping := [one for one in restraints if one.change.verdict == "helps"]:
         best = min(helping, key=lambda one: (one.cure != DECAY, one.change.size))
         cure = best.cure if best.cure == DECAY else "a cure"
-        text = f"That costs at least {points(best.change.high)}, which {cure} wins back."
+        text = f"So overfitting costs at least {points(best.change.high)}, which {cure} wins back."
         return Finding("curable", f"Overfits, and {cure} helps", text)
     unknown = "Overfits; cannot tell at what cost"
     if not restraints:

@@ -44,13 +44,15 @@ def data_notes(copies: Copies, sides: Sides) -> list[str]:
     if dataset.skipped:
         skipped = count(len(dataset.skipped), "file")
         notes.append(f"Skipped as unreadable: {skipped} ({listing(dataset.skipped)}).")
-    return notes + across_the_sides(copies, sides)
+    return notes + (copies.warnings(sides) or [in_brief(copies, sides)])
 
 
-def across_the_sides(copies: Copies, sides: Sides) -> list[str]:
+def in_brief(copies: Copies, sides: Sides) -> str:
+    """Where there are too few for a caution."""
+    if found := sum(map(len, copies.by_kind(sides).values())):
+        return f"Copies across the sides, or with two labels, are too few to matter: {found:,}."
     kind = "near-copy" if copies.drawn_by is None else "sibling"
-    clean = f"No copy or {kind} was found across the sides, and no image with two labels."
-    return copies.warnings(sides) or [clean]
+    return f"No copy or {kind} was found across the sides, and no image with two labels."
 
 
 def gallery(view: StudyView, darkroom: Darkroom) -> Gallery:

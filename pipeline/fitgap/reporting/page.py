@@ -115,7 +115,7 @@ def _checks_passed(
     """What was looked for, and gave no caution."""
     dataset, kinds = lead.dataset, {caution.kind for caution in cautions}
     checks = {
-        "leaks": leaks.across_the_sides(lead.copies, lead.sides) if dataset.is_images else [],
+        "leaks": [leaks.in_brief(lead.copies, lead.sides)] * dataset.is_images,
         "siblings": siblings.found_in_words(dataset),
         "shortcut": [notes.NO_SHORTCUT] * dataset.is_users_own,
         "labels": [labels.estimate] if labels else [],

@@ -70,6 +70,7 @@ def _stored_verdict(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
         "findings": [vars(finding) for finding in judged.findings],
         "selected": sorted(view.selected),
         "delivered": view.delivered and view.delivered.trial.id,
+        "by_decay": tables.by_decay(view),
         "cured": {name: setting.id for name, setting in view.cured.items()},
     }
 

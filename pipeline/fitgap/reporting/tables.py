@@ -66,6 +66,17 @@ def trial_rows(views: Sequence[StudyView], of_cures: bool = False) -> list[Row]:
     return rows
 
 
+def by_decay(view: StudyView) -> list[Row]:
+    """The chosen setting's line of the sweep, by the study's metric, as means of its trials."""
+    line = view.decay_line(view.chosen) if view.chosen else []
+    return [
+        {"weight_decay": one.recipe.weight_decay, "chosen": one is view.chosen}
+        | {side: one.mean(f"{side}_{view.protocol.metric}") for side in SIDES}
+        for one in line
+        if not one.diverged
+    ]
+
+
 def _share_right(view: StudyView, among: np.ndarray) -> tuple[float, float, float]:
     """With its interval, which resamples any groups."""
     if not among.any():

@@ -22,21 +22,17 @@ USUAL_PORT = 5000
 SCRIPT = Path(__file__).with_name("ui.js")
 
 
-def show(
-    experiment: str,
-    studies: Sequence[str],
-    port: int | None,
-    described: views.Studies | None = None,
-) -> None:
+def show(experiment: str, studies: Sequence[str], port: int | None) -> None:
     """The first study's link comes first. Blocks while it serves."""
     with explained_failures():
         store = Store(experiment)
-        views.save_views(store, studies, described)
+        views.save_views(store, studies)
         note_commits(store, store.runs())
+        saved = store.client.get_experiment(store.experiment_id).tags
     named = {f"Train against test error in {study}": views.study_view(study) for study in studies}
     named["The delivered models across commits"] = views.HISTORY
     named["The studies' winners"] = views.WINNERS
-    if any(study.protocol.cures for study in (described or {}).values()):
+    if views.VIEW_TAG + views.CURES in saved:
         named["The cures"] = views.CURES
 
     def print_links(address: str, last_line: str) -> None:
@@ -74,10 +70,19 @@ def _server(first_link: str) -> Any:
     import uvicorn
     from mlflow.server import app as pages
     from mlflow.server.fastapi_app import app
+    from starlette.responses import Response
 
     script = SCRIPT.read_text("utf-8").replace("FIRST_LINK", json.dumps(first_link))
     page = Path(str(pages.static_folder), "index.html").read_text("utf-8")
     pages.view_functions["serve"] = lambda: page.replace(
         "<head>", f"<head><script>{script}</script>"
     )
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+
+    async def without_the_assistant(scope: Any, receive: Any, send: Any) -> None:
+        """It would look for language models on this machine."""
+        asked = "/mlflow/assistant/" in scope.get("path", "")
+        await (Response(status_code=404) if asked else app)(scope, receive, send)
+
+    return uvicorn.Server(
+        uvicorn.Config(without_the_assistant, log_level="warning", timeout_graceful_shutdown=2)
+    )

@@ -121,16 +121,9 @@ class Store:
         """fitgap's own runs, oldest first."""
         return all_runs(self.client, self.experiment_id, only)
 
-    def start(
-        self,
-        name: str,
-        tags: Mapping[str, str],
-        params: Mapping[str, str],
-        points: Iterable[tuple[str, Any, int]] = (),
-    ) -> str:
+    def start(self, name: str, tags: Mapping[str, str], params: Mapping[str, str]) -> str:
         made = self.client.create_run(self.experiment_id, tags=dict(tags), run_name=name).info
-        metrics = [Metric(key, at, made.start_time, step) for key, at, step in points]
-        self.client.log_batch(made.run_id, metrics, [Param(*pair) for pair in params.items()])
+        self.client.log_batch(made.run_id, params=[Param(*pair) for pair in params.items()])
         return made.run_id
 
     def log(self, run_id: str, points: Iterable[tuple[str, Any, int]]) -> None:

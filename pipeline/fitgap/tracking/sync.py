@@ -13,6 +13,7 @@ from fitgap.tracking.commits import COMMIT, FIND, History, folder_hash
 from fitgap.tracking.owned import COLOUR, NAME, NOTE
 from fitgap.tracking.store import Store
 from fitgap.tracking.summaries import REPORT, Summary, retire
+from fitgap.tracking.sweeps import Sweep
 from fitgap.tracking.trials import (
     CURRENT,
     KIND,
@@ -70,7 +71,12 @@ class Sync:
             else:
                 self.store.retag(run, {CURRENT: "false"})
         note_commits(self.store, past, None, self.history)
-        save_views(self.store, [one.name for one in studies], {one.name: one for one in studies})
+        if not is_experiment():
+            described = {one.name: (one, self._sweep(one)) for one in studies}
+            save_views(self.store, list(described), described)
+
+    def _sweep(self, study: StudyResults) -> Sweep:
+        return Sweep(self.verdicts[study.name].get("by_decay", []))
 
     def _discard(self, run: Run) -> None:
         client, run_id = self.store.client, run.info.run_id
@@ -97,7 +103,10 @@ class Sync:
     def _trials(self, study: StudyResults, held_by: str) -> list[Run]:
         """Returns the runs that were there before."""
         results, verdict, known = [*study.results, *study.cures], self.verdicts[study.name], []
-        recipes = (result.recipe for result in results)
+        recipes, sweep = (result.recipe for result in results), self._sweep(study)
+        chosen = study.delivered and study.delivered.trial.setting
+        plain = (one for one in study.results if one.trial.role == "holdout")
+        holder = next((one for one in plain if one.trial.setting == chosen), None)
         runs = TrialRuns(
             self.store, study.name, study.protocol, study.swept, recipes, study.data_digest
         )
@@ -108,13 +117,17 @@ class Sync:
                 selected = trial.setting in winners and trial.role not in ("screen", "curve")
                 tags = {CURRENT: "true", SELECTED: str(selected).lower()}
                 name = runs.name(trial, selected and not trial.cure)
+                drawn = bool(sweep) and result is holder
                 if found := self._find(study.name, result):
                     known.append(found)
+                    if drawn and sweep.axis not in found.data.metrics:
+                        self.store.log(found.info.run_id, sweep.points())
                     if not is_experiment():
                         self.store.retag(found, tags, {NAME: name, COLOUR: runs.colour(trial)})
                 else:
                     run_id = runs.start(trial, name)
                     runs.log(run_id, result.history)
+                    self.store.log(run_id, sweep.points() if drawn else ())
                     placed = self.history.tags(runs.origin, held_by)
                     runs.finish(run_id, result, placed | {SELECTED: tags[SELECTED]})
                 advance(done)

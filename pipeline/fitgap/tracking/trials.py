@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fitgap.data.dataset import SIDES
 from fitgap.project import paths
 from fitgap.results import Result, Trial
 from fitgap.settings.params import Protocol
@@ -25,14 +24,12 @@ CURRENT = "fitgap.current"
 # Of a summary run or a registered version: the delivered trial's id, and its result's digest.
 DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
 DATA, ROLE, SELECTED = "fitgap.data", "fitgap.role", "fitgap.selected"
-# Of the study's metric. MLflow writes two decimals on a bar, which would be 0.01 for 1.49%.
-PERCENT = "percent_wrong/"
 OF_CURES = ("cure", "screen", "curve")
 STAR = "★"
 # By the decay's power of ten: a rainbow that changes fastest where sweeps are densest.
 COLOURS = {
     **{-8: "14143c", -5: "4b2aa6", -4: "1f5fe0", -3: "12a5d9", -2.5: "0c9c86", -2: "3f9e1f"},
-    **{-1.5: "c2a800", -1: "f07f00", -0.5: "e8421a", 0: "c4122f", 1: "c21e9a", 4: "4d0a45"},
+    **{-1.5: "a08c00", -1: "f07f00", -0.5: "e8421a", 0: "c4122f", 1: "c21e9a", 4: "4d0a45"},
 }
 NO_DECAY = "#555555"
 KEPT_EPOCH = (
@@ -127,17 +124,15 @@ class TrialRuns:
         tags |= unless_edited({NAME: name or self.name(trial), COLOUR: self.colour(trial)}, {})
         params = recipe_params(trial.recipe) | {"seed": str(trial.seed)}
         params |= {} if trial.fold is None else {"fold": str(trial.fold)}
-        # Params sort as text, so the decay is a metric too.
-        decay = [("weight_decay", trial.recipe.weight_decay, 0)]
-        return self.store.start(tags[NAME], tags, params, decay)
+        return self.store.start(tags[NAME], tags, params)
 
     def log(self, run_id: str, records: Iterable[dict[str, float]]) -> None:
         self.store.log(run_id, _curve_points(records))
 
     def finish(self, run_id: str, result: Result, tags: Mapping[str, str] = {}) -> None:
         last, kept = result.history[-1] if result.history else {"epoch": 0}, result.measures
-        errors = {side: result.measure(f"{side}_{self.protocol.metric}") for side in SIDES}
-        points = [(PERCENT + side, 100 * at, 0) for side, at in errors.items() if math.isfinite(at)]
+        # Params sort as text, so the decay is a metric too. Last, since Compare opens on the first.
+        points = [("weight_decay", result.recipe.weight_decay, 0)]
         if result.recipe.early_stopping:
             points += [(f"kept_{name}", at, 0) for name, at in kept.items()]
         if kept.get("epoch") != last["epoch"]:

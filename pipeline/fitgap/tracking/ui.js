@@ -3,6 +3,8 @@
   // The UI opens in its view for language models, which shows no runs.
   const KIND = "mlflow.workflowType_v1";
   if (!localStorage.getItem(KIND)) localStorage.setItem(KIND, '"machine_learning"');
+  // Its assistant would open over a quarter of the window.
+  localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
 
   // It writes a saved view's filter into the address, and ignores the view wherever it finds one.
   const reopen = () => {

@@ -6,22 +6,22 @@ from typing import Any
 
 from fitgap.project.files import digest
 from fitgap.results import StudyResults
-from fitgap.settings.params import Study
 from fitgap.tracking.commits import COMMIT
 from fitgap.tracking.owned import NOTE, WROTE, unless_edited
 from fitgap.tracking.store import Store
 from fitgap.tracking.summaries import UNTIL
-from fitgap.tracking.trials import CURRENT, DATA, KIND, PERCENT, ROLE, SELECTED, STAR, STUDY
+from fitgap.tracking.sweeps import Sweep
+from fitgap.tracking.trials import CURRENT, DATA, KIND, ROLE, SELECTED, STAR, STUDY
 
 VIEW_TAG = "mlflow.sharedViewState."
 HISTORY, WINNERS, CURES = "fitgap-chosen", "fitgap-winners", "fitgap-cures"
-# With these, the first chart ends within a window of 1280 x 800.
-CARD_HEIGHT = 470
+# With this, the first chart ends within a window of 1280 x 800.
+CARD_HEIGHT = 435
 ON_RELOAD = (
     "On a team's server MLflow forgets a view at a reload, unless you press Override saved view."
 )
 
-Studies = Mapping[str, Study | StudyResults]
+Studies = Mapping[str, tuple[StudyResults, Sweep]]
 
 
 def study_view(study: str) -> str:
@@ -48,9 +48,8 @@ def _lines(*metrics: str) -> dict[str, Any]:
     }
 
 
-def _bars(title: str, *metrics: str) -> dict[str, Any]:
-    named = {"metricKey": metrics[0], "selectedMetricKeys": metrics, "displayName": title}
-    return {"type": "BAR", **named}
+def _bars(*metrics: str) -> dict[str, Any]:
+    return {"type": "BAR", "metricKey": metrics[0], "selectedMetricKeys": metrics}
 
 
 def _state(
@@ -88,16 +87,20 @@ def _columns(kind: str, *names: str) -> list[str]:
     return [f"{kind}.`{name}`" for name in names]
 
 
-def _study_state(name: str, study: Study | StudyResults | None) -> str:
+def _against_decay(sweep: Sweep) -> dict[str, list[dict[str, Any]]]:
+    axis = {"xAxisKey": "metric", "selectedXAxisMetricKey": sweep.axis}
+    chart = _lines(*sweep.lines) | axis | {"useGlobalXaxisKey": False, "displayPoints": True}
+    zero = "" if sweep.rows[0]["weight_decay"] else ", 0 at far left"
+    return {f"By decay{zero}: train solid, test dashed, {STAR} upright": [chart]}
+
+
+def _study_state(name: str, study: StudyResults | None, sweep: Sweep | None) -> str:
     """A run for each setting: its first seed on the plain split."""
     metric = study.protocol.metric if study else "error"
-    title = f"{metric.replace('_', ' ').capitalize()} in percent, on the plain split"
     errors = [f"{side}_{metric}" for side in ("train", "validation", "test")]
-    sections = {
-        f"Train against test, from weak decay to strong. {STAR} is chosen.": [
-            _bars(title, *(PERCENT + side for side in ("train", "test", "validation")))
-        ],
-        "By epoch or iteration: train solid, test dashed": [
+    bars = {"Train against test, in the list's order": [_bars(errors[0], errors[2], errors[1])]}
+    sections = (_against_decay(sweep) if sweep else bars) | {
+        "By epoch: train solid, test dashed": [
             _lines(errors[0], errors[2]),
             _lines("train_loss", "test_loss"),
             _lines(errors[1]),
@@ -113,34 +116,37 @@ def _study_state(name: str, study: Study | StudyResults | None) -> str:
 
 def _views(names: Sequence[str], studies: Studies) -> dict[str, tuple[str, str]]:
     views = {
-        study_view(name): (f"{name}: train against test", _study_state(name, studies.get(name)))
+        study_view(name): (
+            f"{name}: train against test",
+            _study_state(name, *studies.get(name, (None, None))),
+        )
         for name in names
     }
     columns = _columns("tags", COMMIT, UNTIL, DATA, "fitgap.verdict")
     columns += _columns("metrics", "claimed_error", "weight_decay", "test_error", "gap")
-    claims = {f"{STAR} is current. Those below were replaced.": [_bars("", "claimed_error")]}
+    claims = {f"{STAR} is current. Those below were replaced.": [_bars("claimed_error")]}
     history = _state(
         {KIND: "summary"}, claims, columns, f"tags.`{UNTIL}`", False, [f"tags.`{UNTIL}` != ''"]
     )
-    sides = _bars("Error", "train_error", "claimed_error", "validation_error")
-    compared = {"The studies' winners, the best on validation first": [sides]}
+    sides = _bars("train_error", "claimed_error", "validation_error")
+    compared = {"Winners, in the list's order": [sides]}
     current = {KIND: "summary", CURRENT: "true"}
     views[HISTORY] = ("Delivered models across commits", history)
     views[WINNERS] = (
         "The studies' winners",
         _state(current, compared, columns, "metrics.`validation_error`"),
     )
-    if any(study.protocol.cures for study in studies.values()):
-        bars = _bars("Error in percent", PERCENT + "train", PERCENT + "validation")
+    if any(study.protocol.cures for study, _ in studies.values()):
+        bars = _bars("train_error", "validation_error")
         tags = {ROLE: "cure", SELECTED: "true", CURRENT: "true"}
         columns = _columns("tags", "fitgap.cure") + _columns("metrics", "validation_error")
-        cures = {"Each cure at its best decay. The report says which differences count.": [bars]}
+        cures = {"Cures, in the list's order": [bars]}
         views[CURES] = ("Cures", _state(tags, cures, columns, "metrics.`validation_error`"))
     return views
 
 
 def save_views(store: Store, studies: Sequence[str], described: Studies | None = None) -> None:
-    """Also the experiment's description, which leads to them."""
+    """Also the experiment's description, which leads to them. Undescribed, only what is missing."""
     found, views = (
         store.client.get_experiment(store.experiment_id),
         _views(studies, described or {}),
@@ -159,5 +165,6 @@ def save_views(store: Store, studies: Sequence[str], described: Studies | None =
         for key, text in found.tags.items()
         if not key.startswith(VIEW_TAG) or WROTE + key in found.tags
     }
+    wanted = {key: text for key, text in wanted.items() if described or key not in found.tags}
     for key, text in unless_edited(wanted, present).items():
         store.client.set_experiment_tag(store.experiment_id, key, text)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from fitgap.data.dataset import SIDES, Dataset
 from fitgap.learning.networks import build_network
@@ -13,9 +12,10 @@ from fitgap.learning.pretrained.weights import pooled_width
 from fitgap.results import Result
 from fitgap.settings.recipe import ENCODER_SIDE, Recipe
 from fitgap.training.features import hog
+from fitgap.training.stacking import layer_outputs
 
 OPERATIONS_A_SECOND = 20e9
-A_STUDY, A_TRIAL, A_STEP, AN_ITERATION = 5, 0.1, 0.001, 0.002
+A_STUDY, A_TRIAL, A_STEP, AN_ITERATION = 5, 0.1, 0.003, 0.002
 HOG_AN_IMAGE, ENCODER_A_PIXEL, BLOCKS = 0.0008, 0.04 / 112**2, 12
 # The solver's, before it has run. An L1 iteration takes twice the digits, and masked copies.
 USUAL_ITERATIONS, L1_SLOWER = 50, 4
@@ -26,10 +26,10 @@ WIDER = 5
 @functools.cache
 def _operations(recipe: Recipe, shape: tuple[int, ...], classes: int) -> int:
     """For one input's scores."""
-    network = build_network(recipe, (shape[-1], *shape[:-1]), classes, seed=0).eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, shape[-1], *shape[:-1]))
-    return counter.get_total_flops()
+    made = layer_outputs(build_network(recipe, (shape[-1], *shape[:-1]), classes, seed=0), shape)
+    # Each output of a linear or convolutional layer is the product of a row of its weights.
+    weights = ((getattr(layer, "weight", None), size) for layer, size in made)
+    return sum(2 * size * own[0].numel() for own, size in weights if own is not None and own.ndim)
 
 
 def _encoding(recipe: Recipe) -> float:
@@ -51,7 +51,7 @@ class Costs:
             blank = torch.zeros(1, *shape).numpy()
             shape = hog(blank).shape[1:] if recipe.features == "hog" else (blank.size,)
         classes = len(self.dataset.classes)
-        return _operations(recipe.with_decay(1), shape, classes) / OPERATIONS_A_SECOND
+        return max(1, _operations(recipe.with_decay(1), shape, classes)) / OPERATIONS_A_SECOND
 
     def trial(self, recipe: Recipe, trained: int, measured: int, epochs: float = 0) -> float:
         """With `epochs`, those or the iterations that it really took."""

@@ -21,7 +21,7 @@ from fitgap.training.trainer import StackTrainer
 
 # Times the cost of the study itself.
 BUDGET = 4
-SOME_DECAY, ROUNDS_PAST_AN_EDGE = 1e-3, 2
+SOME_DECAY, ROUNDS_PAST_AN_EDGE, STILL_FALLING = 1e-3, 2, 0.04
 CURVE_PARTS, FEWEST_OF_A_CLASS = (8, 4, 2), 2
 # Only the last epoch is compared, so a few are measured.
 MEASURED_EPOCHS = 3
@@ -41,12 +41,18 @@ def _first_decays(cure: Cure, winners: float) -> Sequence[float]:
     return cure.decays or [_rounded(winners / cure.step), winners, _rounded(winners * cure.step)]
 
 
-def _past_the_edge(tried: Sequence[float], best: float) -> float | None:
-    rising = sorted(set(tried) - {0})
-    if not best or rising[0] < best < rising[-1]:
+def _past_the_edge(settings: Sequence[Setting], best: Setting) -> float | None:
+    """A further decay, if the best is the first or the last and the loss was still falling."""
+    line = sorted(settings, key=lambda one: one.recipe.weight_decay)
+    if len(line) < 2 or best not in (line[0], line[-1]):
         return None
-    step = rising[1] / rising[0] if len(rising) > 1 else 10
-    return _rounded(best * step if best == rising[-1] else best / step)
+    beside = line[1] if best is line[0] else line[-2]
+    decay, other = best.recipe.weight_decay, beside.recipe.weight_decay
+    falling = beside.diverged or best.validation.loss < (1 - STILL_FALLING) * beside.validation.loss
+    # Once the training images are fitted, a weaker decay only takes longer.
+    if not falling or (decay < other and best.mean("train_error") == 0):
+        return None
+    return _rounded(decay * (decay / other if other else 10))
 
 
 def _seldom_measured(recipe: Recipe) -> Recipe:
@@ -163,10 +169,7 @@ class Treatment:
         own = (one for one in self.results if one.trial.cure == name)
         (settings,) = choice.by_problem(own, self.winner.judge).values()
         best = choice.winner(settings, self.planner.protocol.select)
-        tried = [one.recipe.weight_decay for one in settings]
-        # Once the training images are fitted, a weaker decay only takes longer.
-        decay = best and _past_the_edge(tried, best.recipe.weight_decay)
-        if not best or not decay or (decay < min(tried) and best.mean("train_error") == 0):
+        if not best or not (decay := _past_the_edge(settings, best)):
             return []
         recipes = [best.recipe.with_decay(decay)]
         return self._paid_for(self._plan("cure", recipes, self._splits_of[name], name))

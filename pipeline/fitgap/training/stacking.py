@@ -21,17 +21,21 @@ MOST_TRIALS_A_STACK = 32
 A_BLOCKS_VALUES_A_PIXEL = 100
 
 
+def layer_outputs(network: nn.Module, shape: tuple[int, ...]) -> list[tuple[nn.Module, int]]:
+    """Each layer with how many numbers it gives for one input. The network is of no further use."""
+    made = []
+    for layer in network.modules():
+        layer.register_forward_hook(lambda own, _, output: made.append((own, output)))
+    with torch.no_grad():
+        network.eval()(torch.zeros(2, shape[-1], *shape[:-1]))
+    return [(own, output.numel() // 2) for own, output in made if torch.is_tensor(output)]
+
+
 def _activations(recipe: Recipe, network: nn.Module, input_shape: tuple[int, ...]) -> int:
-    """How many numbers its layers give for one input."""
     if recipe.fine_tunes:
         pixels = (recipe.encoder_size or ENCODER_SIDE) ** 2
         return recipe.fine_tune * A_BLOCKS_VALUES_A_PIXEL * pixels
-    sizes: list[int] = []
-    for layer in network.modules():
-        layer.register_forward_hook(lambda _, __, made: sizes.append(getattr(made, "numel", int)()))
-    with torch.no_grad():
-        network.eval()(torch.zeros(1, input_shape[-1], *input_shape[:-1]))
-    return sum(sizes)
+    return sum(size for _, size in layer_outputs(network, input_shape))
 
 
 def trial_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, classes: int) -> int:

@@ -26,7 +26,9 @@ def effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
     if not evidence.treated or not evidence.effects:
         return
     rows = sorted(evidence.effects, key=lambda one: (one.cure != DECAY, one.change.size))
-    figure, axes = style.chart("What helps?", (7.2, 1.15 + 0.3 * len(rows)))
+    figure, axes = style.chart(
+        "Each cure's effect, with its interval", (7.2, 1.15 + 0.3 * len(rows))
+    )
     beside = axes.get_yaxis_transform()
     for place, change in enumerate(one.change for one in rows):
         look = LOOKS[change.verdict]
@@ -64,7 +66,7 @@ def learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
         return
     ahead, last = more_data.ahead(curve), curve[-1]
     sizes = [one.train_images for one in curve] + [last.train_images * at.factor for at in ahead]
-    figure, axes = style.chart("Would more images help?", (style.SIZE[0], 3))
+    figure, axes = style.chart("The learning curve", (style.SIZE[0], 3))
     places, known = style.log_positions(sizes), len(curve)
     axes.plot(places[:known], [one.train_error for one in curve], label="train", **LINES["train"])
     errors = [one.validation.error for one in curve]

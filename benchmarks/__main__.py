@@ -9,9 +9,25 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import claims, contests, growth, overheads, photos, search
+from benchmarks import (
+    claims,
+    commands,
+    contests,
+    cures,
+    decoding,
+    folds,
+    forecasts,
+    growth,
+    kills,
+    overheads,
+    photos,
+    search,
+)
 
 CASES: dict[str, Callable[[Path, int], None]] = {
+    "classroom": commands.classroom,
+    "default": commands.default,
+    "idle": commands.idle,
     "start-up": overheads.start_up,
     "tracking": overheads.tracking,
     "loop": contests.plain_loop,
@@ -20,9 +36,19 @@ CASES: dict[str, Callable[[Path, int], None]] = {
     "growth": growth.sweeps,
     "folder": growth.folders,
     "search": search.search,
+    "cures": cures.default,
+    "coin-tosses": cures.coin_tosses,
+    "kills": kills.kills,
 }
 # These need real photos. Each is given the folders that it names.
 PHOTO_CASES: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
+    "jpegs": (decoding.jpegs, ("clothing",)),
+    "encoder": (decoding.encoder, ("clothing",)),
+    "more-photos": (decoding.more_photos, ("clothing",)),
+    "folds": (folds.folds, ("clothing",)),
+    "forecasts": (forecasts.forecasts, ("clothing", "cifar")),
+    "cures-clothing": (cures.clothing, ("clothing",)),
+    "cures-tiles": (cures.tiles, ("tiles",)),
     "claims": (claims.claims, ("clothing", "tiles")),
     "fit-clothing": (photos.clothing, ("clothing",)),
     "fit-tiles": (photos.tiles, ("tiles",)),
@@ -35,7 +61,7 @@ def main() -> None:
         "cases", nargs="*", help=f"all by default: {', '.join(CASES | PHOTO_CASES)}"
     )
     parser.add_argument("--repeats", type=int, default=3)
-    for name in ("clothing", "tiles"):
+    for name in ("clothing", "tiles", "cifar"):
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
     given = parser.parse_args()
     if unknown := set(given.cases) - set(CASES | PHOTO_CASES):

@@ -38,7 +38,7 @@ def _require_same_errors(model: str, ours: Trials, theirs: Trials) -> None:
 
 
 def plain_loop(root: Path, repeats: int) -> None:
-    for study, target in ((work.LINEAR, "3x"), (work.CONVNET, "1x, aiming at 1.5x")):
+    for study, target in ((work.LINEAR, "3x"), (work.CONVNET, "1.5x")):
         folder, theirs, ours = work.ready_to_train(root / study["model"], study), [], []
         for _ in range(repeats):
             theirs.append(timed_module("benchmarks.peers.loop", cwd=folder))
@@ -101,7 +101,7 @@ def solver(root: Path, repeats: int) -> None:
     for _ in range(repeats):
         theirs.append(timed_module("benchmarks.peers.solver", *SCIKIT_LEARN, cwd=folder))
         ours.append(timed_module("benchmarks.ours.stack", "train", cwd=folder))
-    show("solver", {f"scikit-learn, {SCIKIT_LEARN[0]}": theirs, "fitgap": ours}, "8x")
+    show("solver", {f"scikit-learn, {SCIKIT_LEARN[0]}": theirs, "fitgap": ours}, "12x")
 
     trials = ours[0].said["trials"]
     pairs = zip(trials, theirs[0].said["trials"], strict=True)

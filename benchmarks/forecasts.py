@@ -45,21 +45,26 @@ def curves(root: Path, clothing: Path, cifar: Path) -> Iterator[Curve]:
 
 
 def show(measured: Iterator[Curve]) -> None:
-    held, misses = [], []
+    """It forecasts the validation error. The test images add luck of their own, and any shift."""
+    held: dict[str, list[bool]] = {"validation": [], "test": []}
+    misses: dict[str, list[float]] = {"validation": [], "test": []}
     for name, sizes, validation, test in measured:
-        told = []
+        truths, told = {"validation": [one.error for one in validation], "test": test}, []
         for end in (POINTS, POINTS + 1):
             ahead = forecast(sizes[end - POINTS : end], validation[end - POINTS : end])
-            for one, true in zip(ahead, test[end:], strict=False):
-                held.append(one.low <= true <= one.high)
-                misses += [abs(one.error - true)] * (one.factor == 2)
-                told.append(f"{one.error:.1%} ({one.low:.1%} to {one.high:.1%}) for {true:.1%}")
+            for at, one in enumerate(ahead[: len(sizes) - end], end):
+                for side, errors in truths.items():
+                    held[side].append(one.low <= errors[at] <= one.high)
+                    misses[side] += [abs(one.error - errors[at])] * (one.factor == 2)
+                true = " and ".join(f"{errors[at]:.1%}" for errors in truths.values())
+                told.append(f"{one.error:.1%} ({one.low:.1%} to {one.high:.1%}) for {true}")
         print(f"- {name}: {'; '.join(told)}", flush=True)
-    print(
-        f"- The range held the test error in **{sum(held)} of {len(held)}**, target 8 in 10. The "
-        f"median miss at twice the data was **{100 * statistics.median(misses):.2f} points**, "
-        "target under 1.5."
-    )
+    for side, own in held.items():
+        print(
+            f"- The range held the {side} error in **{sum(own)} of {len(own)}**, target 8 in 10. "
+            f"The median miss at twice the data was **{100 * statistics.median(misses[side]):.2f} "
+            "points**, target under 1.5."
+        )
 
 
 def forecasts(root: Path, clothing: Path, cifar: Path) -> None:

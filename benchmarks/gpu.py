@@ -20,7 +20,9 @@ from fitgap.learning.fit import Learned, fit
 from fitgap.project import scaffold
 from fitgap.settings.params import Data, Split
 from fitgap.settings.reading import load_params
-from fitgap.settings.recipe import Recipe
+from fitgap.settings.recipe import USUAL_ENCODER, Recipe
+from fitgap.training.features import extractor
+from fitgap.training.machine import gpu_fault
 
 SAME_OBJECTIVE = 0.01
 STACKED = 16
@@ -33,6 +35,8 @@ CHECKED: list[dict[str, Any]] = [
     {"optimizer": "exact"},
     {"optimizer": "exact", "penalty": "elastic_net", "loss": "logistic"},
 ]
+PRETRAINED = {"encoder_size": 56, "epochs": 1, "augment": ["crop"], "precision": "float32"}
+IMAGES_PRETRAINED = 512
 
 
 def train(
@@ -62,6 +66,23 @@ def agrees_with_the_cpu(sample: Dataset, device: str) -> bool:
         print(f"{keys}: objective {apart:.3%} from the CPU's; repeats its bytes: {repeats}")
         sound &= apart <= SAME_OBJECTIVE and repeats
     return sound
+
+
+def pretrained_agrees(sample: Dataset, device: str, name: str) -> bool:
+    """An encoder's features, and one epoch of fine-tuning."""
+    pixels, labels = sample.inputs[:IMAGES_PRETRAINED], sample.labels[:IMAGES_PRETRAINED]
+    features, objectives = [], []
+    for where in ("cpu", device):
+        start = time.perf_counter()
+        features.append(extractor(Recipe(features=name, encoder_size=56), where)(pixels))
+        sides = {"train": Examples(torch.tensor(pixels), torch.tensor(labels))}
+        (tuned,) = fit([Recipe(model=name, **PRETRAINED)], sides, len(sample.classes), device=where)
+        objectives.append(tuned.measures["objective"])
+        print(f"{name} on {where}: {time.perf_counter() - start:.1f} s")
+    apart = abs(features[0] - features[1]).max() / abs(features[0]).max()
+    tuning = abs(objectives[1] / objectives[0] - 1)
+    print(f"Features {apart:.3%} and fine-tuning's objective {tuning:.3%} from the CPU's")
+    return max(apart, tuning) <= SAME_OBJECTIVE
 
 
 def time_a_stack(sample: Dataset, device: str, epochs: int | None) -> None:
@@ -96,13 +117,16 @@ def main() -> None:
     parser.add_argument("--cifar-epochs", type=int, default=100)
     parser.add_argument("--stack-epochs", type=int, help="the default study's by default")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses")
+    parser.add_argument("--encoder", default=USUAL_ENCODER, help="none leaves it out")
     given = parser.parse_args()
-    if given.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA GPU")
+    if given.device == "cuda" and (fault := gpu_fault()):
+        parser.error(fault)
     card = torch.cuda.get_device_name() if given.device == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}")
     sample = sources.read(Data(source="fashion-mnist-sample"))
     sound = agrees_with_the_cpu(sample, given.device)
+    if given.encoder != "none":
+        sound &= pretrained_agrees(sample, given.device, given.encoder)
     time_a_stack(sample, given.device, given.stack_epochs)
     time_cifar(given.cifar, given.device, given.cifar_epochs)
     sys.exit(0 if sound else "The device and the CPU disagree.")

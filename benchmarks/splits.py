@@ -1,29 +1,17 @@
 """The split stage, with its search for siblings, against that of the first release."""
 
-import io
-import subprocess
-import tarfile
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import work
+from benchmarks.commands import FIRST_RELEASE, released
 from benchmarks.timing import Timing, show, timed
 from fitgap.data import images, sources
 from fitgap.settings.params import Data
 
-FIRST_RELEASE = "4a8540d"
 # Images, and their side.
 SIZES = ((50_000, 28), (50_000, 64), (500_000, 28))
-
-
-def released(folder: Path) -> Path:
-    """The first release's package, out of this repository's history."""
-    command = ["git", "archive", FIRST_RELEASE, "pipeline"]
-    packed = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "pipeline"
 
 
 def _write(path: Path, count: int, side: int) -> None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -36,6 +37,23 @@ def pytest_collection_modifyitems(items):
     """The longest files first, so that no process is left with one at the end."""
     longest = {"team", "pipeline", "jobs", "real_data", "kills", "api", "fit", "gate", "workers"}
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_empty_store(tmp_path_factory):
+    """Making MLflow's tables takes seconds, so this process makes them once and copies them."""
+    from fitgap.tracking import local
+
+    create, empty = local.create, tmp_path_factory.mktemp("store") / "mlflow.db"
+
+    def copied(path):
+        if not empty.exists():
+            create(empty)
+        shutil.copyfile(empty, path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "create", copied)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,18 @@ from mlflow import MlflowClient
 
 from fitgap.project.paths import STAGE_OUTPUTS
 from fitgap.reporting import figures
+from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.settings.reading import load_params
 from fitgap.stages import download, report, source, split, track, train
 
 
-def run_stages(tracked=True, **sections):
+def _unrendered(drawing, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for kind in ("svg", "png"):
+        (folder / f"{drawing.name}.{kind}").write_text("<svg/>")
+
+
+def run_stages(tracked=True, rendered=False, **sections):
     """The stages in this process and folder, without the studies' figures: far quicker than DVC."""
     if sections:
         Path("params.yaml").write_text(json.dumps(sections))
@@ -29,7 +36,11 @@ def run_stages(tracked=True, **sections):
     split.run(params)
     for name in params.studies:
         train.run(params, name, tracked=False)
-    with mock.patch.dict(figures.SECTIONS, clear=True):
+    save = CaptionedFigure.save if rendered else _unrendered
+    with (
+        mock.patch.dict(figures.SECTIONS, clear=True),
+        mock.patch.object(CaptionedFigure, "save", save),
+    ):
         report.run(params)
     if tracked:
         track.run(params)

@@ -216,7 +216,7 @@ def test_a_forecast_finds_a_power_law_and_its_range_holds_it():
         assert all(one.high - one.low < 0.13 for one in ahead)
     assert np.mean(held) >= 0.8
     assert np.median(misses) < 0.015
-    assert neediest(np.array([0.1, 0.1, 0.0]), np.array([100, 10, 100])) == [1]
+    assert neediest(np.array([0.1, 0.05, 0.1]), np.array([100, 10, 400])) == [1, 0]
 
 
 def test_two_studies_of_one_model_make_one_statement_about_more_data():

@@ -73,7 +73,10 @@ def test_the_report_says_what_cropping_loses():
         Image.open(path).resize((16, 64 + len(path.parent.name))).save(path)
     run_stages(tracked=False, data={"source": "scans", "resize": "crop"}, studies={"a": {}})
     page = Path("reports/README.md").read_text()
-    assert "Cropping cuts into 90 of 90 images. It removes 77." in page.partition("\n## ")[0]
+    assert (
+        "Cropping cuts into 90 of 90 images. It removes 77."
+        in page.partition("\n## Does it overfit")[0]
+    )
     assert "is read as black and" in page
     assert read("scans").cautions == []
 

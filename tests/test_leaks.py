@@ -103,7 +103,7 @@ def test_leaks_are_listed_and_the_error_is_restated_without_them():
     kinds = [row["kind"] for row in listed]
     assert [kinds.count(kind) for kind in ("copy", "near-copy", "conflict")] == [11, 2, 1]
     assert listed[-2]["other_image"] in {f"train/shirt/{path.name}" for path in shirts[11:13]}
-    top = Path("reports/README.md").read_text().partition("\n## ")[0]
+    top = Path("reports/README.md").read_text().partition("\n## Does it overfit")[0]
     assert "13 of 73 (11 exactly, 2 nearly)" in top
     assert "Without the 13 leaked images" in top
     assert "recompressed.jpg" in Path("reports/figures/copies.svg").read_text()

@@ -44,7 +44,7 @@ def test_the_questions_come_in_order_and_labels_can_be_corrected_on_the_page():
     Path("corrections.csv").write_text(f"path,label\n{known},bag\n")
     studies = {"a": {"sweep": {"weight_decay": [1e-3, 0.3]}}}
     sections = {"data": {"source": "photos", "corrections": "corrections.csv"}, "studies": studies}
-    run_stages(tracked=False, **sections)
+    run_stages(tracked=False, rendered=True, **sections)
     earlier = Partition.load().dataset.decided
     alone = Path("reports/report.html").rename("alone.html").resolve()
 

@@ -96,7 +96,8 @@ def test_a_large_jpeg_is_decoded_small_upright_and_with_one_identity_at_any_size
     content = Path("photos", small.names[0]).read_bytes()
     assert images.read(content, 64).shape == (301, 213, 1)
     whole = images.prepare(images.read(content), small.inputs.shape[1:], small.preparation)
-    assert abs(whole - small.inputs[0].astype(float)).mean() < 1
+    # An eighth of 2,403 rounds up, which moves the picture by a fraction of a pixel.
+    assert abs(whole - small.inputs[0].astype(float)).mean() < 255 / 200
     scene(0, 200).save(ordinary := io.BytesIO(), "JPEG")
     assert images.read(ordinary.getvalue(), 8).shape == (200, 200, 1)
 

@@ -121,7 +121,10 @@ def test_a_memorising_model_cannot_claim_coin_tosses():
     assert metrics["error_ignoring_siblings"] < 0.1
     assert [one["kind"] for one in said["cautions"]] == ["siblings"]
     worth = f"{metrics['error_ignoring_siblings']:.1%} if siblings are ignored, {said['error']:.1%}"
-    assert worth.replace("0.00%", "0.0%") in Path("reports/README.md").read_text().split("\n## ")[0]
+    assert (
+        worth.replace("0.00%", "0.0%")
+        in Path("reports/README.md").read_text().split("\n## Does it overfit")[0]
+    )
     names = Partition.load().dataset.names
     for result in StudyResults.load(Path("models/a")).results:
         sides = ("train", "validation", "test")

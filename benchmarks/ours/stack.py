@@ -18,8 +18,6 @@ def main(names: list[str]) -> None:
     use_threads(None)
     study = parse_study("study", json.loads(Path("study.json").read_text()))
     data = dict(np.load("data.npz"))
-    # The first optimizer imports PyTorch's compiler, which is no part of training.
-    torch.optim.SGD([torch.zeros(1)])
     start = time.perf_counter()
     sides = {
         name: Examples(*(torch.tensor(data[part][data[name]]) for part in ("images", "labels")))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,28 +66,33 @@ def fit(
     A stack that is too large for a GPU's memory trains as two halves.
     """
     shared = (sides, classes, seed, device, advance, last_epoch, probes)
+    return _within_memory(recipes, listener, checkpoint, shared)
 
-    def within_memory(part: range, saved: Checkpoint | None) -> list[Learned]:
-        def told(position: int, record: Record) -> None:
-            if listener:
-                listener(part[position], record)
 
-        with suppress(torch.OutOfMemoryError):
-            return _fit([recipes[at] for at in part], told, saved, *shared)
-        # The failed stack is out of reach only now that its error is gone.
-        gc.collect()
-        torch.cuda.empty_cache()
-        if len(part) == 1:
-            raise UserError(OUT_OF_MEMORY)
-        halves = enumerate((part[: len(part) // 2], part[len(part) // 2 :]))
-        return [one for at, half in halves for one in within_memory(half, saved and saved.part(at))]
-
-    return within_memory(range(len(recipes)), checkpoint)
+def _within_memory(
+    recipes: Sequence[Recipe],
+    listener: Listener | None,
+    checkpoint: Checkpoint | None,
+    shared: tuple[Any, ...],
+) -> list[Learned]:
+    with suppress(torch.OutOfMemoryError):
+        return _fit(recipes, listener, checkpoint, *shared)
+    # The failed stack is out of reach only now that its error is gone.
+    gc.collect()
+    torch.cuda.empty_cache()
+    if not (half := len(recipes) // 2):
+        raise UserError(OUT_OF_MEMORY)
+    later = (lambda position, record: listener(half + position, record)) if listener else None
+    first, second = (checkpoint and checkpoint.part(number) for number in (1, 2))
+    return [
+        *_within_memory(recipes[:half], listener, first, shared),
+        *_within_memory(recipes[half:], later, second, shared),
+    ]
 
 
 def _fit(
     recipes: Sequence[Recipe],
-    listener: Listener,
+    listener: Listener | None,
     checkpoint: Checkpoint | None,
     sides: dict[str, Examples],
     classes: int,

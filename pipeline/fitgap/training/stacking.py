@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,11 +23,11 @@ A_BLOCKS_VALUES_A_PIXEL = 100
 
 
 def layer_outputs(network: nn.Module, shape: tuple[int, ...]) -> list[tuple[nn.Module, int]]:
-    """Each layer with how many numbers it gives for one input. The network is of no further use."""
+    """Each layer with how many numbers it gives for one input."""
     made = []
-    for layer in network.modules():
-        layer.register_forward_hook(lambda own, _, output: made.append((own, output)))
-    with torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in network.modules():
+            hooks.enter_context(layer.register_forward_hook(lambda *seen: made.append(seen[::2])))
         network.eval()(torch.zeros(2, shape[-1], *shape[:-1]))
     return [(own, output.numel() // 2) for own, output in made if torch.is_tensor(output)]
 

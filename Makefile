@@ -5,19 +5,19 @@ INSTALL := $(BIN)/python -m pip install --constraint requirements.lock --editabl
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: run ui test quick lint bench lock
+.PHONY: run ui test quick lint bench lock bytecode
 
-run: .venv/installed .git
+run: .venv/installed .git bytecode
 	@test -s dvc.lock || rm -f dvc.lock
 	$(BIN)/dvc repro
 
 ui: .venv/installed
 	$(BIN)/fitgap ui
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-quick: .venv/installed-dev
+quick: .venv/installed-dev bytecode
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 lint: .venv/installed-dev
@@ -34,6 +34,10 @@ lock: .venv/installed-dev
 	echo "# pip constraints, written by make lock." > requirements.lock
 	$(BIN)/python -m pip list --format freeze --exclude fitgap --exclude pip >> requirements.lock
 	cp requirements.lock pipeline/fitgap/templates/constraints.txt
+
+# An editable install has none, and where Python may not write it each stage would compile anew.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q pipeline
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fitgap needs Python 3.11 or later. Name one: make run PYTHON=python3.11")'

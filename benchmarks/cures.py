@@ -20,6 +20,7 @@ from fitgap.reporting.study import StudyView
 from fitgap.reporting.verdict import judge
 from fitgap.settings.params import Data, Split
 from fitgap.settings.recipe import USUAL_ENCODER
+from fitgap.text.wording import signed
 
 Keys = dict[str, Any]
 SEEDS, TOSSES = 3, 40
@@ -58,11 +59,10 @@ def follow(root: Path, title: str, dataset: Dataset, keys: Keys, split: Split) -
         test = compare(after.mistakes("test"), before.mistakes("test"))
         lowered.append(test.difference < 0)
         worse = ", MEASURABLY WORSE" * (test.measurable and test.difference > 0)
-        told.append(
-            f"{one.cure} {100 * one.change.size:+.1f}, then {100 * test.difference:+.1f}{worse}"
-        )
+        told.append(f"{one.cure} {signed(one.change.size)}, then {signed(test.difference)}{worse}")
     print(
-        f"- {title}, seed {split.seed} ({costs}): {verdict.headline}. {verdict.next_step.headline}. "
+        f"- {title}, seed {split.seed} ({costs}): {verdict.headline}. "
+        f"{verdict.next_step.headline}. "
         f"In points on validation, then on test: {'; '.join(told) or 'none is said to help'}.",
         flush=True,
     )

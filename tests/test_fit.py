@@ -68,6 +68,7 @@ def test_the_project_excludes_masks_and_suits_uneven_classes(speed, monkeypatch,
         one.protocol.calibrate and one.protocol.folds and one.protocol.metric == "balanced_error"
         for one in params.studies.values()
     )
+    assert params.studies["convnet" if speed.failure else "encoder"].protocol.cures
     assert speed.failure in capsys.readouterr().err
     with pytest.raises(UserError, match="is a project for"):
         run.fit_project("mnist", folder)

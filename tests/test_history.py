@@ -29,7 +29,9 @@ DATA = {"source": "gaussians", "samples": 300}
 
 
 def swept(*decays, **keys):
-    project = run_stages(data=DATA, studies={"a": {"sweep": {"weight_decay": decays}} | keys})
+    project = run_stages(
+        data=DATA, studies={"a": {"dimensions": 4, "sweep": {"weight_decay": decays}} | keys}
+    )
     # As DVC would write it.
     Path("dvc.lock").write_text(
         f"outs:\n    - path: a\n      md5: {folder_hash(Path('models/a'))}\n"

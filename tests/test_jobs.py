@@ -15,9 +15,9 @@ from workflow import Job
 pytestmark = pytest.mark.slow
 
 PARAMS = """\
-data: {source: gaussians, samples: 400}
+data: {source: gaussians, samples: 2000}
 studies:
-  first: {train_size: 16}
+  first: {dimensions: 1}
 """
 
 
@@ -44,7 +44,7 @@ def test_jobs_share_a_champion_through_a_bare_database_and_go_on_after_a_time_ou
         assert (first.status, verdict(first.root)["version"]) == (0, "1"), first.output
         shutil.rmtree(first.root)
 
-        origin.edit("params.yaml", "train_size: 16", "weight_decay: 0.1")
+        origin.edit("params.yaml", "dimensions: 1", "dimensions: 4")
         second = job("second", secrets).run()
         told = verdict(second.root)
         assert (second.status, told["rival"], told["version"]) == (0, "champion", "2")

@@ -67,9 +67,9 @@ def test_kills_end_as_an_unbroken_run_and_twin_experiments_log_once():
         assert process.wait() != 0
 
     moments = [
-        (lambda: wait_until(lambda: list(project.root.glob("mlflow.db*"))), kill_tree),
         (lambda: after_checkpoints(project, seeded.randint(2, 8)), kill_tree),
         (lambda: after_checkpoints(project, seeded.randint(2, 8)), ctrl_c),
+        (lambda: wait_until(lambda: list(project.root.glob("mlflow.db*"))), kill_tree),
         (lambda: wait_until(lambda: list(project.root.glob("mlartifacts/**/*.png"))), kill_tree),
     ]
     for wait, stop in moments:

@@ -140,8 +140,9 @@ def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_
             page.get_by_role("tab", name="Artifacts").wait_for()
             page.go_back()
             assert by_decay()["solid"] == ([-4, -1, 1], train)
-            page.get_by_text("train_error vs test_error").scroll_into_view_if_needed()
-            traces = lines(page.locator(".js-plotly-plot").nth(1))
+            page.get_by_text("By epoch:").evaluate("title => title.scrollIntoView()")
+            curve = page.locator(".scatterlayer .trace:nth-child(6)")
+            traces = lines(page.locator(".js-plotly-plot", has=curve).first)
 
             for link in (chosen, winners):
                 page.goto(link)

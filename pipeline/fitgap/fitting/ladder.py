@@ -19,6 +19,7 @@ FEWEST_TO_NEST, FEW_GROUPS = 20, 25
 UNEVEN_RATIO = 3
 # The convnet sees about this many images in all, whatever their number.
 CONVNET_IMAGES, CONVNET_EPOCHS = 45_000, (2, 15)
+CURES_AN_IMAGE = 0.6
 TUNED_BLOCKS, TUNED_EPOCHS, TUNED_DECAYS = 2, 4, (0, 1000, 100_000)
 
 
@@ -32,6 +33,13 @@ class Ladder:
     may_nest: bool = True
     may_fold: bool = True
     fine_tunes: bool = False
+    cures: bool = True
+
+    @property
+    def cured(self) -> list[str]:
+        """The studies that are likely to win. Only a GPU makes fine-tuning's cures cheap."""
+        top = "encoder" if self.encoder_size else "convnet" if self.convnet else "pixels"
+        return [top, *["fine-tuned"] * self.pace.has_gpu] * self.cures
 
     @property
     def image_size(self) -> int:
@@ -100,7 +108,8 @@ class Ladder:
         passes = ((self.encoder_size or 0) / SIDE) ** 2 * (1 + tuning)
         solving = 0.03 * few + 0.06 * many * has_encoder + 0.2
         convnets = 0.01 * self.convnet * self.convnet_epochs * few
-        work = count * unit * (passes + solving + convnets)
+        curing = self.cures * (self.folds or 1) * (3 + CURES_AN_IMAGE * count * unit)
+        work = count * unit * (passes + solving + convnets) + curing
         return 15 + 12 * studies + 0.4 * stacks + decoding + work
 
 
@@ -115,6 +124,7 @@ def _from_rich_to_poor(survey: Survey, pace: Pace) -> Iterator[Ladder]:
         ladder = Ladder(survey, pace, SIDE)
     yield ladder
     yield (ladder := replace(ladder, convnet=False))
+    yield (ladder := replace(ladder, cures=False))
     yield (ladder := replace(ladder, may_nest=False))
     yield (ladder := replace(ladder, may_fold=False))
     if ladder.encoder_size:

@@ -28,7 +28,7 @@ SECONDS_UNWATCHED = 8
 
 class LiveTracker:
     def __init__(self, experiment: str, study: Study, data_digest: str, delay: float = 0) -> None:
-        """It starts with the first epoch that ends `delay` seconds after the very first."""
+        """It starts once training has taken `delay` seconds, or its epochs promise to."""
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._messages.put(pickle.dumps((experiment, study, data_digest)))
         self._delay, self._home = delay, paths.home()
@@ -68,7 +68,10 @@ class LiveTracker:
     def epoch(self, trial: Trial, record: dict[str, float]) -> None:
         self._messages.put(pickle.dumps((trial, record)))
         self._first = self._first or time.monotonic()
-        if not self._process and time.monotonic() - self._first >= self._delay:
+        seconds = time.monotonic() - self._first
+        if trial.recipe.optimizer != "exact" and seconds >= 1:
+            seconds *= trial.recipe.epochs / record["epoch"]
+        if not self._process and seconds >= self._delay:
             self._start()
 
     def finished(self, result: Result) -> None:

@@ -107,8 +107,8 @@ def coin_tosses(root: Path, _: int) -> None:
     models = [
         {},
         {"model": "mlp", "hidden": 32, "epochs": 10},
-        {"folds": 3},
-        {"model": "mlp", "epochs": 10, "folds": 3},
+        {"folds": 2},
+        {"model": "mlp", "hidden": 32, "epochs": 10, "folds": 2},
     ]
     for seed in range(TOSSES):
         random = np.random.default_rng(seed)
@@ -122,7 +122,9 @@ def coin_tosses(root: Path, _: int) -> None:
             given=np.full(len(rows), TRAIN),
             names=list(map(str, rows)),
         )
-        keys = models[seed % len(models)] | {"sweep": {"weight_decay": [1e-3, 0.01, 0.1]}}
+        # Half have one decay, so that only the cures get to pick theirs.
+        decays = [1e-3, 0.01, 0.1] if seed < TOSSES / 2 else [0.01]
+        keys = models[seed % len(models)] | {"sweep": {"weight_decay": decays}}
         effects = judge(trained(root, dataset, keys | {"cures": True}, Split())).evidence.effects
         fooled += any(one.change.verdict == "helps" for one in effects)
     print(f"- A cure is said to help in **{fooled} of {TOSSES}** runs, target 1 in 20 at most.")

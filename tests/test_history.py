@@ -76,11 +76,21 @@ def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_a_model()
     assert of_kind(project, "summary")[0].data.tags["fitgap.started_from"] == (
         f"{first}, with uncommitted edits"
     )
+    with pytest.MonkeyPatch.context() as dry_run:
+        dry_run.setenv("FITGAP_DRY_RUN", "1")
+        swept(6)
     swept(5)
     second = project.commit()
     project.run("git", "revert", "--no-edit", "HEAD")
     swept(0.1, 1000, 3000)
-    assert credited()[1] == {0.1: first, 1000: first, 3000: first, 7: "uncommitted", 5: second}
+    assert credited()[1] == {
+        0.1: first,
+        1000: first,
+        3000: first,
+        7: "uncommitted",
+        6: "uncommitted",
+        5: second,
+    }
     history = in_view(project, views.HISTORY)
     marks = [(run.data.metrics["weight_decay"], run.info.run_name[0]) for run in history]
     assert (marks[0], sorted(marks[1:])) == ((0.1, "★"), [(5, "a"), (7, "a")])

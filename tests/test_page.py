@@ -37,8 +37,8 @@ def test_long_names_that_differ_stay_apart():
 @pytest.mark.slow
 def test_the_questions_come_in_order_and_labels_can_be_corrected_on_the_page():
     dataset = fashion(("trouser", "bag", "sandal"), train=240, test=60, size=12)
-    labels = np.where(np.arange(300) % 12 == 0, (dataset.labels + 1) % 3, dataset.labels)
-    named = dataclasses.replace(dataset, labels=labels, classes=["trouser", "bag", SUMS])
+    labels = np.where(np.arange(300) % 7 == 0, (dataset.labels + 1) % 3, dataset.labels)
+    named = dataclasses.replace(dataset, labels=labels, classes=[SUMS, "bag", "sandal"])
     write_folder(named, Path("photos"))
     known = min(Path("photos").glob("train/bag/*")).relative_to("photos")
     Path("corrections.csv").write_text(f"path,label\n{known},bag\n")

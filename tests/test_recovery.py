@@ -18,7 +18,6 @@ from fitgap.gate.gate import gate
 from fitgap.project import dvc
 from fitgap.project.mend import mend
 from fitgap.settings.reading import load_params
-from fitgap.tracking import registry as registries
 from fitgap.tracking.registry import Registry
 from projects import run_stages
 from support import REPOSITORY, fashion, save, scene, write_folder
@@ -69,6 +68,10 @@ def test_a_renamed_study_keeps_its_champion_or_is_told_how_to(project):
     assert gated("c", follows="a").rival == "champion"
     assert (gated("c").registered_model, gated("c").version) == ("fitgap-a", "2")
 
+    run_stages(tracked=False, data=DATA, studies={"c": GOOD, "a": POOR})
+    with pytest.raises(UserError, match="of the study c, so a cannot join it"):
+        gated("a")
+
     done = CliRunner().invoke(cli.app, ["rollback", "--study", "a"])
     assert "fitgap-a is now version 1" in done.stdout
     assert not Path("gate/verdict.json").exists()
@@ -96,7 +99,8 @@ def test_a_full_disk_is_not_blamed_on_the_champion_and_leaves_no_verdict(project
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(registries, "download_artifacts", full)
+    # Within MLflow, which words the error anew.
+    monkeypatch.setattr(shutil, "copyfile", full)
     with pytest.raises(UserError, match=r"^This machine could not write a file") as refused:
         gated()
     assert "champion" not in str(refused.value)

@@ -8,7 +8,7 @@ from fitgap.settings.recipe import PROBLEM_KEYS, USUAL_ENCODER, Recipe
 
 DECAY, ENCODER, DOUBTFUL = "weight decay", "pretrained encoder", "leaving out doubtful labels"
 # Sides in pixels. Shifts of two pixels only matter in a thumbnail.
-THUMBNAIL, SMALLEST_FOR_EDGES, ENCODER_SIDES = 64, 12, (56, 112)
+THUMBNAIL, SMALLEST_FOR_EDGES, ENCODER_SIDES = 64, 12, (112, 84, 56)
 # What a study is about, which a change of model leaves as it is.
 THE_TASK = (*PROBLEM_KEYS, "loss", "class_weight", "soft_labels")
 
@@ -26,7 +26,7 @@ class Cure:
     decays: tuple[float, ...] = ()
     # Otherwise the winner's is, and this many times more and less.
     step: float = 3
-    # Whether it works against overfitting, and not against underfitting.
+    # Whether its gain is a cost of overfitting, and not of a model that sees too little.
     restrains: bool = True
 
 
@@ -46,8 +46,7 @@ def _descending(keys: Keys, **more: Any) -> Keys:
 def encoder(keys: Keys, shape: Shape) -> Keys | None:
     if len(shape) != 3 or Recipe(**keys).encoder:
         return None
-    side = ENCODER_SIDES[max(shape[:2]) > THUMBNAIL]
-    return _anew(keys, features=USUAL_ENCODER, encoder_size=side)
+    return _anew(keys, features=USUAL_ENCODER, encoder_size=ENCODER_SIDES[0])
 
 
 def middle_layers(keys: Keys, _: Shape) -> Keys:
@@ -120,10 +119,10 @@ def l2(keys: Keys, _: Shape) -> Keys:
 CURES = {
     # Where the study has swept it, that sweep is the measurement.
     DECAY: Cure(lambda keys, _: keys, step=10),
-    ENCODER: Cure(encoder, (0.003, 0.03, 0.3)),
-    "middle layers": Cure(middle_layers),
+    ENCODER: Cure(encoder, (0.003, 0.03, 0.3), restrains=False),
+    "middle layers": Cure(middle_layers, restrains=False),
     "augmentation": Cure(augmentation),
-    "HOG features": Cure(edges, (0.01, 0.1, 1)),
+    "HOG features": Cure(edges, (0.01, 0.1, 1), restrains=False),
     # The same keys, on fewer images: see training/doubtful.py.
     DOUBTFUL: Cure(lambda keys, _: keys),
     "dropout": Cure(dropout),

@@ -88,7 +88,8 @@ def _write_project(source: str, folder: Path, minutes: float | None, lines: Sequ
 
 
 def _reproduce(folder: Path) -> None:
-    mend_lock(folder)
+    if mend_lock(folder):
+        say("dvc.lock was cut short or damaged, so it was moved to .fitgap/damaged.")
     said = []
     with dvc.started("dvc", "repro", folder=folder) as process:
         for line in map(str.rstrip, process.stdout or ()):

@@ -47,10 +47,10 @@ def gate(
     candidate, line = StudyResults.load(paths.MODELS / study), line or study
     with explained_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
         registry, remark = _line(params, study, line, follows)
-        if registry.study != line and not dry_run:
-            registry.serve(line)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
         verdict = dataclasses.replace(verdict, remark=remark)
+        if registry.study != line and not dry_run:
+            registry.serve(line)
         if verdict.outcome == "promoted" and not dry_run:
             sides = {"validation": verdict.validation, "test": verdict.test}
             errors = {f"{side}_{verdict.metric}": at.candidate for side, at in sides.items() if at}
@@ -66,10 +66,15 @@ def _line(params: Params, study: str, line: str, follows: str | None) -> tuple[R
     registry = Registry(experiment, follows or line)
     if follows and not registry.champion():
         raise UserError(f"--follows: {registry.name} has no champion. Name the study's old name.")
-    if registry.champion():
-        return registry, ""
     # With deliver: best, the studies' own champions are out of use too.
     in_use = [line] if line == BEST else list(params.studies)
+    if taken := [one for one in in_use if one != line and (one == follows or registry.serves(one))]:
+        raise UserError(
+            f"{registry.name} is the registered model of the study {taken[0]}, so {line} cannot "
+            f"join it. {'Leave out --follows' if follows else f'Give {line} another name'}."
+        )
+    if registry.champion():
+        return registry, ""
     others = other_champions(registry.client, experiment, study, in_use)
     if len(same := [name for name in others if others[name]]) == 1:
         remark = f"It goes on with the champion of {same[0]}, which gave the same model."
@@ -114,6 +119,8 @@ def _judge(
     )
     if candidate.delivered is None:
         return verdict("regression", "Training diverged, so there is no model.")
+    if any(one.trial.role == "inner" for one in candidate.results) and not candidate.outer_folds:
+        return verdict("not gated", "An outer fold diverged, so there is no error to compare.")
     if rolled_back := registry.rolled_back(candidate.delivered):
         reason = f"This model was version {rolled_back}, which was rolled back."
         return verdict("kept", f"{reason} To restore it: fitgap rollback --to {rolled_back}")

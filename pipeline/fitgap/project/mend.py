@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fitgap.errors import UserError, listing
 from fitgap.project import dvc, paths
+from fitgap.project.files import file_digest
 from fitgap.settings.reading import parse_yaml
 
 
@@ -25,7 +26,7 @@ def mend_lock(project: Path = Path()) -> bool:
     if isinstance(tree, dict) and tree.get("schema") and tree.get("stages") is not None:
         return False
     with paths.working_in(project):
-        _set_aside(lock, lock.name)
+        _set_aside(lock, f"{lock.name}.{file_digest(lock)[:8]}")
     return True
 
 

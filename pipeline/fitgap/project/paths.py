@@ -13,6 +13,8 @@ SPLIT = Path("data/split")
 MODELS = Path("models")
 REPORTS = Path("reports")
 
+# Set for the stages of `fitgap retrain --dry-run`.
+DRY_RUN = "FITGAP_DRY_RUN"
 # Within the workspace.
 KEPT_IMAGES = "images"
 STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
@@ -59,6 +61,11 @@ def _unseen_by_git(folder: Path) -> Path:
 def workspace() -> Path:
     """What fitgap keeps between runs, outside the stages' outputs."""
     return _unseen_by_git(home() / ".fitgap")
+
+
+def is_experiment() -> bool:
+    """Whether these results replace none: those of `dvc exp run --temp`, or of a dry run."""
+    return DRY_RUN in os.environ or here(Path()).resolve() != home()
 
 
 def is_fresh() -> bool:

@@ -93,7 +93,10 @@ def retrain(gate_options: list[str], dry_run: bool) -> int:
     """Returns the exit status. What was trained is pushed even if a later step fails."""
     folder, summary = paths.gate_folder(), ["# Retraining"]
     forget_verdict()
-    mend_lock()
+    if dry_run:
+        os.environ[paths.DRY_RUN] = "1"
+    if mend_lock():
+        summary.append("dvc.lock was cut short or damaged, so it was moved to .fitgap/damaged.")
     remote = dvc.asked("config", "core.remote")
     status = FAILURE
     if not remote or _pull(summary):

@@ -15,6 +15,10 @@ from fitgap.settings.recipe import ENCODER_SIDE, Recipe
 from fitgap.text import wording
 from fitgap.text.wording import count, percent, points
 
+CHOSEN_ON_THE_CLAIMS_IMAGES = (
+    " With no test set, the claim rests on these same images, so the next one will be a little "
+    "flattered. New images would settle it."
+)
 COLUMNS = (
     *("study", "cure", "change", "change_low", "change_high", "verdict"),
     *("error_before", "error_after", "weight_decay", "p_value"),
@@ -69,13 +73,17 @@ def _prescription(view: StudyView, best: Effect) -> Finding:
         f"{percent(best.after.validation.error)}: {points(change.size)} lower "
         f"({100 * -change.high:.1f} to {100 * -change.low:.1f})."
     )
+    text += CHOSEN_ON_THE_CLAIMS_IMAGES * view.nested
     headline = f"What helps most: {best.cure}"
     if best.cure == DOUBTFUL:
+        file, dropped = doubtful_file(view), count(len(left_out(view)), "image")
         advice = (
-            f"Look at the {count(len(left_out(view)), 'image')} that reports/{doubtful_file(view)} "
-            "drops, copy that file to corrections.csv, and add under data in params.yaml"
+            f"Look at the {dropped} that reports/{file} drops; it has your earlier corrections too. "
+            "Copy it beside params.yaml, and there set under data"
         )
-        return Finding("cure", headline, text, advice, "corrections: corrections.csv", False)
+        return Finding("cure", headline, text, advice, f"corrections: {file}", untried=False)
+    if others := [key for key in view.swept if key != "weight_decay"]:
+        text += f" The lines keep only the chosen {listing(others)}, and no longer sweep that."
     decays = [one.recipe.weight_decay for one in view.cure_settings(best.cure)]
     advice = f"In params.yaml, replace the lines under studies.{view.name} with these"
     lines = study_lines(view, best.after.recipe, decays)

@@ -50,7 +50,8 @@ def _effects(view: StudyView, chosen: Setting) -> tuple[Effect, ...]:
             _point(view, before),
             _point(view, after),
             change(after.validation.mistakes, before.validation.mistakes, among[name]),
-            CURES[name].restrains,
+            CURES[name].restrains
+            and (name != DECAY or after.recipe.weight_decay > before.recipe.weight_decay),
         )
         for name, (before, after) in pairs.items()
     )

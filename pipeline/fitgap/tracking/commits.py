@@ -87,5 +87,7 @@ class History:
         if holders and (known == UNCOMMITTED or self._is_whole):
             known = holders[0]
         new |= {LOCKS: " ".join(locks), COMMIT: known}
-        new[FIND] = f"git log --all -G '{'|'.join(one[:12] for one in locks)}' -- dvc.lock"
+        new[FIND] = (
+            f"git log --all --reverse -G '{'|'.join(one[:12] for one in locks)}' -- dvc.lock"
+        )
         return new | ({} if known == UNCOMMITTED else {MLFLOWS_COMMIT: known})

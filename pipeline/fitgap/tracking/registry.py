@@ -1,6 +1,7 @@
 """A study's registered model in MLflow, and its champion."""
 
 import errno
+import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,7 +60,13 @@ class Registry:
     def serve(self, study: str) -> None:
         """Makes this the line that the study's versions join."""
         own = lines.line_name(self.experiment, study)
+        for earlier in self.client.search_registered_models(f"tags.`{lines.SERVES}` = '{own}'"):
+            self.client.delete_registered_model_tag(earlier.name, lines.SERVES)
         self.client.set_registered_model_tag(self.name, lines.SERVES, own)
+
+    def serves(self, study: str) -> bool:
+        """Whether the study's versions join this line in place of their own."""
+        return self._tags.get(lines.SERVES) == lines.line_name(self.experiment, study)
 
     def _weights(self, version: str) -> str | None:
         if known := self.versions[version].tags.get(WEIGHTS):
@@ -96,13 +103,16 @@ class Registry:
         except (MlflowException, OSError, UserError) as error:
             if isinstance(error, TooNew):
                 raise
-            if is_refused_write(error) and str(own.source).partition("://")[2] not in str(error):
-                raise OSError(errno.EIO, str(error)) from error
+            # A refused permission can be the reader's, but the other reasons are a write's.
+            if is_refused_write(error) and os.strerror(errno.EACCES) not in str(error):
+                reason = next(filter(is_refused_write, str(error).splitlines()))
+                raise OSError(errno.EIO, reason[-150:]) from error
             cause = "a file fails its checksum" if isinstance(error, Damaged) else str(error)
             raise UserError(
                 f"The files of the champion, version {version} of {self.name}, cannot be fetched "
                 f"whole: {without_credentials(cause).splitlines()[0][:200]}\nIt stays the "
-                f"champion. Try again, or restore {without_credentials(str(own.source))}."
+                f"champion. Try again, or restore {without_credentials(str(own.source))}. If that "
+                "is gone for good, another run.experiment starts anew and leaves this one as it is."
             ) from None
 
     def promote(self, study: StudyResults, errors: dict[str, float], previous: str | None) -> str:

@@ -3,8 +3,6 @@
 Then a run with nothing to do need not import mlflow.
 """
 
-from pathlib import Path
-
 from fitgap.project import fingerprints, paths
 from fitgap.project.files import digest, file_digest
 from fitgap.settings.params import Params
@@ -26,7 +24,7 @@ def _state(params: Params) -> str | None:
         [str(paths.home()), str(store), header, store.stat().st_mtime_ns, params.run.experiment],
         fingerprints.package_code(("tracking",)),
         # A new commit may hold the results, and an experiment's are not the current ones.
-        [commit(), str(paths.here(Path()).resolve())],
+        [commit(), paths.is_experiment()],
         sorted((path.as_posix(), file_digest(path)) for path in files),
     )
 

@@ -37,7 +37,7 @@ def failure(error: Exception) -> str:
     return f"MLflow at {without_credentials(tracking_uri())} failed: {reason}"
 
 
-def is_refused_write(error: Exception) -> bool:
+def is_refused_write(error: object) -> bool:
     """Whether a disk refused a write. MLflow often keeps only an error's text."""
     reasons = [*map(os.strerror, REFUSED_WRITES), "disk is full", "disk I/O error"]
     return any(reason in str(error) for reason in reasons)

@@ -8,7 +8,9 @@ from typing import Any
 from mlflow.entities import Run
 
 from fitgap.project.files import digest, file_digest, read_json
+from fitgap.project.paths import is_experiment
 from fitgap.results import StudyResults
+from fitgap.settings.params import CROPPED
 from fitgap.tracking.model import LOGGED, log_model
 from fitgap.tracking.owned import NAME, NOTE, unless_edited
 from fitgap.tracking.store import Store
@@ -20,7 +22,6 @@ from fitgap.tracking.trials import (
     RESULT,
     STAR,
     STUDY,
-    is_experiment,
     origin_tags,
     recipe_params,
 )
@@ -57,8 +58,11 @@ class Summary:
         }
 
     def is_logged_as(self, run: Run) -> bool:
-        """An earlier release noted no preparation."""
-        return all(run.data.tags.get(key, text) == text for key, text in self.own.items())
+        study, tags = self.study, run.data.tags
+        # The first release noted no preparation. It cropped, and stored no more than the weights.
+        as_then = study.preparation == CROPPED and study.temperature == 1 and not study.outer_folds
+        noted = {PREPARATION: self.own[PREPARATION]} | tags if as_then else tags
+        return self.own.items() <= noted.items()
 
     def write(self, found: Run | None) -> Run:
         """Only a whole run has its `RESULT`."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlflow.entities import Run
 
 from fitgap.project.files import read_json
+from fitgap.project.paths import is_experiment
 from fitgap.results import Result, StudyResults
 from fitgap.text.progress import progress
 from fitgap.tracking.commits import COMMIT, FIND, History, folder_hash
@@ -22,7 +23,6 @@ from fitgap.tracking.trials import (
     STUDY,
     TRIAL,
     TrialRuns,
-    is_experiment,
 )
 from fitgap.tracking.views import save_views
 from fitgap.tracking.writers import abandoned

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from fitgap.project import paths
+from fitgap.project.paths import is_experiment
 from fitgap.results import Result, Trial
 from fitgap.settings.params import Protocol
 from fitgap.settings.recipe import Recipe
@@ -36,11 +35,6 @@ KEPT_EPOCH = (
     "Early stopping kept the weights of epoch {:.0f}. MLflow's tables show a curve's last point, "
     "so each curve ends with one more, which repeats that epoch."
 )
-
-
-def is_experiment() -> bool:
-    """Whether this is the copy of a project that `dvc exp run --temp` works in."""
-    return paths.here(Path()).resolve() != paths.home()
 
 
 def origin_tags(study: str, data_digest: str, kind: str) -> dict[str, str]:

@@ -22,10 +22,10 @@ SECONDS_OF_PATIENCE = 7 * 24 * 3600
 @cache
 def _machine() -> str:
     """Runners and containers can share a host name, but not a boot and a range of process ids."""
-    marks = [socket.gethostname()]
+    marks = []
     with contextlib.suppress(OSError):
-        marks += [BOOT.read_text(), str(Path("/proc/self/ns/pid").readlink())]
-    return digest(marks)
+        marks = [BOOT.read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return f"{digest(socket.gethostname())}-{digest(marks)}"
 
 
 def this_writer() -> str:
@@ -36,8 +36,9 @@ def this_writer() -> str:
 def is_gone(writer: str) -> bool:
     machine, pid, began = writer.split()
     if machine != _machine():
-        # A project's own store has no other machines, only earlier boots.
-        rebooted = not named_uri() and float(began) < psutil.boot_time()
+        # In a project's own store, the same host name is this machine before a restart.
+        own = not named_uri() and machine.startswith(digest(socket.gethostname()))
+        rebooted = own and float(began) < psutil.boot_time()
         return rebooted or time.time() - float(began) > SECONDS_OF_PATIENCE
     try:
         process = psutil.Process(int(pid))

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, Cure, cured
+from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, ENCODER_SIDES, Cure, cured
 from fitgap.data.splitting import NO_ROWS, Sides
 from fitgap.errors import UserError
-from fitgap.results import Result, Role
+from fitgap.learning.networks import build_network
+from fitgap.project.files import digest
+from fitgap.results import Result, Role, Trial
 from fitgap.settings.recipe import Recipe
 from fitgap.training import choice, doubtful
 from fitgap.training.choice import Setting
@@ -62,12 +64,20 @@ def _seldom_measured(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"evaluate_every": every})
 
 
+def _of_cure(trial: Trial, cure: str | None) -> Trial:
+    # Where no label is left out, that cure's trial would have the id of one of weight decay's.
+    own = {"id": "t" + digest(trial.id, cure)} if cure == DOUBTFUL else {}
+    return trial.model_copy(update={"cure": cure} | own)
+
+
 class Treatment:
     def __init__(self, trainer: StackTrainer, winner: Setting, study: Sequence[Result]) -> None:
         self.trainer, self.planner, self.winner = trainer, trainer.planner, winner
         planner = self.planner
         self.costs = Costs(planner.dataset, len(planner.used_rows))
         self.budget = BUDGET * self.costs.study(study)
+        # Between them, they have judged as many labels as the study can.
+        self.judges = [one for one in study if one.trial.role == "doubt"] or winner.results
         folds = planner.folds(planner.sides)
         self.splits: Splits = {
             number if folds else None: dataclasses.replace(sides, test=NO_ROWS)
@@ -94,7 +104,7 @@ class Treatment:
     ) -> list[Planned]:
         recipes = list(map(_seldom_measured, recipes))
         return [
-            dataclasses.replace(one, trial=one.trial.model_copy(update={"cure": cure}))
+            dataclasses.replace(one, trial=_of_cure(one.trial, cure))
             for fold, sides in splits.items()
             for one in self.planner.sweep(role, sides, fold, recipes=recipes)
         ]
@@ -129,8 +139,9 @@ class Treatment:
     def _first_round(self, name: str) -> list[Planned]:
         dataset, winner = self.planner.dataset, self.winner.recipe
         recipe = cured(name, winner, dataset.inputs.shape[1:], self.planner.study.settings)
-        if not recipe or (name == DOUBTFUL and not doubtful.applies(dataset, self.winner.results)):
+        if not recipe or (name == DOUBTFUL and not doubtful.applies(dataset, self.judges)):
             return []
+        recipe = self._affordable(recipe) if name == ENCODER else recipe
         features = self.costs.further_features(recipe, winner)
         if name == ENCODER and not dataset.is_users_own:
             self.untried[name] = NEEDS_A_DOWNLOAD
@@ -140,6 +151,9 @@ class Treatment:
             return []
         recipes = list(map(recipe.with_decay, _first_decays(CURES[name], winner.weight_decay)))
         try:
+            if recipe.fine_tunes:
+                # It refuses more blocks than the network has.
+                build_network(recipe, (), len(dataset.classes), seed=0)
             plan = self._paid_for(self._plan("cure", recipes, self.splits, name), features)
         except UserError as error:
             self.untried[name] = f"it could not start: {str(error).partition('. ')[0].rstrip('.')}"
@@ -150,6 +164,12 @@ class Treatment:
         del self.untried[name]
         self._splits_of[name] = splits
         return self._plan("cure", recipes, splits, name)
+
+    def _affordable(self, encoder: Recipe) -> Recipe:
+        """With the largest images that leave some of the budget to the other cures."""
+        sized = [encoder.model_copy(update={"encoder_size": side}) for side in ENCODER_SIDES]
+        fitting = (one for one in sized if self.costs.features([one]) <= self.budget / 2)
+        return next(fitting, sized[-1])
 
     def _screened(self) -> Splits:
         """Empty if the budget does not reach."""

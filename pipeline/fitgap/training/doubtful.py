@@ -35,14 +35,15 @@ def flagged(dataset: Dataset, judges: Sequence[Result]) -> np.ndarray:
     return rows[found & np.isin(labels, labels[~found])]
 
 
-def applies(dataset: Dataset, winner: Sequence[Result]) -> bool:
+def applies(dataset: Dataset, judges: Sequence[Result]) -> bool:
     """Made-up noise and a published benchmark's labels are not the user's to mend."""
-    recipe, trained = winner[0].recipe, winner[0].predictions("train")["row"]
-    if not dataset.is_users_own or recipe.label_noise or recipe.train_size:
+    recipe, sound = judges[0].recipe, [one for one in judges if not one.diverged]
+    if not sound or not dataset.is_users_own or recipe.label_noise or recipe.train_size:
         return False
-    judged = sum(len(one.predictions("validation")["row"]) for one in winner)
+    judged = sum(len(one.predictions("validation")["row"]) for one in sound)
+    trained = sound[0].predictions("train")["row"]
     enough = len(np.unique(dataset.split_keys[trained])) >= FEWEST_TO_DOUBT
-    return enough and len(flagged(dataset, winner)) >= LEAST_SHARE * judged
+    return enough and len(flagged(dataset, sound)) >= LEAST_SHARE * judged
 
 
 def screening(planner: Planner, winner: Result, sides: Sides, fold: int | None) -> list[Planned]:

@@ -40,10 +40,11 @@ def run_study(trainer: StackTrainer) -> StudyResults:
             results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
     judge = choice.Judge(dataset, study.protocol.metric)
     delivered = choice.delivered(results, study.protocol, judge)
-    treated, untried = cures.treat(trainer, results, delivered)
     # They are no part of the sweep, so MLflow is not told of them.
-    trainer.watcher = None
+    watcher, trainer.watcher = trainer.watcher, None
     checked = trainer.train(checks.plan(planner, delivered), "checks on the data")
+    trainer.watcher = watcher
+    treated, untried = cures.treat(trainer, [*results, *checked], delivered)
     stored = StudyResults(
         name=study.name,
         protocol=study.protocol,

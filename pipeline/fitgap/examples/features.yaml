@@ -1,4 +1,4 @@
-# Four ways to see 1,000 images. Needs two more packages: pip install scikit-image timm
+# Four ways to see 1,000 images.
 # The encoder's weights (47 MB) come from huggingface.co on the first run.
 data:
   source: cifar10

@@ -78,8 +78,8 @@ def _prescription(view: StudyView, best: Effect) -> Finding:
     if best.cure == DOUBTFUL:
         file, dropped = doubtful_file(view), count(len(left_out(view)), "image")
         advice = (
-            f"Look at the {dropped} that reports/{file} drops; it has your earlier corrections too. "
-            "Copy it beside params.yaml, and there set under data"
+            f"Look at the {dropped} that reports/{file} drops. It has your earlier corrections "
+            "too. Copy it beside params.yaml, and there set under data"
         )
         return Finding("cure", headline, text, advice, f"corrections: {file}", untried=False)
     if others := [key for key in view.swept if key != "weight_decay"]:

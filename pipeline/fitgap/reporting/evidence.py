@@ -36,20 +36,20 @@ def _point(view: StudyView, setting: Setting) -> Point:
 
 
 def _effects(view: StudyView, chosen: Setting) -> tuple[Effect, ...]:
-    """Each allows for all the comparisons: the other cures, and the sweep's own settings."""
+    """Each allows for the other rows, and for the settings that its own was picked from."""
     pairs = {name: (chosen, best) for name, best in view.cured.items()}
-    among = dict.fromkeys(pairs, len(pairs) + bool(view.weakest))
+    among = {name: len(view.cure_settings(name)) for name in pairs}
     if view.weakest:
         stronger = [one for one in view.decay_line(chosen) if one is not view.weakest]
         best = view.best_of(stronger) if chosen is view.weakest else chosen
         pairs = {DECAY: (view.weakest, best or chosen)} | pairs
-        among[DECAY] = max(1, view.contenders - 1, len(pairs))
+        among[DECAY] = max(1, view.contenders - 1)
     return tuple(
         Effect(
             name,
             _point(view, before),
             _point(view, after),
-            change(after.validation.mistakes, before.validation.mistakes, among[name]),
+            change(after.validation.mistakes, before.validation.mistakes, len(pairs) * among[name]),
             CURES[name].restrains
             and (name != DECAY or after.recipe.weight_decay > before.recipe.weight_decay),
         )

@@ -44,7 +44,7 @@ def other_champions(
     found = client.get_experiment_by_name(experiment)
     models: dict[str, set[str | None]] = defaultdict(set)
     for run in all_runs(client, found.experiment_id, f"tags.`{KIND}` = 'summary'") if found else ():
-        models[run.data.tags.get(STUDY)] |= set(map(run.data.tags.get, (WEIGHTS, MODEL)))
+        models[run.data.tags.get(STUDY, "")] |= set(map(run.data.tags.get, (WEIGHTS, MODEL)))
     taken = {line.name for one in in_use if (line := line_of(client, line_name(experiment, one)))}
     others = {}
     for name in sorted(filter(None, {*models, "best"} - {*in_use})):

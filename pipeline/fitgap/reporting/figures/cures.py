@@ -55,7 +55,7 @@ def effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
         caption += f" The first row sets the decay {' against the weakest, '.join(decays)}."
     caption += (
         f" A cure is set against the chosen model's {percent(evidence.chosen.validation.error)}, "
-        "with a decay of its own. A bar is a 95% interval, widened for the number of rows; where "
+        "with a decay of its own. A bar is a 95% interval, widened for all that was tried; where "
         "it crosses zero, these images cannot tell."
     )
     yield CaptionedFigure("cures", figure, caption)

@@ -126,5 +126,7 @@ def coin_tosses(root: Path, _: int) -> None:
         decays = [1e-3, 0.01, 0.1] if seed < TOSSES / 2 else [0.01]
         keys = models[seed % len(models)] | {"sweep": {"weight_decay": decays}}
         effects = judge(trained(root, dataset, keys | {"cures": True}, Split())).evidence.effects
-        fooled += any(one.change.verdict == "helps" for one in effects)
+        if helping := [one.cure for one in effects if one.change.verdict == "helps"]:
+            print(f"  Seed {seed}, {keys}: {helping}", flush=True)
+            fooled += 1
     print(f"- A cure is said to help in **{fooled} of {TOSSES}** runs, target 1 in 20 at most.")

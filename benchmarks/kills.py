@@ -112,7 +112,7 @@ def kills(root: Path, _: int) -> None:
         if not sound:
             print(f"  Not recovered from {moment:.1f} s: {again.stderr[-300:]}", flush=True)
 
-    # Three ever better models, so that going back twice would show.
+    # Ever better models, so that the gate has a champion to replace.
     for images in (10, 40, None):
         params = json.loads((unbroken / "params.yaml").read_text())
         params["studies"]["study"]["train_size"] = images

@@ -14,7 +14,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 # A pooled connection would go on reading a store that a test has deleted.
 os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
-for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR", "FITGAP_FRESH"):
+for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "FITGAP_MIRROR", "FITGAP_FRESH", "CI"):
     os.environ.pop(name, None)
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -86,6 +86,19 @@ def test_among_equal_models_the_best_of_eight_cures_seldom_seems_to_help():
     assert np.mean([fooled() for _ in range(400)]) <= 0.05
 
 
+def test_folds_share_their_luck_and_the_interval_allows_for_it():
+    random, half = np.random.default_rng(0), np.arange(200) < 100
+
+    def found(folds):
+        points, signs = random.normal(size=(2, 200, 50)), random.choice([-1, 1], 200)
+        # Two models that go by the nearer class mean of the other fold, each on its own inputs.
+        votes = ((own @ own.T * (half[:, None] != half)) @ signs for own in points)
+        return change(*(wrong(np.sign(one) != signs) for one in votes), folds=folds)
+
+    fooled = [np.mean([found(at).p_value < 0.05 for _ in range(400)]) for at in (False, True)]
+    assert fooled[0] > 0.08 > 0.05 >= fooled[1]
+
+
 def test_an_interval_covers_the_true_change_and_a_few_images_prove_nothing():
     random = np.random.default_rng(0)
     found = [change(wrong(one < 0.16), wrong(one < 0.2)) for one in random.random((500, 600))]

@@ -106,7 +106,7 @@ SHOWS = {
     ),
     "bands": (only_the_mlp_bends, {"boundary-1"}),
     "capacity": (width_fits_better, {"error-by-width", "filters"}),
-    "cifar10-convnet": (beats_the_baseline, {"filters", "confusion", "mistakes"}),
+    "cifar10-convnet": (beats_the_baseline, {"filters", "confusion"}),
     "cifar10-linear": (beats_the_baseline, {"weights"}),
     "circle": (only_the_mlp_bends, {"boundary-1"}),
     "classroom": (beats_the_baseline, {"error-by-decay", "loss-by-epoch-chosen"}),

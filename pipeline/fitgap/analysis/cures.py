@@ -39,8 +39,10 @@ def _anew(keys: Keys, **model: Any) -> Keys:
 
 
 def _descending(keys: Keys, **more: Any) -> Keys:
-    """The solver takes no noise."""
-    return keys | {"optimizer": keys["optimizer"].replace("exact", "sgd")} | more
+    """The solver takes no noise. A line needs few epochs."""
+    return (
+        keys | ({"optimizer": "sgd", "epochs": 12} if keys["optimizer"] == "exact" else {}) | more
+    )
 
 
 def encoder(keys: Keys, shape: Shape) -> Keys | None:

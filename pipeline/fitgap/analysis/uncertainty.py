@@ -118,11 +118,13 @@ class Change:
         return "helps" if self.high < 0 else "hurts" if self.low > 0 else "cannot tell"
 
 
-def change(after: Mistakes, before: Mistakes, among: int = 1) -> Change:
+def change(after: Mistakes, before: Mistakes, among: int = 1, folds: bool = False) -> Change:
     """With an interval so wide that `among` of them all hold 95 times in 100."""
     by_unit = after.by_group(after.weights * after.differences(before))
     # As if one more image had changed each way, or a few alike answers would seem certain.
     spread = math.sqrt(by_unit @ by_unit + 2 * float(np.mean(after.weights**2)))
+    # Folds train on each other, so a chance likeness of two images counts once for each of them.
+    spread *= math.sqrt(2) if folds else 1
     size, freedom = float(by_unit.sum()), max(1, len(by_unit) - 1)
     reach = spread * float(scipy.special.stdtrit(freedom, 1 - SIGNIFICANCE / 2 / among))
     p_value = 2 * among * float(scipy.special.stdtr(freedom, -abs(size) / spread))

@@ -49,7 +49,12 @@ def _effects(view: StudyView, chosen: Setting) -> tuple[Effect, ...]:
             name,
             _point(view, before),
             _point(view, after),
-            change(after.validation.mistakes, before.validation.mistakes, len(pairs) * among[name]),
+            change(
+                after.validation.mistakes,
+                before.validation.mistakes,
+                len(pairs) * among[name],
+                view.protocol.cross_validates,
+            ),
             CURES[name].restrains
             and (name != DECAY or after.recipe.weight_decay > before.recipe.weight_decay),
         )

@@ -45,7 +45,8 @@ def test_a_wheel_runs_the_main_job_and_an_upgrade_reruns_what_it_affects(monkeyp
     project = Project(Path("mon étude").resolve())
     text = (project.root / "params.yaml").read_text()
     (project.root / "params.yaml").write_text(text[: text.index("  convnet:")])
-    project.run("fitgap", "retrain")
+    project.edit("params.yaml", "cures: true", "cures: false")
+    project.run("fitgap", "retrain", CI="true")
     summary = (project.root / "gate/summary.md").read_text()
     assert "**not gated**" in summary
     assert "no DVC remote" in summary

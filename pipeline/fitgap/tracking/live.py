@@ -22,8 +22,8 @@ from fitgap.tracking.address import store_file
 
 # A file's backlog is work that the track stage would do anyway. A server may never answer.
 SECONDS_TO_DRAIN_TO_A_FILE, SECONDS_TO_DRAIN_TO_A_SERVER = 30, 3
-# The process takes this long to start. Training that ends sooner is better off without it.
-SECONDS_UNWATCHED = 8
+# Training that ends sooner would only wait for the process, which takes seconds to start.
+SECONDS_UNWATCHED = 15
 
 
 class LiveTracker:

@@ -5,6 +5,7 @@ import json
 import subprocess
 import tarfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,8 @@ def idle(root: Path, repeats: int) -> None:
         Image.fromarray(random.integers(256, size=(8, 8), dtype=np.uint8)).save(path)
     projects = _projects(root)
     params = {"data": {"source": str(root / "images")}, "studies": {"a": {"train_size": 100}}}
-    for folder, run in projects.values():
+    for folder, _ in projects.values():
         (folder / "params.yaml").write_text(json.dumps(params))
-        run("dvc", "repro")
+    with ThreadPoolExecutor() as both:
+        list(both.map(lambda project: project[1]("dvc", "repro"), projects.values()))
     _repro(f"Nothing to do, {FILES:,} files", [projects] * repeats, "5x")

@@ -131,7 +131,7 @@ CURES = {
     "label smoothing": Cure(smoothing),
     "early stopping": Cure(early_stopping),
     "smaller model": Cure(smaller),
-    "small network": Cure(network, (0.001, 0.01), restrains=False),
+    "small network": Cure(network, (0.001, 0.004), restrains=False),
     "larger model": Cure(larger, restrains=False),
     "L1 penalty": Cure(l1, (1e-4, 1e-3, 0.01)),
     "L2 penalty": Cure(l2, (1e-3, 0.01, 0.1)),

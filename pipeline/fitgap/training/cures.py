@@ -74,8 +74,10 @@ class Treatment:
     def __init__(self, trainer: StackTrainer, winner: Setting, study: Sequence[Result]) -> None:
         self.trainer, self.planner, self.winner = trainer, trainer.planner, winner
         planner = self.planner
-        self.costs = Costs(planner.dataset, len(planner.used_rows))
-        self.budget = BUDGET * self.costs.study(study)
+        self.budget = BUDGET * Costs(planner.dataset, len(planner.used_rows)).study(study)
+        # So no test image even gets a cure's features.
+        trainer.inputs = trainer.inputs.without(planner.sides.test)
+        self.costs = Costs(planner.dataset, len(trainer.inputs.used))
         # Between them, they have judged as many labels as the study can.
         self.judges = [one for one in study if one.trial.role == "doubt"] or winner.results
         folds = planner.folds(planner.sides)

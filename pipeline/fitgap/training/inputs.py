@@ -1,5 +1,6 @@
 """What a recipe trains on: a table of pixels or features, and each side's rows and labels."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,11 @@ class Inputs:
         self._tables: dict[tuple[object, ...], np.ndarray] = {}
         middle = (one for one in recipes if one.uses_encoder and one.layers == "middle")
         self._with_middle_layers = {recipe.features for recipe in middle}
+
+    def without(self, rows: np.ndarray) -> "Inputs":
+        fewer = copy.copy(self)
+        fewer.used, fewer._tables = np.setdiff1d(self.used, rows), {}
+        return fewer
 
     def table(self, recipe: Recipe) -> np.ndarray:
         shape = recipe.input_shape(self.dataset.inputs.shape[1:])

@@ -106,4 +106,4 @@ def test_leaks_are_listed_and_the_error_is_restated_without_them():
     top = Path("reports/README.md").read_text().partition("\n## Does it overfit")[0]
     assert "13 of 73 (11 exactly, 2 nearly)" in top
     assert "Without the 13 leaked images" in top
-    assert "recompressed.jpg" in Path("reports/figures/copies.svg").read_text()
+    assert "recompressed.jpg" in Path("reports/report.html").read_text()

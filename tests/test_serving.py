@@ -98,7 +98,8 @@ def test_predict_and_the_loaded_model_agree_with_training(trained, study):
 
 def test_the_model_holds_no_pickle_and_refuses_what_is_no_image(trained):
     folder = model_folder(trained, "own")
-    endings = {path.suffix for path in folder.rglob("*.*")}
+    # Python may leave its bytecode beside a model that another test has loaded.
+    endings = {path.suffix for path in folder.rglob("*.*") if path.parent.name != "__pycache__"}
     assert endings == {".csv", ".json", ".py", ".safetensors", ".txt", ".yaml", ".zip"}
     assert "\nscipy==" in (folder / "requirements.txt").read_text()
     with pytest.raises(MlflowException, match="Input 0, counted from 0, is not an image"):

@@ -19,7 +19,16 @@ MOST_DIFFERING_BITS = 8
 MOST_DIFFERENCE = 0.1
 ORDERINGS, NEIGHBOURS = 24, 6
 HASHED, THUMBNAIL, PATCH = 32, 16, 4
-ROWS_A_PASS = 20_000
+ROWS_A_PASS, IMAGES_A_PASS = 20_000, 256
+
+
+def _squares(greys: np.ndarray, side: int, way: Resampling) -> np.ndarray:
+    """What Pillow makes of each of (n, height, width). It too scales across, and then down."""
+    for _ in range(2):
+        count, height, width = greys.shape
+        column = as_image(greys.reshape(-1, width, 1)).resize((side, count * height), way)
+        greys = np.asarray(column).reshape(count, height, side).swapaxes(1, 2)
+    return greys
 
 
 def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -29,12 +38,15 @@ def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarr
     thumbnails = np.empty((len(rows), THUMBNAIL**2), np.uint8)
     inputs = np.asarray(dataset.inputs)
     with progress("Looking for near-copies", len(rows), "images") as advance:
-        for at, row in enumerate(rows):
-            grey = as_image(inputs[row]).convert("L")
-            hashed = np.asarray(grey.resize((HASHED, HASHED), Resampling.LANCZOS))
-            strengths[at] = (waves @ hashed @ waves.T).ravel()
-            thumbnails[at] = np.asarray(grey.resize((THUMBNAIL,) * 2, Resampling.BILINEAR)).ravel()
-            advance(at)
+        for start in range(0, len(rows), IMAGES_A_PASS):
+            images = inputs[rows[part := slice(start, start + IMAGES_A_PASS)]]
+            column = as_image(images.reshape(-1, *images.shape[2:])).convert("L")
+            greys = np.asarray(column).reshape(images.shape[:3])
+            hashed = _squares(greys, HASHED, Resampling.LANCZOS)
+            strengths[part] = (waves @ hashed @ waves.T).reshape(len(greys), -1)
+            small = _squares(greys, THUMBNAIL, Resampling.BILINEAR)
+            thumbnails[part] = small.reshape(len(greys), -1)
+            advance(start + len(greys))
     return strengths > np.median(strengths, 1, keepdims=True), thumbnails
 
 

@@ -1,6 +1,5 @@
 """The studies against each other on validation, which is where a choice among them belongs."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +8,7 @@ from fitgap.analysis.uncertainty import compare
 from fitgap.data.dataset import Caution
 from fitgap.errors import listing
 from fitgap.reporting.study import StudyView
-from fitgap.reporting.verdict import MOST_STUDIES_IN_ALL_PAIRS, in_words
+from fitgap.reporting.verdict import in_words, pairs_of
 from fitgap.text.wording import percent
 from fitgap.training.choice import Judge, Setting
 
@@ -38,9 +37,7 @@ def on_validation(views: Sequence[StudyView]) -> dict[str, Mistakes]:
 
 def rows(views: Sequence[StudyView]) -> list[list[str]]:
     mistakes, contenders = on_validation(views), {view.name: view.contenders for view in views}
-    pairs = list(itertools.combinations(mistakes, 2))
-    if len(views) > MOST_STUDIES_IN_ALL_PAIRS:
-        pairs = [pair for pair in pairs if pair[0] == pairs[0][0]]
+    pairs = pairs_of(list(mistakes))
     balanced = " (balanced)" * all(view.balanced for view in views if view.chosen)
     table = []
     for one, other in pairs:

@@ -1,4 +1,4 @@
-"""The labels that the best study doubts, and what the user's corrections did to the claim."""
+"""The labels that the best study doubts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

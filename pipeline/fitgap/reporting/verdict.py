@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from fitgap.text.wording import percent
 from fitgap.training.choice import Judge
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
+Study = TypeVar("Study")
 FIT_KEYS = (
     "too_few_to_validate",
     "no_better_than_baseline",
@@ -224,13 +226,17 @@ def against_weakest(view: StudyView) -> str:
     )
 
 
+def pairs_of(studies: Sequence[Study]) -> list[tuple[Study, Study]]:
+    """Past a handful, each is compared only with the first."""
+    if len(studies) > MOST_STUDIES_IN_ALL_PAIRS:
+        return [(studies[0], other) for other in studies[1:]]
+    return list(itertools.combinations(studies, 2))
+
+
 def between_studies(views: list[StudyView]) -> list[list[str]]:
-    """Rows of a table. Past a handful of studies, each is compared only with the first."""
-    pairs = list(itertools.combinations([view for view in views if view.claimed_predictions], 2))
-    if len(views) > MOST_STUDIES_IN_ALL_PAIRS:
-        pairs = [pair for pair in pairs if pair[0] is pairs[0][0]]
+    """Rows of a table."""
     rows = []
-    for one, other in pairs:
+    for one, other in pairs_of([view for view in views if view.claimed_predictions]):
         metric = "balanced_error" if one.balanced and other.balanced else "error"
         both = one.claimed_predictions, other.claimed_predictions
         shared = np.intersect1d(both[0]["row"], both[1]["row"])

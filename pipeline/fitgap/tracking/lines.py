@@ -8,6 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fitgap.settings.params import BEST
 from fitgap.tracking.store import all_runs
 from fitgap.tracking.summaries import WEIGHTS
 from fitgap.tracking.trials import KIND, MODEL, STUDY
@@ -47,7 +48,7 @@ def other_champions(
         models[run.data.tags.get(STUDY, "")] |= set(map(run.data.tags.get, (WEIGHTS, MODEL)))
     taken = {line.name for one in in_use if (line := line_of(client, line_name(experiment, one)))}
     others = {}
-    for name in sorted(filter(None, {*models, "best"} - {*in_use})):
+    for name in sorted(filter(None, {*models, BEST} - {*in_use})):
         line = line_of(client, line_name(experiment, name))
         if line and ALIAS in line.aliases and line.name not in taken:
             others[name] = bool(models[name] & models[study] - {None, "none"})

@@ -32,9 +32,12 @@ def project_lock(name: str) -> FileLock:
     return FileLock(paths.workspace() / f"{name}.lock")
 
 
+def _reason(error: Exception) -> str:
+    return without_credentials(str(error)).partition("\n")[0][:200]
+
+
 def failure(error: Exception) -> str:
-    reason = without_credentials(str(error)).partition("\n")[0][:200]
-    return f"MLflow at {without_credentials(tracking_uri())} failed: {reason}"
+    return f"MLflow at {without_credentials(tracking_uri())} failed: {_reason(error)}"
 
 
 def is_refused_write(error: object) -> bool:
@@ -54,10 +57,9 @@ def explained_failures() -> Iterator[None]:
         ) from error
     except STORE_ERRORS as error:
         if is_refused_write(error) and (getattr(error, "errno", None) or not is_served()):
-            reason = without_credentials(str(error)).partition("\n")[0][:200]
             raise UserError(
-                f"This machine could not write a file: {reason}\nNothing is lost. Free some "
-                "space (fitgap prune may help) or allow the write, and run the command again."
+                f"This machine could not write a file: {_reason(error)}\nNothing is lost. Free "
+                "some space (fitgap prune may help) or allow the write, and run the command again."
             ) from error
         raise UserError(
             f"{failure(error)}\nModels and reports are safe on disk. Check the store or "

@@ -22,6 +22,7 @@ from fitgap.tracking.trials import (
     RESULT,
     STAR,
     STUDY,
+    VERDICT,
     origin_tags,
     recipe_params,
 )
@@ -68,7 +69,7 @@ class Summary:
         """Only a whole run has its `RESULT`."""
         store, study, verdict = self.store, self.study, self.verdict
         run = found or self._start()
-        run_id, tags = run.info.run_id, {**self.own, "fitgap.verdict": verdict["headline"]}
+        run_id, tags = run.info.run_id, {**self.own, VERDICT: verdict["headline"]}
         tags[REPORT] = digest(verdict, [file_digest(path) for path in self.figures])
         if run.data.tags.get(REPORT) != tags[REPORT]:
             store.client.log_text(run_id, verdict["markdown"], "verdict.md")

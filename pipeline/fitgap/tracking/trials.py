@@ -23,6 +23,7 @@ CURRENT = "fitgap.current"
 # Of a summary run or a registered version: the delivered trial's id, and its result's digest.
 DELIVERED, MODEL = "fitgap.delivered", "fitgap.model"
 DATA, ROLE, SELECTED = "fitgap.data", "fitgap.role", "fitgap.selected"
+CURE, VERDICT = "fitgap.cure", "fitgap.verdict"
 OF_CURES = ("cure", "screen", "curve")
 STAR = "★"
 # By the decay's power of ten: a rainbow that changes fastest where sweeps are densest.
@@ -114,7 +115,7 @@ class TrialRuns:
     def start(self, trial: Trial, name: str | None = None) -> str:
         tags = self.origin | {TRIAL: trial.id, "fitgap.setting": trial.setting, ROLE: trial.role}
         tags |= {KIND: "cure"} if trial.role in OF_CURES else {}
-        tags |= {"fitgap.cure": trial.cure} if trial.cure else {}
+        tags |= {CURE: trial.cure} if trial.cure else {}
         tags |= unless_edited({NAME: name or self.name(trial), COLOUR: self.colour(trial)}, {})
         params = recipe_params(trial.recipe) | {"seed": str(trial.seed)}
         params |= {} if trial.fold is None else {"fold": str(trial.fold)}

@@ -11,7 +11,7 @@ from fitgap.tracking.owned import NOTE, WROTE, unless_edited
 from fitgap.tracking.store import Store
 from fitgap.tracking.summaries import UNTIL
 from fitgap.tracking.sweeps import Sweep
-from fitgap.tracking.trials import CURRENT, DATA, KIND, ROLE, SELECTED, STAR, STUDY
+from fitgap.tracking.trials import CURE, CURRENT, DATA, KIND, ROLE, SELECTED, STAR, STUDY, VERDICT
 
 VIEW_TAG = "mlflow.sharedViewState."
 HISTORY, WINNERS, CURES = "fitgap-chosen", "fitgap-winners", "fitgap-cures"
@@ -122,7 +122,7 @@ def _views(names: Sequence[str], studies: Studies) -> dict[str, tuple[str, str]]
         )
         for name in names
     }
-    columns = _columns("tags", COMMIT, UNTIL, DATA, "fitgap.verdict")
+    columns = _columns("tags", COMMIT, UNTIL, DATA, VERDICT)
     columns += _columns("metrics", "claimed_error", "weight_decay", "test_error", "gap")
     claims = {f"{STAR} is current. Those below were replaced.": [_bars("claimed_error")]}
     history = _state(
@@ -139,7 +139,7 @@ def _views(names: Sequence[str], studies: Studies) -> dict[str, tuple[str, str]]
     if any(study.protocol.cures for study, _ in studies.values()):
         bars = _bars("train_error", "validation_error")
         tags = {ROLE: "cure", SELECTED: "true", CURRENT: "true"}
-        columns = _columns("tags", "fitgap.cure") + _columns("metrics", "validation_error")
+        columns = _columns("tags", CURE) + _columns("metrics", "validation_error")
         cures = {"Cures, in the list's order": [bars]}
         views[CURES] = ("Cures", _state(tags, cures, columns, "metrics.`validation_error`"))
     return views

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import io
+import os
 import sys
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -26,6 +27,9 @@ FULL_DISK = (
     "The disk is full. Free some space and run the command again: finished trials are kept. "
     "fitgap prune frees what can be made again."
 )
+# Of an OpenMP thread that waits for another. At the usual 300,000, one busy program beside fitgap
+# makes a small network or a solve ten times slower.
+SPINS_BEFORE_SLEEP = "10000"
 
 Stage = Literal["source", "download", "split", "train", "report", "track"]
 StudyOption = Annotated[
@@ -250,6 +254,8 @@ def stage(name: Stage, study: StudyOption = None) -> None:
 
 def main() -> None:
     collect_seldom()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS_BEFORE_SLEEP)
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:

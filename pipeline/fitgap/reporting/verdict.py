@@ -235,8 +235,8 @@ def pairs_of(studies: Sequence[Study]) -> list[tuple[Study, Study]]:
 
 def between_studies(views: list[StudyView]) -> list[list[str]]:
     """Rows of a table."""
-    rows = []
-    for one, other in pairs_of([view for view in views if view.claimed_predictions]):
+    pairs, rows = pairs_of([view for view in views if view.claimed_predictions]), []
+    for one, other in pairs:
         metric = "balanced_error" if one.balanced and other.balanced else "error"
         both = one.claimed_predictions, other.claimed_predictions
         shared = np.intersect1d(both[0]["row"], both[1]["row"])

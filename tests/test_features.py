@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage.feature
 
 from fitgap.errors import UserError
 from fitgap.learning.pretrained.weights import check_encoder
@@ -29,6 +30,22 @@ def forget_imports(monkeypatch):
     yield
     for name in ("mine", "sizes"):
         sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(("shape", "cell"), [((28, 28, 1), 4), ((45, 66, 3), 6), ((8, 9, 3), 4)])
+def test_hog_gives_scikit_images_numbers(shape, cell):
+    real = fashion(size=66).inputs[:6, : shape[0], : shape[1]]
+    images = np.concatenate([np.roll(real, at, 0) for at in range(shape[2])], 3)
+    images[0] = 7
+    wanted = [skimage.feature.hog(one, 9, (cell, cell), (2, 2), channel_axis=-1) for one in images]
+    assert extractor(Recipe(features="hog"), "cpu")(images) == pytest.approx(
+        np.array(wanted), abs=1e-6
+    )
+
+
+def test_hog_refuses_images_too_small_for_a_block():
+    with pytest.raises(UserError, match="at least 8 pixels"):
+        extractor(Recipe(features="hog"), "cpu")(fashion(size=7).inputs)
 
 
 def test_the_users_network_trains_in_a_stack_as_it_would_alone():

@@ -65,6 +65,14 @@ def test_a_sweep_is_cut_to_fit_the_memory_and_the_workers(slots, room, sizes):
     assert [len(stack) for stack in stacking.stacks(plan, slots, room, lambda _: 10)] == sizes
 
 
+def test_a_member_with_dropout_does_not_deny_the_others_their_threads():
+    keys = {"model": "mlp", "sweep": {"dropout": [0, 0.3], "weight_decay": [0, 1]}}
+    sides = splitting.plain_split(fashion(), Split())
+    plan = Planner(parse_study("a", keys), fashion(), sides, Split()).sweep("holdout", sides)
+    stacks = stacking.stacks(plan, 1, 1000, lambda _: 10)
+    assert [[one.trial.recipe.dropout for one in own] for own in stacks] == [[0, 0], [0.3, 0.3]]
+
+
 def test_a_study_with_little_room_trains_in_several_stacks(capsys):
     cramped = ThisProcess("cpu")
     cramped.room = 100_000

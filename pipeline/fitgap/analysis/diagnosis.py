@@ -238,18 +238,19 @@ def uneven_classes(evidence: Evidence) -> Findings:
 
 
 def small_test_set(evidence: Evidence) -> Findings:
-    error = evidence.chosen.validation.error
-    low, high = wilson(error, evidence.test_units)
+    validation, nested = evidence.chosen.validation, evidence.nested
+    # With no test set, the claim rests on the very images that validate.
+    low, high = interval(validation) if nested else wilson(validation.error, evidence.test_units)
     if (high - low) / 2 > WIDE_INTERVAL:
         advice = "Add images or, unless the source has its own test set, test on each in turn"
-        cure = (advice, "split: {test: 0}\nfolds: 5")
-        unit = "image" if evidence.chosen.validation.groups is None else "group"
+        unit = "test " * (not nested) + ("image" if validation.groups is None else "group")
         yield Finding(
             "test_set_too_small",
-            "The test set is too small to tell",
-            f"With {wording.count(evidence.test_units, f'test {unit}')}, an error near "
-            f"{percent(error)} can be uncertain by {points((high - low) / 2)} either way.",
-            *(("", "") if evidence.nested else cure),
+            "Too few images for a close claim" if nested else "The test set is too small to tell",
+            f"With {wording.count(evidence.test_units, unit)}, an error near "
+            f"{percent(validation.error)} can be uncertain by {points((high - low) / 2)} "
+            "either way.",
+            *(("", "") if nested else (advice, "split: {test: 0}\nfolds: 5")),
         )
 
 

@@ -86,7 +86,7 @@ def more_data(evidence: Evidence) -> Iterator[Finding]:
     elif (gap := overfits(evidence, chosen)) or underfits(evidence):
         images = f"{chosen.train_images:,} training images"
         guess = (
-            ("more_data_would_help", f"More than {images} usually narrow such a gap.")
+            ("more_data_would_help", f"It has {images}, and more usually narrow such a gap.")
             if gap
             else ("more_data_would_not_help", f"It cannot yet fit the {images} that it has.")
         )

@@ -128,7 +128,7 @@ def closing_words(folder: Path) -> str:
     reports = folder / paths.REPORTS
     summary = read_json(reports / "summary.json")
     verdict = read_json(reports / "verdicts.json")["studies"][summary["study"]]
-    cautions = count(len(summary["cautions"]), "caution")
+    cautions = "caution" if len(summary["cautions"]) == 1 else "cautions"
     enter = f"cd {shlex.quote(str(folder))} && " * (folder != Path())
     return "\n".join(
         [

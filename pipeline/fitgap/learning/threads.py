@@ -23,10 +23,13 @@ class Inline(Executor):
         return done
 
 
+def takes_a_thread(recipe: Recipe) -> bool:
+    """Dropout draws from one generator for the whole process, and a user's network may too."""
+    return recipe.model in ("mlp", "convnet") and not recipe.dropout
+
+
 def network_threads(recipes: Sequence[Recipe], device: str) -> AbstractContextManager[Executor]:
-    # Dropout draws from one generator for the whole process, and a user's network may too.
-    independent = all(one.model in ("mlp", "convnet") and not one.dropout for one in recipes)
-    return side_by_side(len(recipes) if independent else 1, device)
+    return side_by_side(len(recipes) if all(map(takes_a_thread, recipes)) else 1, device)
 
 
 @contextmanager

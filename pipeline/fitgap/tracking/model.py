@@ -63,7 +63,7 @@ def _imported_by(code: dict[str, bytes]) -> list[str]:
 
 def _requirements(study: StudyResults) -> list[str]:
     recipe = study.model().recipe
-    wanted = {"pillow-heif": True, "scikit-image": recipe.features == "hog"}
+    wanted = {"pillow-heif": True}
     wanted["timm"] = wanted["torchvision"] = bool(recipe.encoder)
     wanted |= dict.fromkeys(_imported_by(study.code), True)
     pinned = []

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fitgap.errors import UserError
+from fitgap.learning.hog import histograms
 from fitgap.learning.pretrained.encoder import Encoder, fed_network
 from fitgap.learning.sgd.optimizers import keep_float32
 from fitgap.learning.threads import side_by_side
@@ -23,10 +24,9 @@ Extractor = Callable[[np.ndarray], np.ndarray]
 
 def hog(images: np.ndarray) -> np.ndarray:
     """Nine orientations, in blocks of 2 x 2 cells. Cells grow with the image, from 4 pixels."""
-    from skimage.feature import hog as describe
-
-    cell = max(4, min(images.shape[1:3]) // HOG_CELLS_A_SIDE)
-    return np.stack([describe(one, 9, (cell, cell), (2, 2), channel_axis=-1) for one in images])
+    if min(images.shape[1:3]) < 8:
+        raise UserError("features: hog needs images of at least 8 pixels a side.")
+    return histograms(images, max(4, min(images.shape[1:3]) // HOG_CELLS_A_SIDE))
 
 
 def encoder(

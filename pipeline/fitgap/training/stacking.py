@@ -13,6 +13,7 @@ from fitgap.learning.exact.lbfgs import MEMORY
 from fitgap.learning.networks import build_network
 from fitgap.learning.objective import output_count
 from fitgap.learning.stack import stack_key
+from fitgap.learning.threads import takes_a_thread
 from fitgap.settings.recipe import ENCODER_SIDE, Recipe
 from fitgap.training.plan import Planned
 
@@ -58,7 +59,9 @@ def stacks(
     """`slots` stacks can train at once, each in `room` bytes."""
     grouped: dict[Any, list[Planned]] = defaultdict(list)
     for planned in plan:
-        grouped[planned.lockstep, stack_key(planned.trial.recipe)].append(planned)
+        recipe = planned.trial.recipe
+        # One member that cannot have a thread of its own would deny all the others theirs.
+        grouped[planned.lockstep, stack_key(recipe), takes_a_thread(recipe)].append(planned)
     for group in grouped.values():
         most = min(MOST_TRIALS_A_STACK, math.ceil(len(group) / math.ceil(slots / len(grouped))))
         stack: list[Planned] = []

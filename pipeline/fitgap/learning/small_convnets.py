@@ -32,6 +32,12 @@ def _patches(batch: Tensor) -> Tensor:
     return vars(batch)["patches"]
 
 
+def _transposed(matrix: Tensor) -> Tensor:
+    """matrix.T.contiguous(). Shuffling one pixel's channels is the same move, but vectorised."""
+    pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixel, len(matrix)).view(matrix.T.shape)
+
+
 class PooledProducts(torch.autograd.Function):
     """The greatest of each window's four products. Equal ones share the gradient."""
 
@@ -39,15 +45,15 @@ class PooledProducts(torch.autograd.Function):
     def forward(context: Any, weights: Tensor, bias: Tensor | None, patches: Tensor) -> Tensor:
         products = torch.bmm(weights.expand(4, -1, -1), patches)
         context.kept = patches, products, (greatest := products.amax(0))
-        return (greatest if bias is None else greatest + bias[:, None]).T.contiguous()
+        return _transposed(greatest if bias is None else greatest + bias[:, None])
 
     @staticmethod
     def backward(context: Any, slopes: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (patches, products, greatest), slopes = context.kept, slopes.T.contiguous()
+        (patches, products, greatest), slopes = context.kept, _transposed(slopes)
         won = torch.eq(products, greatest, out=products)
         won *= slopes / won.sum(0)
         of_bias = slopes.sum(1) if context.needs_input_grad[1] else None
-        return torch.bmm(won, patches.mT).sum(0), of_bias, None
+        return torch.bmm(patches, won.mT).sum(0).T, of_bias, None
 
 
 def _halves(layer: nn.Module, batch: Tensor) -> bool:

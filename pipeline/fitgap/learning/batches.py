@@ -74,7 +74,12 @@ class Examples(nn.Module):
 
     def read(self, which: slice | Tensor) -> Tensor:
         """On the device. A tensor of rows must lie where the inputs do."""
-        return self.inputs[which].to(self.labels.device, non_blocking=True)
+        if isinstance(self.inputs, Tensor) and isinstance(which, Tensor):
+            # It copies whole rows, where brackets would copy value by value.
+            rows = self.inputs.index_select(0, which)
+        else:
+            rows = self.inputs[which]
+        return rows.to(self.labels.device, non_blocking=True)
 
     def slices(self, rows: int | None = None) -> Iterator[slice]:
         values = VALUES_A_PASS.get(self.labels.device.type, VALUES_A_PASS["cpu"])

@@ -51,7 +51,7 @@ class PooledProducts(torch.autograd.Function):
     def backward(context: Any, slopes: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (patches, products, greatest), slopes = context.kept, _transposed(slopes)
         won = torch.eq(products, greatest, out=products)
-        won *= slopes / won.sum(0)
+        won *= slopes / (won[0] + won[1] + won[2] + won[3])
         of_bias = slopes.sum(1) if context.needs_input_grad[1] else None
         return torch.bmm(patches, won.mT).sum(0).T, of_bias, None
 

@@ -44,7 +44,7 @@ class FusedSteps:
         by_member = scores.view(len(self.members), -1, len(rows))
         losses = LOSSES[self.loss.name](by_member, self.loss.targets[rows].T)
         shares = self.loss.weights[rows] / len(rows)
-        (slopes,) = torch.autograd.grad(losses, scores, shares.expand_as(losses))
+        (slopes,) = torch.autograd.grad((losses * shares).sum(), scores)
 
         gradient = point * self.decay
         gradient[:, :-1].addmm_(slopes, inputs)

@@ -59,8 +59,8 @@ def classroom(root: Path, repeats: int) -> None:
     _repro("The same, with one more decay", rounds, "2x")
 
 
-def default(root: Path, _: int) -> None:
-    _repro("The default project", [_projects(root)], "1x")
+def default(root: Path, repeats: int) -> None:
+    _repro("The default project", [_projects(root / str(at)) for at in range(repeats)], "1x")
 
 
 def idle(root: Path, repeats: int) -> None:

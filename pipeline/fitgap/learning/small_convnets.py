@@ -5,6 +5,7 @@ and eight outputs leave most of each vector instruction idle. The first block is
 product with the batch's patches, which all members of a stack share.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -16,20 +17,27 @@ MOST_VALUES, MOST_CHANNELS = 400_000, 32
 
 
 def _patches(batch: Tensor) -> Tensor:
-    """(corner of a pooling window, value of a 3 x 3 patch, window). Kept with the batch."""
-    if "patches" not in vars(batch):
-        images, channels, height, width = batch.shape
-        padded = F.pad(batch, (1, 1, 1, 1))
-        # Even and odd pixels apart first, so that the large copy reads whole rows.
-        parted = padded.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(3, 5, 1, 0, 2, 4)
-        parted, half = parted.contiguous(), (height // 2, width // 2)
-        planes = batch.new_empty(4, 4, channels, images, *half)
-        for down in range(4):
-            rows = parted[down % 2, ..., down // 2 : down // 2 + half[0], :]
-            planes[down, :2], planes[down, 2:] = rows[..., :-1], rows[..., 1:]
-        patches = planes.flatten(3).unfold(0, 3, 1).unfold(1, 3, 1).permute(0, 1, 2, 4, 5, 3)
-        vars(batch)["patches"] = patches.reshape(4, 9 * channels, -1)
-    return vars(batch)["patches"]
+    """(corner of a pooling window, value of a 3 x 3 patch, window)."""
+    images, channels, height, width = batch.shape
+    padded = F.pad(batch, (1, 1, 1, 1))
+    # Even and odd pixels apart first, so that the large copy reads whole rows.
+    parted = padded.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(3, 5, 1, 0, 2, 4)
+    parted, half = parted.contiguous(), (height // 2, width // 2)
+    planes = batch.new_empty(4, 4, channels, images, *half)
+    for down in range(4):
+        rows = parted[down % 2, ..., down // 2 : down // 2 + half[0], :]
+        planes[down, :2], planes[down, 2:] = rows[..., :-1], rows[..., 1:]
+    patches = planes.flatten(3).unfold(0, 3, 1).unfold(1, 3, 1).permute(0, 1, 2, 4, 5, 3)
+    return patches.reshape(4, 9 * channels, -1)
+
+
+def _shared_patches(batch: Tensor) -> Tensor:
+    """Kept with the batch, by the first of the members' threads that asks."""
+    kept = vars(batch)
+    with kept.setdefault("lock", threading.Lock()):
+        if "patches" not in kept:
+            kept["patches"] = _patches(batch)
+    return kept["patches"]
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -61,7 +69,8 @@ def _halves(layer: nn.Module, batch: Tensor) -> bool:
 
 
 def _first_block(convolution: Any, batch: Tensor) -> Tensor:
-    pooled = PooledProducts.apply(convolution.weight.flatten(1), convolution.bias, _patches(batch))
+    weights = convolution.weight.flatten(1)
+    pooled = PooledProducts.apply(weights, convolution.bias, _shared_patches(batch))
     return pooled.view(len(batch), batch.shape[2] // 2, batch.shape[3] // 2, -1).permute(0, 3, 1, 2)
 
 

@@ -109,13 +109,17 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
 
 
 def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_back(project):
-    def lines(chart):
-        chart.locator(".scatterlayer .trace").nth(3).wait_for(timeout=90_000)
-        return chart.evaluate("plot => plot.data.map(one => [one.line.dash, one.x, one.y])")
+    def lines(count):
+        """Of the first chart with so many. Found and read at once, since MLflow redraws charts."""
+        read = """count => [...document.querySelectorAll(".js-plotly-plot")]
+            .find(plot => plot.querySelectorAll(".scatterlayer .trace").length >= count)
+            ?.data?.map(one => [one.line.dash, one.x, one.y])"""
+        return page.wait_for_function(read, arg=count, timeout=90_000).json_value()
 
     def by_decay():
-        drawn = lines(page.locator(".js-plotly-plot").first)
-        return {dash: (xs, pytest.approx(ys)) for dash, xs, ys in drawn}
+        chart = page.locator(".js-plotly-plot").first
+        chart.locator(".scatterlayer .trace").nth(3).wait_for(timeout=90_000)
+        return {dash: (xs, pytest.approx(ys)) for dash, xs, ys in lines(4)}
 
     trials = [row for row in project.trials() if row["study"] == "linear"]
     train, test = ([float(row[name]) for row in trials] for name in ("train_error", "test_error"))
@@ -141,8 +145,7 @@ def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_
             page.go_back()
             assert by_decay()["solid"] == ([-4, -1, 1], train)
             page.get_by_text("By epoch:").evaluate("title => title.scrollIntoView()")
-            curve = page.locator(".scatterlayer .trace:nth-child(6)")
-            traces = lines(page.locator(".js-plotly-plot", has=curve).first)
+            traces = lines(6)
 
             for link in (chosen, winners):
                 page.goto(link)

@@ -109,17 +109,16 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
 
 
 def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_back(project):
-    def lines(count):
-        """Of the first chart with so many. Found and read at once, since MLflow redraws charts."""
-        read = """count => [...document.querySelectorAll(".js-plotly-plot")]
-            .find(plot => plot.querySelectorAll(".scatterlayer .trace").length >= count)
-            ?.data?.map(one => [one.line.dash, one.x, one.y])"""
-        return page.wait_for_function(read, arg=count, timeout=90_000).json_value()
+    def lines(wanted):
+        """Found and read in one step, since MLflow removes a chart that scrolls out of view."""
+        read = f"""[...document.querySelectorAll(".js-plotly-plot")]
+            .find((plot, place) => plot.data && plot.querySelector(".trace") && {wanted})
+            ?.data.map(one => [one.line.dash, one.x, one.y])"""
+        return page.wait_for_function(read, timeout=90_000).json_value()
 
     def by_decay():
-        chart = page.locator(".js-plotly-plot").first
-        chart.locator(".scatterlayer .trace").nth(3).wait_for(timeout=90_000)
-        return {dash: (xs, pytest.approx(ys)) for dash, xs, ys in lines(4)}
+        drawn = lines("place == 0 && plot.data.filter(one => one.x.length).length >= 4")
+        return {dash: (xs, pytest.approx(ys)) for dash, xs, ys in drawn}
 
     trials = [row for row in project.trials() if row["study"] == "linear"]
     train, test = ([float(row[name]) for row in trials] for name in ("train_error", "test_error"))
@@ -145,7 +144,8 @@ def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_
             page.go_back()
             assert by_decay()["solid"] == ([-4, -1, 1], train)
             page.get_by_text("By epoch:").evaluate("title => title.scrollIntoView()")
-            traces = lines(6)
+            # Its lines start at an epoch, and those by decay at a negative logarithm.
+            traces = lines("plot.data.filter(one => one.x[0] >= 0).length >= 6")
 
             for link in (chosen, winners):
                 page.goto(link)

@@ -18,7 +18,7 @@ from fitgap.settings.reading import load_params
 from fitgap.stages import download, report, source, split, track, train
 
 
-def _unrendered(drawing, folder):
+def unrendered(drawing, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for kind in ("svg", "png"):
         (folder / f"{drawing.name}.{kind}").write_text("<svg/>")
@@ -36,7 +36,7 @@ def run_stages(tracked=True, rendered=False, **sections):
     split.run(params)
     for name in params.studies:
         train.run(params, name, tracked=False)
-    save = CaptionedFigure.save if rendered else _unrendered
+    save = CaptionedFigure.save if rendered else unrendered
     with (
         mock.patch.dict(figures.SECTIONS, clear=True),
         mock.patch.object(CaptionedFigure, "save", save),

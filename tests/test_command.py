@@ -80,6 +80,15 @@ def test_init_overwrites_nothing():
     assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
 
 
+def test_init_says_what_the_users_own_requirements_lack(capsys):
+    Path("mine").mkdir()
+    Path("mine/requirements.txt").write_text("pandas\n")
+    scaffold.create_project(Path("mine"))
+    assert Path("mine/requirements.txt").read_text() == "pandas\n"
+    assert f"--constraint {scaffold.CONSTRAINTS}" in capsys.readouterr().err
+    assert "torch==" in Path("mine", scaffold.CONSTRAINTS).read_text()
+
+
 def test_init_keeps_an_awkward_path_whole():
     images = write_folder(fashion(train=9, test=9), Path.cwd() / 'mes "photos": été #1')
     scaffold.create_project(Path("new"), data=images.name)

@@ -1,6 +1,8 @@
 """Device placement: on the meta device everywhere, and on CUDA where there is a GPU."""
 
+import io
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,11 +18,12 @@ from fitgap.learning.fit import fit
 from fitgap.learning.measures import per_image
 from fitgap.learning.pretrained.encoder import Encoder, fed_network
 from fitgap.learning.pretrained.stack import TuningStack
+from fitgap.learning.sgd import optimizers
 from fitgap.learning.sgd.step import DescentStack
 from fitgap.project.cache import TrialCache
 from fitgap.settings.params import Run, Split
 from fitgap.settings.recipe import Recipe
-from fitgap.training import machine
+from fitgap.training import features, machine
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from fitgap.training.stacking import trial_bytes
@@ -106,6 +109,28 @@ def test_encoders_and_fine_tuning_stay_on_the_device(name):
         made = [value for one in stack.measure(stack.members) for value in one.values()]
         made.append(encoder(stack.images[0].read(slice(2))))
     assert {tensor.device.type for tensor in made} == {"meta"}
+
+
+def test_an_encoder_on_a_gpu_computes_in_full_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    features.encoder(TINY_NETWORKS[0], 32, "cuda")
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_a_resumed_adamw_counts_its_steps_on_the_host(monkeypatch):
+    stack = DescentStack(*stack_inputs({"model": "mlp", "optimizer": "adamw"}), 3, seed=0)
+    stack.on_train_start()
+    stack.on_train_epoch_start()
+    stack.training_step(0)
+    taken, saved = stack.steps_done, io.BytesIO()
+    torch.save(stack.progress_state(), saved)
+    saved.seek(0)
+    stack.to("meta").begin()
+    stack.restore_progress(torch.load(saved, "meta"))
+    monkeypatch.setattr(optimizers, "adamw", adamw := Mock())
+    stack.on_train_epoch_start()
+    stack.training_step(0)
+    assert {float(count) for count in adamw.call_args_list[0].args[5]} == {taken}
 
 
 def test_a_stack_that_outgrows_the_memory_is_halved_and_learns_the_same(monkeypatch):

@@ -185,5 +185,10 @@ def test_a_truncated_store_is_named_and_left_as_it_is():
     with pytest.raises(UserError, match=r"mlflow\.db is damaged.*backup"), explained_failures():
         Store("fitgap")
     assert Path("mlflow.db").read_bytes() == cut
+    Path("mlflow.db").write_bytes(b"")
+    Path("mlartifacts/a run").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"damaged \(it is empty\).*backup"):
+        Store("fitgap")
+    assert Path("mlflow.db").read_bytes() == b""
     with pytest.raises(UserError, match="pip install boto3"), explained_failures():
         raise ModuleNotFoundError(name="botocore")

@@ -111,7 +111,11 @@ def test_pulled_models_are_kept_and_pruning_spares_them(capsys):
     assert "1 trial on" in said
     assert prune(dry_run=True).endswith("(2).")
     assert len(list(Path(".fitgap/trials").iterdir())) == 4
-    prune(dry_run=False)
+    Path("models/a").rename("not copied back yet")
+    assert prune(False, studies=["a"]).endswith("stay until a is trained.")
+    assert len(list(Path(".fitgap/trials").iterdir())) == 4
+    Path("not copied back yet").rename("models/a")
+    prune(dry_run=False, studies=["a"])
     left = {path.name for path in Path(".fitgap/trials").iterdir()}
     assert left == {path.name for path in Path("models/a").glob("t*")}
 

@@ -40,6 +40,7 @@ def study(keys):
         ("sweep: {seed: [1, 2]}", r"sweep\.seed: cannot be swept"),
         ("sweep: {channels: [[4], [8]]}", r"sweep\.channels: has no effect"),
         ("model: convent", r"a\.model: .*Did you mean convnet\?"),
+        ("model: linear., optimizer: exact", r"a\.model: .*Did you mean linear\?"),
         ("model: LINEAR", r"a\.model: .*Did you mean linear\?"),
         ("features: HOG", r"a\.features: .*Did you mean hog\?"),
         ("model: mlp, optimizer: exact", "needs model: linear. Train model: mlp with .* sgd"),

@@ -1,8 +1,11 @@
 """Encoders, their middle layers, and fine-tuning."""
 
+import errno
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -105,6 +108,22 @@ def test_a_mistyped_tag_is_refused_before_anything_is_read(key):
         source.check(parse_params(tree))
 
 
+def test_weights_that_cannot_be_had_are_blamed_on_the_right_cause(monkeypatch):
+    def refusal(error):
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock(side_effect=error))
+        with pytest.raises(UserError) as refused:
+            weights._loaded.__wrapped__(DINO)
+        return str(refused.value)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    assert "check the network" in refusal(ConnectionError())
+    assert "Free some space" in refusal(OSError(errno.ENOSPC, "No space left on device"))
+    (blob := Path("blob").resolve()).write_bytes(b"cut short")
+    Path("link").symlink_to(blob)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: "link")
+    assert f"{blob} is damaged. Delete that file" in refusal(ConnectionError())
+
+
 def test_an_encoder_is_shown_the_photos_detail_or_the_report_says_that_it_is_not():
     for seed in range(40):
         save(scene(seed, 150 + seed), f"photos/{seed % 2}/{seed}.png")
@@ -162,10 +181,8 @@ def test_input_size_trains_and_predicts_on_smaller_images():
 
 @pytest.mark.slow
 def test_dinov2_takes_any_size_and_its_authors_copy_is_the_same_network(monkeypatch):
-    from huggingface_hub import hf_hub_download
-
     try:
-        authors = hf_hub_download("facebook/dinov2-small", weights.WEIGHTS)
+        authors = huggingface_hub.hf_hub_download("facebook/dinov2-small", weights.WEIGHTS)
         checksum = weights.encoder_checksum(DINO)
     except (OSError, UserError) as error:
         pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")

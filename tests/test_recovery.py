@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,11 @@ from typer.testing import CliRunner
 from fitgap import cli
 from fitgap.errors import Damaged, UserError
 from fitgap.gate.gate import gate
-from fitgap.project import dvc
+from fitgap.project import dvc, retrain
 from fitgap.project.mend import mend
 from fitgap.settings.reading import load_params
 from fitgap.tracking.registry import Registry
+from fitgap.tracking.store import explained_failures
 from projects import run_stages
 from support import REPOSITORY, fashion, save, scene, write_folder
 
@@ -89,6 +91,52 @@ def test_a_rollback_that_was_cut_short_goes_back_once(project, monkeypatch, writ
     assert "now version 1. The gate will not promote version 2" in Registry(
         "fitgap", "a"
     ).roll_back(None)
+
+
+@pytest.mark.slow
+def test_a_rollback_after_a_restored_version_returns_to_the_champion_before_it(project):
+    client, first = (registry := Registry("fitgap", "a")).client, registry.versions["1"]
+    client.create_model_version("fitgap-a", first.source, tags={"fitgap.replaced": "2"})
+    client.set_registered_model_alias("fitgap-a", "champion", "3")
+    told = [Registry("fitgap", "a").roll_back(to) for to in (None, None, "3", None)]
+    assert [re.search(r"now version (\d)", one)[1] for one in told] == ["2", "1", "3", "1"]
+
+
+@pytest.mark.slow
+def test_a_missing_split_is_not_blamed_on_mlflow(project):
+    Registry("fitgap", "a").client.delete_registered_model_alias("fitgap-a", "champion")
+    shutil.rmtree("data/split")
+    with pytest.raises(UserError, match=r"^\S*data/split\S* is missing\. Run dvc repro"):
+        gated()
+    with pytest.raises(FileNotFoundError), explained_failures():
+        Path("reports/gone.json").read_text()
+
+
+@pytest.mark.parametrize("command", ["gate", "retrain"])
+def test_a_mistake_in_params_leaves_no_verdict(command):
+    Path("gate").mkdir()
+    Path("gate/verdict.json").write_text('{"outcome": "promoted"}')
+    Path("params.yaml").write_text("data: {source: xor}\nstudies: {a: {wieght_decay: 1}}")
+    assert "weight_decay" in str(CliRunner().invoke(cli.app, [command]).exception)
+    assert list(Path("gate").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_pull_brings_newer_images_but_never_undoes_a_move():
+    def run(command):
+        subprocess.run(command, shell=True, check=True, capture_output=True)
+
+    run(
+        "git init && dvc init && dvc remote add -d store store && mkdir -p photos/cat photos/dog "
+        "&& echo 1 > photos/cat/1 && dvc add photos && cp -r photos earlier "
+        "&& echo 2 > photos/cat/2 && dvc add photos && git add photos.dvc && git commit -m Two "
+        "&& rm -r photos && mv earlier photos"
+    )
+    assert retrain._pull(summary := []), summary
+    Path("photos/cat/2").rename("photos/2")
+    assert not retrain._pull(summary)
+    assert "changes to photos, and a pull would undo them" in summary[0]
+    assert Path("photos/2").read_text() == "2\n"
 
 
 @pytest.mark.slow

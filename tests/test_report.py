@@ -18,7 +18,9 @@ from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.report import write_report
 from fitgap.results import StudyResults
+from fitgap.text import spreadsheet
 from fitgap.text.markdown import markdown_text
+from projects import unrendered
 from support import browser_page, fashion, generated, train
 
 AWKWARD = ["<b>$x_1$ & $", "=1+1|*é*", "猫 [a](b)"]
@@ -128,6 +130,21 @@ def test_any_text_survives_a_markdown_table(text):
 
 
 @pytest.mark.slow
+def test_a_carriage_return_in_a_name_starts_no_row():
+    spreadsheet.write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
+    assert Path("a.csv").read_bytes() == b'path\n"a\r=1+1.png"\nb\n'
+
+
+def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
+    monkeypatch.setattr("fitgap.training.cures.CURES", {})
+    monkeypatch.setattr(style.CaptionedFigure, "save", unrendered)
+    folder = report(train(fashion(train=30, test=30), cures=True))
+    for name in ("report.html", "README.md"):
+        text = (folder / name).read_text()
+        assert "Too few validation images" in text
+        assert re.search(r"Validate on every image \(untried\).{0,60}folds: 5", text)
+
+
 def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(awkward):
     alone = Path("alone.html").resolve()
     alone.write_bytes((awkward / "report.html").read_bytes())

@@ -5,13 +5,14 @@ import gc
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from fitgap.data import splitting
 from fitgap.learning.exact import coordinates
-from fitgap.settings.params import Split
+from fitgap.settings.params import Run, Split
 from fitgap.settings.reading import parse_study
 from fitgap.training import job, stacking
 from fitgap.training.plan import Planner
@@ -100,6 +101,18 @@ def test_a_process_for_each_card_shares_the_stacks(capsys):
     with one_process_each("cpu", ["", ""]) as workers:
         assert digests(CONVNET, workers=workers) == digests(CONVNET)
     assert "stack 2 of 2: 1 trial" in capsys.readouterr().err
+
+
+def test_ray_is_told_of_the_gpu_where_it_gives_each_stack_a_new_process(monkeypatch):
+    from fitgap.training.workers import cluster
+
+    offer = {"CPU": 4, "GPU": 2, "memory": 2**33, "node:__internal_head__": 1}
+    ray = Mock(nodes=lambda: [{"Alive": True, "NodeID": "0" * 55 + "1", "Resources": offer}])
+    monkeypatch.setattr(cluster, "ray", ray)
+    monkeypatch.setattr(cluster, "Queue", Mock())
+    workers = cluster.Cluster(Run(), {})
+    assert (list(workers.run([])), workers.slots) == ([], 2)
+    assert [call.kwargs["num_gpus"] for call in ray.remote.call_args_list] == [1, 1]
 
 
 NETWORK = """\

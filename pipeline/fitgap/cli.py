@@ -1,6 +1,5 @@
 """The fitgap command. Each subcommand imports what it needs only when it runs."""
 
-import errno
 import importlib
 import io
 import os
@@ -11,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from fitgap.errors import UserError
+from fitgap.errors import FULL_DISKS, UserError
 from fitgap.project.garbage import collect_seldom
 from fitgap.project.paths import MODELS
 
@@ -204,9 +203,11 @@ def retrain(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
+    from fitgap.project.delivery import forget_verdict
     from fitgap.project.retrain import retrain
     from fitgap.settings.reading import load_params, study_named
 
+    forget_verdict()
     study_named(study, load_params())
     options = [f"--study={study}"] * bool(study) + [f"--margin={margin}"]
     options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
@@ -224,8 +225,7 @@ def prune(
     from fitgap.project.cache import prune
     from fitgap.settings.reading import load_params
 
-    load_params()
-    print(prune(dry_run, keep_features))
+    print(prune(dry_run, keep_features, list(load_params().studies)))
 
 
 @app.command()
@@ -259,6 +259,6 @@ def main() -> None:
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        full = isinstance(error, OSError) and error.errno in FULL_DISKS
         print(f"fitgap: {FULL_DISK if full else error}", file=sys.stderr)
         sys.exit(2)

@@ -1,8 +1,11 @@
 """Mistakes that a user can mend."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from pathlib import Path
+
+FULL_DISKS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class UserError(Exception):
@@ -15,6 +18,12 @@ class Damaged(UserError):
             f"{path} is damaged. Run dvc repro, which makes it again. Should this message return, "
             "DVC's copy is damaged too: run fitgap mend."
         )
+
+
+class Missing(UserError):
+    def __init__(self, path: Path) -> None:
+        # A plain dvc pull would also put back the user's images as they were last added.
+        super().__init__(f"{path} is missing. Run dvc repro, with --pull if there is a remote.")
 
 
 class TooNew(UserError):

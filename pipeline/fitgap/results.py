@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
-from fitgap.errors import Damaged, TooNew, UserError
+from fitgap.errors import Damaged, Missing, TooNew, UserError
 from fitgap.project.files import checked, digest, file_digest, read_json, write_checked_json
 from fitgap.settings.params import CROPPED, Preparation, Protocol
 from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
@@ -72,7 +72,7 @@ def _write_versioned(path: Path, content: dict[str, Any]) -> None:
 
 def _read_versioned(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise UserError(f"{path} is missing. Run dvc repro, or dvc pull.")
+        raise Missing(path)
     stored = read_json(path)
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:

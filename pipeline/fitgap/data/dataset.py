@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from fitgap.errors import UserError, suggestion
+from fitgap.errors import Missing, UserError, suggestion
 from fitgap.project.files import (
     array_checksum,
     checked,
@@ -171,7 +171,7 @@ class Dataset:
     def load(cls, folder: Path) -> Self:
         path = folder / "dataset.json"
         if not path.is_file():
-            raise UserError(f"{path} is missing. Run dvc repro, or dvc pull.")
+            raise Missing(path)
         about = checked(path, read_json(path))
         about["preparation"] = Preparation(**about.get("preparation", CROPPED.model_dump()))
         about["cautions"] = [Caution(*one) for one in about.get("cautions", [])]

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fitgap.errors import TooNew, UserError
+from fitgap.errors import TooNew, UserError, listing
 from fitgap.project import paths
 from fitgap.project.files import digest, read_sealed, write_sealed
 from fitgap.results import Result
@@ -109,17 +109,23 @@ class TrialCache:
         return [path for folder in folders for path in folder.glob("*") if path.name not in in_use]
 
 
-def prune(dry_run: bool, keep_features: bool = False) -> str:
+def prune(dry_run: bool, keep_features: bool = False, studies: Sequence[str] = ()) -> str:
+    """While one of `studies` is unfinished, `models` cannot tell which trials are in use."""
     kept = TrialCache.in_project()
     spare = kept.spare(paths.MODELS, keep_features)
+    if waiting := [one for one in studies if not (paths.MODELS / one / "study.json").is_file()]:
+        spare = [path for path in spare if path.parent not in (kept.trials, kept.stacks)]
     size = sum(
         file.stat().st_size for path in spare for file in (path, *path.rglob("*")) if file.is_file()
     )
     trials = sum(path.parent == kept.trials for path in spare)
     for path in () if dry_run else spare:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    done = f"{'Would remove' if dry_run else 'Removed'} {size / 1e6:,.1f} MB"
+    cached = f"decoded images{', cached features' * (not keep_features)}"
+    if waiting:
+        return f"{done}: {cached}. Trials and checkpoints stay until {listing(waiting)} is trained."
     return (
-        f"{'Would remove' if dry_run else 'Removed'} {size / 1e6:,.1f} MB: checkpoints, decoded "
-        f"images{', cached features' * (not keep_features)}, and the kept trials that models/ does "
-        f"not hold ({trials:,})."
+        f"{done}: checkpoints, {cached}, and the kept trials that models/ does not hold "
+        f"({trials:,})."
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from fitgap.errors import Damaged
+from fitgap.errors import Damaged, Missing
 
 
 def _without_nan(value: Any) -> Any:
@@ -102,9 +102,12 @@ def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> dict[str, str]:
 
 def load_arrays(folder: Path) -> dict[str, Any]:
     """Memory-mapped. They are checked, since DVC trusts what lies in its cache."""
+    if not (checksums := folder / "checksums.json").is_file():
+        raise Missing(folder)
     arrays = {}
-    for name, checksum in read_json(folder / "checksums.json").items():
-        path = folder / f"{name}.npy"
+    for name, checksum in read_json(checksums).items():
+        if not (path := folder / f"{name}.npy").is_file():
+            raise Missing(path)
         if file_digest(path) != checksum:
             raise Damaged(path)
         arrays[name] = np.load(path, "r")

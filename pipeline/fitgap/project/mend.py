@@ -39,8 +39,7 @@ def _is_sound(path: Path) -> bool:
 
 def mend() -> str:
     names = ["dvc.lock"] * mend_lock()
-    cache = Path(dvc.asked("cache", "dir") or ".dvc/cache")
-    for path in sorted(cache.glob("files/md5/??/*")):
+    for path in sorted(dvc.cache().glob("??/*")):
         if not path.name.endswith(".tmp") and not _is_sound(path):
             _set_aside(path, name := path.parent.name + path.name)
             names.append(name)
@@ -49,6 +48,6 @@ def mend() -> str:
             "DVC's files are sound. dvc repro -f makes the outputs again, and keeps sound trials."
         )
     return (
-        f"Moved to .fitgap/damaged: {listing(names)}. Now run dvc pull if there is a remote, and "
+        f"Moved to .fitgap/damaged: {listing(names)}. Now run dvc fetch if there is a remote, and "
         "dvc repro -f. Sound trials are not trained again."
     )

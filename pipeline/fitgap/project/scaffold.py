@@ -18,6 +18,7 @@ from fitgap.project.files import write_text
 from fitgap.project.fingerprints import PACKAGE
 from fitgap.settings.params import Data
 from fitgap.settings.reading import parse_params, parse_yaml
+from fitgap.text.progress import say
 
 TEMPLATES = PACKAGE / "templates"
 EXAMPLES = PACKAGE / "examples"
@@ -129,15 +130,18 @@ def write_project(folder: Path, params: str) -> tuple[list[str], bool]:
         name: (TEMPLATES / stored).read_text("utf-8") for name, stored in PROJECT_FILES.items()
     }
     files["params.yaml"] = params
-    if not (folder / "requirements.txt").exists():
-        files["requirements.txt"] = requirements_text(params)
-        files[CONSTRAINTS] = (TEMPLATES / "constraints.txt").read_text("utf-8")
+    wanted = {"requirements.txt": requirements_text(params)}
+    wanted[CONSTRAINTS] = (TEMPLATES / "constraints.txt").read_text("utf-8")
+    files |= {name: text for name, text in wanted.items() if not (folder / name).exists()}
     # DVC would empty these two on the first run.
     taken = [name for name in (*files, "reports", "models") if (folder / name).exists()]
     if taken:
         raise UserError(f"{folder} already holds {listing(taken)}. Name a new folder.")
     with trial_reading(params, folder) as data:
         remarks = sources.check(data)
+    if "requirements.txt" not in files:
+        lines = wanted["requirements.txt"].partition("\n")[2].rstrip()
+        say(f"Your requirements.txt stays as it is. The retraining workflow needs in it:\n{lines}")
     new_repository = not (folder / ".git").exists()
     folder.mkdir(parents=True, exist_ok=True)
     if new_repository and not _git(folder, "init"):

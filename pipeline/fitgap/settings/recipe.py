@@ -40,8 +40,8 @@ def _not_a_boolean(value: Any) -> Any:
 
 
 def _is_timm_name(name: Any) -> bool:
-    """Only timm can tell for sure, but each of its names has a digit, a dot or an underscore."""
-    return isinstance(name, str) and ":" not in name and bool(re.search("[0-9._]", name))
+    """Only timm can tell for sure, but its names have a digit, or a dot or underscore within."""
+    return isinstance(name, str) and ":" not in name and bool(re.search(r"\d|[._]\w", name))
 
 
 Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]

@@ -9,7 +9,7 @@ from mlflow.store.db.utils import _initialize_tables
 from sqlalchemy import NullPool, create_engine, event
 
 from fitgap.errors import UserError
-from fitgap.tracking.address import sqlite_uri
+from fitgap.tracking.address import artifact_folder, sqlite_uri
 
 ARTIFACT_COLUMNS = {
     "experiments": ["artifact_location"],
@@ -31,6 +31,15 @@ def create(path: Path) -> None:
         unfinished.replace(path)
 
 
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is damaged ({cause}), and dvc repro cannot mend it. It alone holds your earlier "
+        "runs and names the champion, so restore it from a backup if there is one. If not, rename "
+        "it and keep it: dvc repro then logs the current results to a new store, and the "
+        "champion's files stay in mlartifacts/."
+    )
+
+
 def check(path: Path) -> None:
     """MLflow would try a damaged file for minutes, and then not name the cause."""
     try:
@@ -39,12 +48,10 @@ def check(path: Path) -> None:
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise
-        raise UserError(
-            f"{path} is damaged ({error}), and dvc repro cannot mend it. It alone holds your "
-            "earlier runs and names the champion, so restore it from a backup if there is one. "
-            "If not, rename it and keep it: dvc repro then logs the current results to a new "
-            "store, and the champion's files stay in mlartifacts/."
-        ) from None
+        raise _damaged(path, str(error)) from None
+    # To SQLite an empty file is a new store, but this one has had runs.
+    if not path.stat().st_size and any(artifact_folder().glob("*")):
+        raise _damaged(path, "it is empty")
 
 
 def move_artifacts(path: Path, old: str, new: str) -> None:

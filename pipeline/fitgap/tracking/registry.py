@@ -167,6 +167,9 @@ class Registry:
     def roll_back(self, to: str | None, tell: Callable[[str], None] | None = None) -> str:
         """To the champion before this one, unless a version is named. Says what it did."""
         current, target = self._from_and_to(to)
+        # A later version that is restored replaces this one, as if it were promoted.
+        if to and int(target) > int(current):
+            self.client.set_model_version_tag(self.name, target, REPLACED, current)
         self.client.set_registered_model_tag(self.name, ROLLING_BACK, f"{current} {target}")
         self.client.set_model_version_tag(self.name, current, ROLLED_BACK, "true")
         self.client.set_registered_model_alias(self.name, ALIAS, target)

@@ -5,11 +5,12 @@ import difflib
 import functools
 import hashlib
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from fitgap.errors import UserError
+from fitgap.errors import FULL_DISKS, UserError
 from fitgap.text.logs import errors_only
 
 WEIGHTS = "model.safetensors"
@@ -62,8 +63,15 @@ def _in_timms_names(path: str) -> dict[str, torch.Tensor]:
 def _fetched(place: str) -> str:
     """The path of its weights. No host is asked for a file that is kept."""
     import huggingface_hub as hub
+    from safetensors import SafetensorError, safe_open
 
     if isinstance(kept := hub.try_to_load_from_cache(place, WEIGHTS), str):
+        try:
+            safe_open(kept, "pt")
+        except SafetensorError:
+            raise UserError(
+                f"{Path(kept).resolve()} is damaged. Delete that file, and it is downloaded again."
+            ) from None
         return kept
     # With no network this fails at once, where a download would try again and again.
     hub.get_hf_file_metadata(hub.hf_hub_url(place, WEIGHTS))
@@ -77,11 +85,20 @@ def _where(place: str | None) -> dict[str, Any]:
     try:
         return {"file": _fetched(place), "custom_load": False} if place else {}
     except Exception as error:
-        if place in AUTHORS_COPIES:
+        if place in AUTHORS_COPIES and not isinstance(error, UserError):
             return {"state_dict": _in_timms_names(_fetched(AUTHORS_COPIES[place]))}
         if isinstance(error, EntryNotFoundError):
             return {}
         raise
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and (error.filename or error.errno in FULL_DISKS):
+        return f"Free some space or allow access, or set HF_HOME to another folder. ({error})"
+    cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
+    return f"They come from huggingface.co, so check the network. ({cause})"
 
 
 @functools.lru_cache(2)
@@ -96,11 +113,7 @@ def _loaded(name: str) -> Any:
             return timm.create_model(name, pretrained=True, **given).eval()
     # Each HTTP client and file format has errors of its own.
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
-        raise UserError(
-            f"The weights of {name} could not be loaded from huggingface.co or its local cache. "
-            f"Check the network. ({cause})"
-        ) from error
+        raise UserError(f"The weights of {name} could not be loaded. {_cause(error)}") from error
 
 
 def pretrained(name: str) -> Any:

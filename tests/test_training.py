@@ -29,6 +29,7 @@ def assert_same_weights(one, other, **tolerance):
     [
         ({"optimizer": "sgd"}, {"loss": ["cross_entropy", "hinge"]}),
         ({"optimizer": "sgd"}, {"penalty": ["l1", "elastic_net"]}),
+        ({"optimizer": "sgd"}, {"dropout": [0.2, 0.5]}),
         ({"optimizer": "adamw", **CONVNET}, {"learning_rate": [1e-3, 0.01]}),
         ({"batch_norm": True, "dropout": 0.3, "augment": True, **CONVNET}, {"width": [1, 2]}),
         ({"optimizer": "sgd", "hidden": [8]}, {"model": ["linear", "mlp"]}),

@@ -152,7 +152,7 @@ def _predictions(stack: Stack, sides: dict[str, Examples]) -> dict[Member, dict[
     sound = [member for member in stack.members if member.status != "diverged"]
     predictions: dict[Member, dict[str, Arrays]] = {member: {} for member in sound}
     for side, examples in sides.items() if sound else ():
-        for member, scores in zip(sound, stack.score(sound, examples), strict=True):
+        for member, scores in zip(sound, stack.final_scores(sound, side, examples), strict=True):
             recipe = member.recipe
             predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
             predictions[member][side] = _arrays(predicted | {"scores": class_scores(scores)})

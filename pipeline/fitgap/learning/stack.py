@@ -66,6 +66,7 @@ class Stack(LightningModule):
         self.sides = {side: examples for side, examples in sides.items() if len(examples)}
         self.standardiser = standardiser or Standardiser.fitted_to(sides["train"])
         self.members = [Member(recipe, sides["train"], classes, seed) for recipe in recipes]
+        self._last_scores: dict[str, dict[Member, Tensor]] = {}
         self.on_device = nn.ModuleList([*self.sides.values(), *self.members])
 
     @property
@@ -119,6 +120,15 @@ class Stack(LightningModule):
         self.train()
         return [torch.cat([part.T for part in parts], 1).T for parts in zip(*passes, strict=True)]
 
+    def final_scores(
+        self, members: Sequence[Member], side: str, examples: Examples
+    ) -> list[Tensor]:
+        """The last measurement's, if every member has ended with the weights that it had then."""
+        known = self._last_scores.get(side, {})
+        if all(one in known and one.kept is one.history[-1] for one in members):
+            return [known[one] for one in members]
+        return self.score(members, examples)
+
     def _score_linear(self, members: Sequence[Member], examples: Examples) -> list[Tensor]:
         weights, biases, outputs = joined_layers(members)
         passes = examples.passes(max(8, VALUES_A_LINEAR_PASS // weights.shape[1]))
@@ -128,7 +138,9 @@ class Stack(LightningModule):
     @torch.no_grad()
     def measure(self, members: Sequence[Member]) -> list[dict[str, Tensor]]:
         measured: list[dict[str, Tensor]] = [{} for _ in members]
+        self._last_scores.clear()
         scores = {side: self.score(members, examples) for side, examples in self.sides.items()}
+        self._last_scores |= {at: dict(zip(members, scores[at], strict=True)) for at in scores}
         for loss in dict.fromkeys(member.recipe.loss for member in members):
             alike = [at for at, member in enumerate(members) if member.recipe.loss == loss]
             for side, examples in self.sides.items():

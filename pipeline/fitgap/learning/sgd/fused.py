@@ -7,21 +7,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fitgap.learning.checkpoint import State
 from fitgap.learning.member import Member
 from fitgap.learning.objective import LOSSES
-from fitgap.learning.sgd.optimizers import Seed
+from fitgap.learning.sgd.optimizers import Seed, seed_dropout
 
 
 def can_fuse(members: Sequence[Member]) -> bool:
     recipes = [member.recipe for member in members]
-    losses = {(one.loss, one.label_smoothing, one.class_weight) for one in recipes}
-    return len(losses) == 1 and all(
+    shared = {(one.loss, one.label_smoothing, one.class_weight, one.dropout) for one in recipes}
+    return len(shared) == 1 and all(
         (one.model, one.optimizer) == ("linear", "sgd")
-        and not (
-            one.l1 or one.dropout or one.precision == "bfloat16" or one.class_weight == "adjusted"
-        )
+        and not (one.l1 or one.precision == "bfloat16" or one.class_weight == "adjusted")
         for one in recipes
     )
 
@@ -40,6 +39,10 @@ class FusedSteps:
 
     def take(self, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         inputs, point = batch.flatten(1), self.point
+        # The seed alone decides what is dropped, so one draw serves every member.
+        if dropout := self.members[0].recipe.dropout:
+            seed_dropout(seed, inputs.device)
+            inputs = F.dropout(inputs, dropout)
         scores = torch.addmm(point[:, -1:], point[:, :-1], inputs.T).requires_grad_()
         by_member = scores.view(len(self.members), -1, len(rows))
         losses = LOSSES[self.loss.name](by_member, self.loss.targets[rows].T)

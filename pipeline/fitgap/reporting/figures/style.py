@@ -162,7 +162,7 @@ def value_axis(axes: Axes, places: np.ndarray, names: Sequence[str], label: str)
     kept = [0]
     for at in range(1, len(places)):
         room = (len(names[at]) + len(names[kept[-1]])) / 2 + 1
-        if (places[at] - places[kept[-1]]) / span * 44 >= room:
+        if (places[at] - places[kept[-1]]) / span * 38 >= room:
             kept.append(at)
     axes.set_xticks(places[kept], [names[at] for at in kept])
     axes.set_xticks(places, minor=True)

@@ -86,6 +86,8 @@ def convnet_scores(network: Any, batch: Tensor) -> Tensor:
             # PyTorch would also note where each greatest value lay.
             rows = torch.maximum(batch[:, :, ::2], batch[:, :, 1::2])
             batch = torch.maximum(rows[..., ::2], rows[..., 1::2])
+        elif isinstance(layer, nn.ReLU) and not batch.requires_grad:
+            batch.relu_()
         else:
             batch = layer(batch)
     return batch

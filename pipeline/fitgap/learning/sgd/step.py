@@ -21,6 +21,7 @@ from fitgap.learning.sgd.optimizers import (
     seed_dropout,
 )
 from fitgap.learning.stack import Stack, joined_layers
+from fitgap.learning.threads import takes_a_thread
 
 # Lightning's own work for a step would outweigh a linear model's, so one of its steps is several.
 BATCHES_A_LIGHTNING_STEP = 20
@@ -37,7 +38,8 @@ class Steps:
 
     def step(self, member: Member, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         """`share` is the schedule's share of the learning rate."""
-        seed_dropout(seed, batch.device)
+        if not takes_a_thread(member.recipe):
+            seed_dropout(seed, batch.device)
         with precision(member.recipe, batch.device):
             scores = member(batch)
         member.fitted_loss(scores.float(), rows).backward()

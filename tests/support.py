@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import http.server
+import re
 import shutil
 import tempfile
 import threading
@@ -57,6 +58,10 @@ def fashion(classes=TOPS, train=400, test=200, size=8):
 
 def read(source, **keys):
     return sources.read(Data(source=str(source), **keys))
+
+
+def printed_pages(page):
+    return len(re.findall(rb"/Type\s*/Page\b", page.pdf(format="A4")))
 
 
 def named_labels(dataset):

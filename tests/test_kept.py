@@ -112,7 +112,7 @@ def test_pulled_models_are_kept_and_pruning_spares_them(capsys):
     assert prune(dry_run=True).endswith("(2).")
     assert len(list(Path(".fitgap/trials").iterdir())) == 4
     Path("models/a").rename("not copied back yet")
-    assert prune(False, studies=["a"]).endswith("stay until a is trained.")
+    assert prune(False, studies=["a"]).endswith("checkpoints stay. Not finished: a.")
     assert len(list(Path(".fitgap/trials").iterdir())) == 4
     Path("not copied back yet").rename("models/a")
     prune(dry_run=False, studies=["a"])

@@ -12,7 +12,7 @@ from fitgap.data.partition import Partition
 from fitgap.reporting.figures.style import distinct
 from fitgap.reporting.report import write_report
 from projects import run_stages
-from support import REPOSITORY, browser_page, fashion, train, write_folder
+from support import REPOSITORY, browser_page, fashion, printed_pages, train, write_folder
 
 QUESTIONS = [
     "Which model, and what may I claim?",
@@ -22,10 +22,6 @@ QUESTIONS = [
     "Where does it fail?",
 ]
 SUMS = '=SUM(1,"é")<b>'
-
-
-def printed_pages(page):
-    return len(re.findall(rb"/Type\s*/Page\b", page.pdf(format="A4")))
 
 
 def test_long_names_that_differ_stay_apart():

@@ -16,7 +16,7 @@ import fitgap
 from fitgap.results import StudyResults
 from fitgap.tracking.commits import folder_hash
 from projects import Project
-from support import browser_page
+from support import browser_page, printed_pages
 
 pytestmark = pytest.mark.slow
 
@@ -155,6 +155,9 @@ def test_the_printed_link_opens_on_train_against_test_and_survives_a_reload_and_
             assert by_decay()["solid"] == ([-4, -1, 1], train)
         finally:
             ui.terminate()
+        # Here, since this project has several studies and the browser is open.
+        page.goto((project.root / "reports/report.html").as_uri())
+        assert 2 <= printed_pages(page) <= 6
 
     curves = project.curves()
     runs = [run for run in current(project, "trial") if run.data.tags["fitgap.study"] == "linear"]

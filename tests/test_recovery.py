@@ -17,6 +17,7 @@ from fitgap import cli
 from fitgap.errors import Damaged, UserError
 from fitgap.gate.gate import gate
 from fitgap.project import dvc, retrain
+from fitgap.project.edits import edited_data
 from fitgap.project.mend import mend
 from fitgap.settings.reading import load_params
 from fitgap.tracking.registry import Registry
@@ -133,10 +134,17 @@ def test_a_pull_brings_newer_images_but_never_undoes_a_move():
         "&& rm -r photos && mv earlier photos"
     )
     assert retrain._pull(summary := []), summary
-    Path("photos/cat/2").rename("photos/2")
+    # Also where that leaves a version that DVC has seen before.
+    Path("photos/cat/2").rename("2")
+    assert edited_data(["photos.dvc"]) == ["photos"]
+    Path("2").rename("photos/2")
+    # And where git has brought a newer version since.
+    Path("photos.dvc").touch()
     assert not retrain._pull(summary)
     assert "changes to photos, and a pull would undo them" in summary[0]
     assert Path("photos/2").read_text() == "2\n"
+    run("rm -r photos/*")
+    assert edited_data(["photos.dvc"]) == []
 
 
 @pytest.mark.slow

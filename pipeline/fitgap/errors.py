@@ -22,8 +22,8 @@ class Damaged(UserError):
 
 class Missing(UserError):
     def __init__(self, path: Path) -> None:
-        # A plain dvc pull would also put back the user's images as they were last added.
-        super().__init__(f"{path} is missing. Run dvc repro, with --pull if there is a remote.")
+        # Anywhere else, a pull would also put back the user's images as they were last added.
+        super().__init__(f"{path} is missing. Run dvc repro or, in a fresh clone, dvc pull.")
 
 
 class TooNew(UserError):

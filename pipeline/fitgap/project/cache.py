@@ -124,7 +124,7 @@ def prune(dry_run: bool, keep_features: bool = False, studies: Sequence[str] = (
     done = f"{'Would remove' if dry_run else 'Removed'} {size / 1e6:,.1f} MB"
     cached = f"decoded images{', cached features' * (not keep_features)}"
     if waiting:
-        return f"{done}: {cached}. Trials and checkpoints stay until {listing(waiting)} is trained."
+        return f"{done}: {cached}. Trials and checkpoints stay. Not finished: {listing(waiting)}."
     return (
         f"{done}: checkpoints, {cached}, and the kept trials that models/ does not hold "
         f"({trials:,})."

@@ -27,12 +27,3 @@ def asked(*arguments: str) -> str:
     with started("dvc", *arguments) as process:
         answer = process.communicate()[0].strip()
     return "" if process.returncode else answer
-
-
-def cache() -> Path:
-    """Its files lie in folders named by the first two letters of their checksums."""
-    return Path(asked("cache", "dir") or ".dvc/cache", "files/md5")
-
-
-def has_copy(checksum: str) -> bool:
-    return (cache() / checksum[:2] / checksum[2:]).exists()

@@ -39,7 +39,8 @@ def _is_sound(path: Path) -> bool:
 
 def mend() -> str:
     names = ["dvc.lock"] * mend_lock()
-    for path in sorted(dvc.cache().glob("??/*")):
+    cache = Path(dvc.asked("cache", "dir") or ".dvc/cache")
+    for path in sorted(cache.glob("files/md5/??/*")):
         if not path.name.endswith(".tmp") and not _is_sound(path):
             _set_aside(path, name := path.parent.name + path.name)
             names.append(name)

@@ -1,6 +1,5 @@
 """`fitgap retrain`: pull, reproduce, gate and push, as any CI job would."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from fitgap.errors import listing
 from fitgap.project import dvc, paths
 from fitgap.project.delivery import forget_verdict
+from fitgap.project.edits import edited_data
 from fitgap.project.files import read_json, write_text
 from fitgap.project.mend import mend_lock
 from fitgap.text.credentials import without_credentials
@@ -62,22 +62,10 @@ def _results() -> str:
     return "\n\n".join([markdown_table(header, rows), *told])
 
 
-def _edited(data: list[str]) -> list[str]:
-    """The data of which DVC has no copy as they are now. A pull would undo a move, unasked."""
-    # Its warnings come before its answer.
-    answer = dvc.asked("diff", "--json", "--show-hash", "--targets", *data).rpartition("\n")[2]
-    changed = json.loads(answer or "{}").get("modified", [])
-    return [
-        one["path"].rstrip("/")
-        for one in changed
-        if one["path"].rstrip("/") + ".dvc" in data and not dvc.has_copy(one["hash"]["new"])
-    ]
-
-
 def _pull(summary: list[str]) -> bool:
     """The user's data must arrive. A stage's outputs need not, since they can be made again."""
     data = _asked("git", "ls-files", "-z", "*.dvc").split("\0")[:-1]
-    if any(Path(name).with_suffix("").exists() for name in data) and (edited := _edited(data)):
+    if data and (edited := edited_data(data)):
         summary.append(
             f"**Failed:** DVC has not been given the changes to {markdown_text(listing(edited))}, "
             "and a pull would undo them, so nothing was done. To keep them, run `dvc add` on that "

@@ -112,7 +112,8 @@ def test_the_story(team):
     experiment = team.client.get_experiment_by_name("fitgap").experiment_id
     with browser_page(1280, 800) as page:
         page.goto(views.link(team.client.tracking_uri, experiment, views.study_view("linear")))
-        page.locator(".scatterlayer .trace").nth(1).wait_for(state="attached", timeout=90_000)
+        # With one decay there is no line to draw, so each side has a bar.
+        page.locator(".barlayer .point").nth(2).wait_for(timeout=90_000)
         assert page.get_by_role("link", name="★").count() == 1
         page.goto("about:blank")
         page.goto(views.link(team.client.tracking_uri, experiment, views.HISTORY))

@@ -18,7 +18,8 @@ HISTORY, WINNERS, CURES = "fitgap-chosen", "fitgap-winners", "fitgap-cures"
 # With this, the first chart ends within a window of 1280 x 800.
 CARD_HEIGHT = 435
 ON_RELOAD = (
-    "On a team's server MLflow forgets a view at a reload, unless you press Override saved view."
+    "On a team's server MLflow forgets a view at a reload, unless you press Override saved view. "
+    "Close its Assistant to give the charts room."
 )
 
 Studies = Mapping[str, tuple[StudyResults, Sweep]]

@@ -35,6 +35,7 @@ RECIPES = [
     {"model": "convnet", "augment": ["crop", "brightness", "vertical_flip", "turn"]},
     {"optimizer": "exact", "class_weight": "adjusted"},
     {"loss": "hinge", "penalty": "l1"},
+    {"optimizer": "sgd"},
     {"optimizer": "sgd", "dropout": 0.2},
     {"optimizer": "exact"},
     {"optimizer": "exact", "train_size": 30, "loss": "squared_hinge"},

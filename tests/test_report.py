@@ -129,7 +129,6 @@ def test_any_text_survives_a_markdown_table(text):
     assert (ElementTree.fromstring(table).find(".//td").text or "") == " ".join(text.split())
 
 
-@pytest.mark.slow
 def test_a_carriage_return_in_a_name_starts_no_row():
     spreadsheet.write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
     assert Path("a.csv").read_bytes() == b'path\n"a\r=1+1.png"\nb\n'
@@ -145,6 +144,7 @@ def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
         assert re.search(r"Validate on every image \(untried\).{0,60}folds: 5", text)
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(awkward):
     alone = Path("alone.html").resolve()
     alone.write_bytes((awkward / "report.html").read_bytes())

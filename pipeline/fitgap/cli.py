@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from fitgap.errors import FULL_DISKS, UserError
+from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.project.garbage import collect_seldom
 from fitgap.project.paths import MODELS
 
@@ -259,6 +259,6 @@ def main() -> None:
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:
-        full = isinstance(error, OSError) and error.errno in FULL_DISKS
+        full = isinstance(error, OSError) and error.errno in NO_SPACE_ERRNOS
         print(f"fitgap: {FULL_DISK if full else error}", file=sys.stderr)
         sys.exit(2)

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterable
 from pathlib import Path
 
-FULL_DISKS = (errno.ENOSPC, errno.EDQUOT)
+NO_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class UserError(Exception):

@@ -79,7 +79,9 @@ def _study(
         "fit": told.about(*verdict.FIT_KEYS, "decay_"),
         # Next is about the cures where they were tried, but too few images need another remedy.
         "further_advice": [
-            one for one in told.about(*verdict.FIT_KEYS[:2]) if one.change and one != told.next_step
+            one
+            for one in told.about(*verdict.BASELINE_KEYS)
+            if one.change and one != told.next_step
         ],
         "doubts": told.about(*verdict.CAUTION_KEYS),
         "other_findings": [one for one in told.findings if one not in told.about(*main)],

@@ -22,13 +22,8 @@ from fitgap.training.choice import Judge
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
 Study = TypeVar("Study")
-FIT_KEYS = (
-    "too_few_to_validate",
-    "no_better_than_baseline",
-    "underfits",
-    "overfits",
-    "overfits_without_decay",
-)
+BASELINE_KEYS = ("too_few_to_validate", "no_better_than_baseline")
+FIT_KEYS = (*BASELINE_KEYS, "underfits", "overfits", "overfits_without_decay")
 CAUTION_KEYS = (
     "test_set_too_small",
     "test_unlike_training",

@@ -219,7 +219,7 @@ class Recipe(Section):
 
     @property
     def fine_tunes(self) -> bool:
-        return self.model not in BUILT_IN_MODELS and _is_timm_name(self.model)
+        return _is_timm_name(self.model)
 
     @property
     def encoder(self) -> str | None:

@@ -14,7 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from fitgap.errors import FULL_DISKS, UserError
+from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.project import paths
 from fitgap.text.credentials import without_credentials
 from fitgap.tracking import local
@@ -22,7 +22,7 @@ from fitgap.tracking.address import artifact_folder, is_served, store_file, trac
 from fitgap.tracking.owned import unless_edited
 
 STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
-REFUSED_WRITES = (*FULL_DISKS, errno.EFBIG, errno.EROFS, errno.EACCES)
+REFUSED_WRITES = (*NO_SPACE_ERRNOS, errno.EFBIG, errno.EROFS, errno.EACCES)
 # Modules that MLflow imports only for some stores, where pip knows them by another name.
 PACKAGES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
 
@@ -57,7 +57,10 @@ def explained_failures() -> Iterator[None]:
         ) from error
     except STORE_ERRORS as error:
         # Such an error names its own file and cause, which need not be MLflow's.
-        if getattr(error, "filename", None) and getattr(error, "errno", None) not in FULL_DISKS:
+        if (
+            getattr(error, "filename", None)
+            and getattr(error, "errno", None) not in NO_SPACE_ERRNOS
+        ):
             raise
         if is_refused_write(error) and (getattr(error, "errno", None) or not is_served()):
             raise UserError(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fitgap.errors import FULL_DISKS, UserError
+from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.text.logs import errors_only
 
 WEIGHTS = "model.safetensors"
@@ -95,7 +95,7 @@ def _where(place: str | None) -> dict[str, Any]:
 def _cause(error: Exception) -> str:
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and (error.filename or error.errno in FULL_DISKS):
+    if isinstance(error, OSError) and (error.filename or error.errno in NO_SPACE_ERRNOS):
         return f"Free some space or allow access, or set HF_HOME to another folder. ({error})"
     cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
     return f"They come from huggingface.co, so check the network. ({cause})"

@@ -38,6 +38,7 @@ class Steps:
 
     def step(self, member: Member, rows: Tensor, batch: Tensor, share: float, seed: Seed) -> None:
         """`share` is the schedule's share of the learning rate."""
+        # Only networks that draw nothing get a thread of their own.
         if not takes_a_thread(member.recipe):
             seed_dropout(seed, batch.device)
         with precision(member.recipe, batch.device):

@@ -11,7 +11,6 @@ import joblib
 
 from benchmarks import (
     claims,
-    commands,
     contests,
     cures,
     decoding,
@@ -25,9 +24,6 @@ from benchmarks import (
 )
 
 CASES: dict[str, Callable[[Path, int], None]] = {
-    "classroom": commands.classroom,
-    "default": commands.default,
-    "idle": commands.idle,
     "start-up": overheads.start_up,
     "tracking": overheads.tracking,
     "loop": contests.plain_loop,

@@ -10,7 +10,6 @@ from scipy.special import softmax
 from sklearn import linear_model, metrics, pipeline, preprocessing
 
 import fitgap
-from benchmarks.splits import splits
 from benchmarks.tiles import with_groups
 from fitgap.data import images, sources, splitting
 from fitgap.data.partition import Partition
@@ -144,4 +143,3 @@ def claims(root: Path, clothing: Path, tiles: Path) -> None:
         _copies_found("Tiles", Data(source=str(tiles), exclude=("*.png",)))
         _copies_found("Fashion-MNIST", Data(source="fashion-mnist"))
     _wrong_labels(root, clothing)
-    splits(root, 1)

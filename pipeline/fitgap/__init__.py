@@ -4,8 +4,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fitgap import moved
-
 if TYPE_CHECKING:
     from fitgap.api import Found, Model, fit, load, study
     from fitgap.errors import UserError
@@ -23,15 +21,12 @@ NO_TELEMETRY = {
 for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 
-moved.install()
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `import fitgap` is immediate."""
     if name in __all__:
         return getattr(importlib.import_module("fitgap.api"), name)
-    if f"fitgap.{name}" in moved.OLD_MODULES:
-        return importlib.import_module(f"fitgap.{name}")
     raise AttributeError(f"module 'fitgap' has no attribute {name!r}")
 
 

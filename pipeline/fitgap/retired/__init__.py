@@ -1,1 +1,0 @@
-"""Names of earlier releases that fitgap no longer uses, built on those that replaced them."""

@@ -11,17 +11,17 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 
 import fitgap
 from benchmarks.tiles import with_groups
+from fitgap.commands.pace import ENCODER
+from fitgap.config import paths
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.recipe import Recipe
 from fitgap.data import images, sources, splitting
 from fitgap.data.partition import Partition
 from fitgap.data.siblings.links import find_links
-from fitgap.fitting.pace import ENCODER
-from fitgap.project import paths
+from fitgap.models.features import extractor
 from fitgap.results import StudyResults
-from fitgap.settings.params import Data, Split
-from fitgap.settings.recipe import Recipe
-from fitgap.text.spreadsheet import write_csv
-from fitgap.text.wording import percent
-from fitgap.training.features import extractor
+from fitgap.utils.escaping import write_csv
+from fitgap.utils.formatting import percent
 
 SIDE, SEEDS, COPIES, FLIPPED = 112, 5, 200, 0.1
 
@@ -43,18 +43,20 @@ CHANGES = {
 
 
 def _tile_errors(root: Path, tiles: Path) -> None:
-    grouped = sources.read(Data(source=str(with_groups(tiles, root / "t.csv")), image_size=SIDE))
-    plain = sources.read(Data(source=str(tiles), image_size=SIDE, exclude=("*.png",)))
+    grouped = sources.read(
+        DataConfig(source=str(with_groups(tiles, root / "t.csv")), image_size=SIDE)
+    )
+    plain = sources.read(DataConfig(source=str(tiles), image_size=SIDE, exclude=("*.png",)))
     features = extractor(Recipe(features=ENCODER, encoder_size=SIDE), "cpu")(plain.inputs)
     row_of = {key: row for row, key in enumerate(plain.identities.tolist())}
     ways = {"nothing": plain, "the 214 groups": grouped}
-    ways["the siblings that are found"] = Partition.of(plain, Split()).dataset
+    ways["the siblings that are found"] = Partition.of(plain, SplitConfig()).dataset
     for name, dataset in ways.items():
         own, labels = features[[row_of[key] for key in dataset.identities.tolist()]], dataset.labels
         errors = []
-        for split in (Split(seed=seed, test=0) for seed in range(SEEDS)):
+        for split in (SplitConfig(seed=seed, test=0) for seed in range(SEEDS)):
             said = np.empty_like(labels)
-            for fold in splitting.folds(dataset, splitting.plain_split(dataset, split), 5, split):
+            for fold in splitting.folds(dataset, splitting.holdout_split(dataset, split), 5, split):
                 head = linear_model.LogisticRegression(C=0.1, class_weight="balanced", max_iter=500)
                 probe = pipeline.make_pipeline(preprocessing.StandardScaler(), head)
                 probe.fit(own[fold.train], labels[fold.train])
@@ -66,7 +68,7 @@ def _tile_errors(root: Path, tiles: Path) -> None:
         print(f"- Tiles, with {name} kept together: error {error}, balanced {balanced}", flush=True)
 
 
-def _copies_found(title: str, data: Data) -> None:
+def _copies_found(title: str, data: DataConfig) -> None:
     dataset = sources.read(data)
     rows = np.random.default_rng(0).permutation(len(dataset))[: COPIES * len(CHANGES)]
     with sources.originals(data) as original:
@@ -116,7 +118,7 @@ def _wrong_labels(root: Path, clothing: Path) -> None:
         for at in ("row", "label")
     }
     scores = np.concatenate([one.scores(side) for one, side in held_out])
-    with paths.working_in(root / "flipped"):
+    with paths.use_project(root / "flipped"):
         names = Partition.load().dataset.names
     flags = {
         "fitgap": (wrong, [row["flagged"] == "True" for row in listed]),
@@ -137,9 +139,9 @@ def _wrong_labels(root: Path, clothing: Path) -> None:
 
 
 def claims(root: Path, clothing: Path, tiles: Path) -> None:
-    with paths.working_in(root):
+    with paths.use_project(root):
         _tile_errors(root, tiles)
-        _copies_found("Clothing", Data(source=str(clothing)))
-        _copies_found("Tiles", Data(source=str(tiles), exclude=("*.png",)))
-        _copies_found("Fashion-MNIST", Data(source="fashion-mnist"))
+        _copies_found("Clothing", DataConfig(source=str(clothing)))
+        _copies_found("Tiles", DataConfig(source=str(tiles), exclude=("*.png",)))
+        _copies_found("Fashion-MNIST", DataConfig(source="fashion-mnist"))
     _wrong_labels(root, clothing)

@@ -14,10 +14,10 @@ import torch
 
 from benchmarks import work
 from benchmarks.timing import Timing, show, timed, timed_module
-from fitgap.data.dataset import SIDES, Dataset
+from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.data.sources.public import IDX_FILES, SAMPLE_FOLDER
-from fitgap.learning.products import row_products
 from fitgap.results import StudyResults
+from fitgap.training.products import row_products
 
 Trials = Sequence[dict[str, float]]
 
@@ -42,7 +42,7 @@ def plain_loop(root: Path, repeats: int) -> None:
         folder, theirs, ours = work.ready_to_train(root / study["model"], study), [], []
         for _ in range(repeats):
             theirs.append(timed_module("benchmarks.peers.loop", cwd=folder))
-            ours.append(timed_module("benchmarks.ours.stack", *SIDES, cwd=folder))
+            ours.append(timed_module("benchmarks.ours.stack", *SPLITS, cwd=folder))
         show(study["model"], {"plain loop": theirs, "fitgap": ours}, target)
         _require_same_errors(study["model"], ours[0].said["trials"], theirs[0].said["trials"])
 

@@ -10,27 +10,30 @@ from ruamel.yaml import YAML
 
 from benchmarks.studies import trained
 from fitgap.analysis.cures import DOUBTFUL
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import compare
+from fitgap.commands import init
+from fitgap.config import paths
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.recipe import USUAL_ENCODER
 from fitgap.data import images, sources
 from fitgap.data.dataset import DROPPED, TRAIN, Dataset
 from fitgap.data.partition import Partition
-from fitgap.project import paths, scaffold
 from fitgap.reporting import cures
-from fitgap.reporting.study import StudyView
 from fitgap.reporting.verdict import judge
-from fitgap.settings.params import Data, Split
-from fitgap.settings.recipe import USUAL_ENCODER
-from fitgap.text.wording import signed
+from fitgap.utils.formatting import signed
 
 Keys = dict[str, Any]
 SEEDS, TOSSES = 3, 40
-LINEAR = YAML(typ="safe").load(scaffold.params_text(None, None))["studies"]["linear"]
+LINEAR = YAML(typ="safe").load(init.params_text(None, None))["studies"]["linear"]
 PIXELS = {"input_size": 24, "sweep": {"weight_decay": [0.01, 0.1, 1, 10]}, "cures": True}
 PROBE = {"features": USUAL_ENCODER, "encoder_size": 112, "weight_decay": "auto", "cures": True}
 UNEVEN = {"metric": "balanced_error", "class_weight": "adjusted"}
 
 
-def _following(root: Path, view: StudyView, keys: Keys, cure: str, split: Split) -> StudyView:
+def _following(
+    root: Path, view: StudyAnalysis, keys: Keys, cure: str, split: SplitConfig
+) -> StudyAnalysis:
     """As a user would: with the pasted lines, or without the images that the report lists."""
     dataset = view.dataset
     if cure == DOUBTFUL:
@@ -43,7 +46,7 @@ def _following(root: Path, view: StudyView, keys: Keys, cure: str, split: Split)
     return trained(root, dataset, keys | {"cures": False}, split)
 
 
-def follow(root: Path, title: str, dataset: Dataset, keys: Keys, split: Split) -> list[bool]:
+def follow(root: Path, title: str, dataset: Dataset, keys: Keys, split: SplitConfig) -> list[bool]:
     """For each cure that is said to help, whether it lowers the test error."""
     start = time.perf_counter()
     trained(root, dataset, keys | {"cures": False}, split)
@@ -74,36 +77,36 @@ def _over_seeds(root: Path, dataset: Dataset, studies: dict[str, Keys]) -> None:
         one
         for seed in range(SEEDS)
         for title, keys in studies.items()
-        for one in follow(root, title, dataset, keys, Split(seed=seed))
+        for one in follow(root, title, dataset, keys, SplitConfig(seed=seed))
     ]
     print(f"- Said to help, and lowered the test error: **{sum(lowered)} of {len(lowered)}**.")
 
 
 def default(root: Path, _: int) -> None:
-    _over_seeds(root, sources.read(Data(source="fashion-mnist-sample")), {"Default": LINEAR})
+    _over_seeds(root, sources.read(DataConfig(source="fashion-mnist-sample")), {"Default": LINEAR})
 
 
-def _photos(root: Path, data: Data) -> Dataset:
+def _photos(root: Path, data: DataConfig) -> Dataset:
     """Without the source's own split, so that each seed draws another."""
-    with paths.working_in(root):
+    with paths.use_project(root):
         dataset = sources.read(data)
         dataset = dataclasses.replace(dataset, given=np.full_like(dataset.given, TRAIN))
-        return Partition.of(dataset, Split()).dataset
+        return Partition.of(dataset, SplitConfig()).dataset
 
 
 def clothing(root: Path, folder: Path) -> None:
-    dataset = _photos(root, Data(source=str(folder), image_size=112))
+    dataset = _photos(root, DataConfig(source=str(folder), image_size=112))
     _over_seeds(root, dataset, {"Clothing, encoder": PROBE, "Clothing, pixels": PIXELS})
 
 
 def tiles(root: Path, folder: Path) -> None:
-    dataset = _photos(root, Data(source=str(folder), image_size=112, exclude=("*.png",)))
+    dataset = _photos(root, DataConfig(source=str(folder), image_size=112, exclude=("*.png",)))
     studies = {"Tiles, encoder": PROBE | UNEVEN | {"folds": 3}, "Tiles, pixels": PIXELS | UNEVEN}
     _over_seeds(root, dataset, studies)
 
 
 def coin_tosses(root: Path, _: int) -> None:
-    sample, fooled = sources.read(Data(source="fashion-mnist-sample")), 0
+    sample, fooled = sources.read(DataConfig(source="fashion-mnist-sample")), 0
     models = [
         {},
         {"model": "mlp", "hidden": 32, "epochs": 10},
@@ -125,7 +128,9 @@ def coin_tosses(root: Path, _: int) -> None:
         # Half have one decay, so that only the cures get to pick theirs.
         decays = [1e-3, 0.01, 0.1] if seed < TOSSES / 2 else [0.01]
         keys = models[seed % len(models)] | {"sweep": {"weight_decay": decays}}
-        effects = judge(trained(root, dataset, keys | {"cures": True}, Split())).evidence.effects
+        effects = judge(
+            trained(root, dataset, keys | {"cures": True}, SplitConfig())
+        ).evidence.effects
         if helping := [one.cure for one in effects if one.change.verdict == "helps"]:
             print(f"  Seed {seed}, {keys}: {helping}", flush=True)
             fooled += 1

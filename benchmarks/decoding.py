@@ -12,10 +12,10 @@ from PIL import Image
 
 from benchmarks import work
 from benchmarks.timing import Timing, show, timed, timed_module
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
+from fitgap.config.recipe import USUAL_ENCODER
 from fitgap.data import sources
-from fitgap.project import paths
-from fitgap.settings.params import Data
-from fitgap.settings.recipe import USUAL_ENCODER
 
 PHOTOS, SIZE, SIDE = 48, (4000, 3000), 224
 ENCODED, ENCODER_SIDE = 512, 112
@@ -43,8 +43,10 @@ def jpegs(root: Path, clothing: Path) -> None:
     for number in range(3):
         theirs.append((peer := _clocked(plain))[0])
         (project := root / str(number)).mkdir()
-        with paths.working_in(project):
-            timing, dataset = _clocked(sources.read, Data(source="../photos", image_size=SIDE))
+        with paths.use_project(project):
+            timing, dataset = _clocked(
+                sources.read, DataConfig(source="../photos", image_size=SIDE)
+            )
         ours.append(timing)
     megabytes = np.mean([path.stat().st_size for path in files.values()]) / 1e6
     show(f"{PHOTOS} JPEGs of {megabytes:.1f} MB", {"Pillow": theirs, "fitgap": ours}, "6x")
@@ -84,5 +86,5 @@ def more_photos(root: Path, clothing: Path) -> None:
     first = to_the_end_of_features()
     for place, path in held.items():
         path.rename(place)
-    sides = {"the first run": [first], f"{len(held)} more": [to_the_end_of_features()]}
-    show("1% more photos", sides, "10x")
+    splits = {"the first run": [first], f"{len(held)} more": [to_the_end_of_features()]}
+    show("1% more photos", splits, "10x")

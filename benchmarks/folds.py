@@ -11,13 +11,13 @@ from sklearn.model_selection import KFold
 from benchmarks.contests import SCIKIT_LEARN
 from benchmarks.timing import Timing, show
 from benchmarks.work import DECAYS
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
+from fitgap.config.recipe import USUAL_ENCODER, Recipe
 from fitgap.data import sources
-from fitgap.learning.batches import Examples
-from fitgap.learning.fit import fit
-from fitgap.project import paths
-from fitgap.settings.params import Data
-from fitgap.settings.recipe import USUAL_ENCODER, Recipe
-from fitgap.training.features import extractor
+from fitgap.models.features import extractor
+from fitgap.training.batches import Examples
+from fitgap.training.fit import fit
 from fitgap.training.machine import use_threads
 
 SOLVERS = (SCIKIT_LEARN[0], "lbfgs")
@@ -49,10 +49,10 @@ def contest(title: str, inputs: np.ndarray, labels: np.ndarray, solver: str) -> 
 
 
 def folds(root: Path, clothing: Path) -> None:
-    sample = sources.read(Data(source="fashion-mnist-sample"))
+    sample = sources.read(DataConfig(source="fashion-mnist-sample"))
     contest("10,000 Fashion-MNIST images", sample.inputs, sample.labels, SOLVERS[0])
-    with paths.working_in(root):
-        photos = sources.read(Data(source=str(clothing), image_size=112))
+    with paths.use_project(root):
+        photos = sources.read(DataConfig(source=str(clothing), image_size=112))
     features = extractor(Recipe(features=USUAL_ENCODER, encoder_size=112), "cpu")(photos.inputs)
     for solver in SOLVERS:
         contest("The clothing's features", features, photos.labels, solver)

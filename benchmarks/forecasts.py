@@ -7,11 +7,11 @@ from pathlib import Path
 from benchmarks.studies import trained
 from fitgap.analysis.forecast import forecasts as forecast
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.config import paths
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.recipe import USUAL_ENCODER
 from fitgap.data import sources
-from fitgap.data.splitting import plain_split
-from fitgap.project import paths
-from fitgap.settings.params import Data, Split
-from fitgap.settings.recipe import USUAL_ENCODER
+from fitgap.data.splitting import holdout_split
 
 PARTS = (32, 16, 8, 4, 2, 1)
 # As many as `cures: true` measures, the study's own included.
@@ -29,17 +29,23 @@ def curves(root: Path, clothing: Path, cifar: Path) -> Iterator[Curve]:
     usual = {"linear": LINEAR, "convnet": CONVNET}
     longer = {"convnet": CONVNET | {"epochs": 20, "evaluate_every": 20, "batch_size": 32}}
     for title, data, models in (
-        ("Clothing", Data(source=str(clothing), image_size=112), usual | longer | {"probe": PROBE}),
-        ("MNIST", Data(source="mnist"), usual),
-        ("Fashion-MNIST", Data(source="fashion-mnist"), usual),
-        ("CIFAR-10", Data(source=str(cifar)), usual),
+        (
+            "Clothing",
+            DataConfig(source=str(clothing), image_size=112),
+            usual | longer | {"probe": PROBE},
+        ),
+        ("MNIST", DataConfig(source="mnist"), usual),
+        ("Fashion-MNIST", DataConfig(source="fashion-mnist"), usual),
+        ("CIFAR-10", DataConfig(source=str(cifar)), usual),
     ):
-        with paths.working_in(root):
+        with paths.use_project(root):
             dataset = sources.read(data)
-        sizes = [len(plain_split(dataset, Split()).train) // part for part in PARTS]
+        sizes = [len(holdout_split(dataset, SplitConfig()).train) // part for part in PARTS]
         for name, keys in models.items():
             sweep = keys["sweep"] | {"train_size": sizes}
-            winners = trained(root, dataset, keys | {"sweep": sweep}, Split()).winners.values()
+            winners = trained(
+                root, dataset, keys | {"sweep": sweep}, SplitConfig()
+            ).winners.values()
             validation = [one.validation.mistakes for one in winners]
             yield f"{title}, {name}", sizes, validation, [one.mean("test_error") for one in winners]
 

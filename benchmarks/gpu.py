@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from fitgap.commands import init
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.parsing import load_params
+from fitgap.config.recipe import USUAL_ENCODER, Recipe
 from fitgap.data import sources
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import plain_split
-from fitgap.learning.batches import Examples
-from fitgap.learning.fit import Learned, fit
-from fitgap.project import scaffold
-from fitgap.settings.params import Data, Split
-from fitgap.settings.reading import load_params
-from fitgap.settings.recipe import USUAL_ENCODER, Recipe
-from fitgap.training.features import extractor
+from fitgap.data.splitting import holdout_split
+from fitgap.models.features import extractor
+from fitgap.training.batches import Examples
+from fitgap.training.fit import Learned, fit
 from fitgap.training.machine import gpu_fault
 
 SAME_OBJECTIVE = 0.01
@@ -40,15 +40,15 @@ IMAGES_PRETRAINED = 512
 
 
 def train(
-    recipes: Sequence[Recipe], dataset: Dataset, split: Split, device: str
+    recipes: Sequence[Recipe], dataset: Dataset, split: SplitConfig, device: str
 ) -> tuple[float, list[Learned]]:
     """The outcomes are on the host, so the time includes all of the device's work."""
     start = time.perf_counter()
-    sides = {
+    splits = {
         side: Examples(torch.tensor(dataset.inputs[rows]), torch.tensor(dataset.labels[rows]))
-        for side, rows in plain_split(dataset, split).by_name().items()
+        for side, rows in holdout_split(dataset, split).by_name().items()
     }
-    outcomes = fit(recipes, sides, len(dataset.classes), device=device)
+    outcomes = fit(recipes, splits, len(dataset.classes), device=device)
     return time.perf_counter() - start, outcomes
 
 
@@ -57,7 +57,7 @@ def agrees_with_the_cpu(sample: Dataset, device: str) -> bool:
     for keys in CHECKED:
         recipes = [Recipe(weight_decay=0.1, **keys).model_copy(update={"precision": "float32"})]
         on_cpu, first, second = (
-            train(recipes, sample, Split(), where)[1][0] for where in ("cpu", device, device)
+            train(recipes, sample, SplitConfig(), where)[1][0] for where in ("cpu", device, device)
         )
         apart = abs(first.measures["objective"] / on_cpu.measures["objective"] - 1)
         repeats = all(
@@ -75,8 +75,10 @@ def pretrained_agrees(sample: Dataset, device: str, name: str) -> bool:
     for where in ("cpu", device):
         start = time.perf_counter()
         features.append(extractor(Recipe(features=name, encoder_size=56), where)(pixels))
-        sides = {"train": Examples(torch.tensor(pixels), torch.tensor(labels))}
-        (tuned,) = fit([Recipe(model=name, **PRETRAINED)], sides, len(sample.classes), device=where)
+        splits = {"train": Examples(torch.tensor(pixels), torch.tensor(labels))}
+        (tuned,) = fit(
+            [Recipe(model=name, **PRETRAINED)], splits, len(sample.classes), device=where
+        )
         objectives.append(tuned.measures["objective"])
         print(f"{name} on {where}: {time.perf_counter() - start:.1f} s")
     apart = abs(features[0] - features[1]).max() / abs(features[0]).max()
@@ -86,15 +88,15 @@ def pretrained_agrees(sample: Dataset, device: str, name: str) -> bool:
 
 
 def time_a_stack(sample: Dataset, device: str, epochs: int | None) -> None:
-    default = load_params(scaffold.TEMPLATES / "params.yaml").studies["convnet"].settings[0]
+    default = load_params(init.TEMPLATES / "params.yaml").studies["convnet"].settings[0]
     recipes = [
         default.model_copy(update={"weight_decay": decay, "epochs": epochs or default.epochs})
         for decay in np.geomspace(1e-4, 0.1, STACKED).tolist()
     ]
     # The first run also loads the kernels.
-    train(recipes[:1], sample, Split(), device)
-    apart = sum(train([recipe], sample, Split(), device)[0] for recipe in recipes)
-    together = train(recipes, sample, Split(), device)[0]
+    train(recipes[:1], sample, SplitConfig(), device)
+    apart = sum(train([recipe], sample, SplitConfig(), device)[0] for recipe in recipes)
+    together = train(recipes, sample, SplitConfig(), device)[0]
     print(
         f"{STACKED} convnets: {apart:.1f} s one after another, {together:.1f} s as a stack: "
         f"{apart / together:.1f}x, target 5x"
@@ -102,10 +104,10 @@ def time_a_stack(sample: Dataset, device: str, epochs: int | None) -> None:
 
 
 def time_cifar(source: str, device: str, epochs: int) -> None:
-    params = load_params(scaffold.EXAMPLES / "cifar10-convnet.yaml")
+    params = load_params(init.EXAMPLES / "cifar10-convnet.yaml")
     longer = {"epochs": epochs, "evaluate_every": epochs, "batch_size": 500, "learning_rate": 0.2}
     recipe = params.studies["convnet"].settings[0].model_copy(update=longer)
-    dataset = sources.read(Data(source=source))
+    dataset = sources.read(DataConfig(source=source))
     seconds, (outcome,) = train([recipe], dataset, params.split, device)
     reached = f"{1 - outcome.measures['test_error']:.1%}" if outcome.measures else outcome.status
     print(f"{dataset.title}: {reached} in {seconds:.0f} s, target 92% within 60 s")
@@ -123,7 +125,7 @@ def main() -> None:
         parser.error(fault)
     card = torch.cuda.get_device_name() if given.device == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}")
-    sample = sources.read(Data(source="fashion-mnist-sample"))
+    sample = sources.read(DataConfig(source="fashion-mnist-sample"))
     sound = agrees_with_the_cpu(sample, given.device)
     if given.encoder != "none":
         sound &= pretrained_agrees(sample, given.device, given.encoder)

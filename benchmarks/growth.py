@@ -8,8 +8,8 @@ from PIL import Image
 
 from benchmarks import work
 from benchmarks.timing import Timing, cost, show, timed_module
+from fitgap.config.params import DataConfig
 from fitgap.data import sources
-from fitgap.settings.params import Data
 
 IMAGES, TRIALS = 4_500, 4
 STUDIES = {
@@ -39,7 +39,7 @@ def sweeps(root: Path, repeats: int) -> None:
 
 def _write_images(folder: Path, count: int) -> int:
     """Fashion-MNIST, moved sideways a pixel further on each pass. Returns the pixels' bytes."""
-    fashion = sources.read(Data(source="fashion-mnist"))
+    fashion = sources.read(DataConfig(source="fashion-mnist"))
     for name in fashion.classes:
         (folder / name).mkdir(parents=True)
     for number in range(count):

@@ -22,7 +22,6 @@ from mlflow import MlflowClient
 from benchmarks import work
 from benchmarks.timing import timed
 from fitgap import cli
-from fitgap.gate import gate as _imported_once  # noqa: F401
 
 KILLS = {"repro": 14, "gate": 18, "rollback": 18}
 WRITES = (

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks.tiles import with_groups
 from benchmarks.timing import Timing, cost, show, timed, timed_module
-from fitgap.project.files import read_json
-from fitgap.text.wording import percent
+from fitgap.utils.files import read_json
+from fitgap.utils.formatting import percent
 
 RESNET = "resnet18.tv_in1k"
 

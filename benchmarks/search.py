@@ -5,8 +5,8 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import fitgap
-from fitgap.project import scaffold
-from fitgap.settings.search import value_at
+from fitgap.commands import init
+from fitgap.config.auto import value_at
 
 # An example, its study, and the keys that pick one line of its sweep.
 STUDIES = (
@@ -23,7 +23,7 @@ DENSE = [value_at(step) for step in range(-24, 9)]
 
 def search(_: Path, __: int) -> None:
     for example, number, line in STUDIES:
-        tree = YAML(typ="safe").load(scaffold.params_text(example, None))
+        tree = YAML(typ="safe").load(init.params_text(example, None))
         name, keys = list(tree["studies"].items())[number]
         keys = {key: at for key, at in keys.items() if key not in ("sweep", "weight_decay")}
         source, losses = tree["data"].pop("source"), []

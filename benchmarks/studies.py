@@ -4,23 +4,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import plain_split
-from fitgap.project.cache import TrialCache
-from fitgap.reporting.study import StudyView
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
+from fitgap.data.splitting import holdout_split
 from fitgap.training import machine
+from fitgap.training.cache import TrialCache
 from fitgap.training.plan import Planner
 from fitgap.training.study import run_study
 from fitgap.training.trainer import StackTrainer
 from fitgap.training.workers.local import ThisProcess
 
 
-def trained(root: Path, dataset: Dataset, keys: dict[str, Any], split: Split) -> StudyView:
+def trained(
+    root: Path, dataset: Dataset, keys: dict[str, Any], split: SplitConfig
+) -> StudyAnalysis:
     """Studies with one `root` share their features and trials."""
     machine.use_threads(None)
-    sides, folder = plain_split(dataset, split), Path(tempfile.mkdtemp(dir=root))
-    planner = Planner(parse_study("study", keys), dataset, sides, split)
+    splits, folder = holdout_split(dataset, split), Path(tempfile.mkdtemp(dir=root))
+    planner = Planner(parse_study("study", keys), dataset, splits, split)
     trainer = StackTrainer(planner, folder, ThisProcess("cpu"), TrialCache(root / "kept"), 1e9)
-    return StudyView(run_study(trainer), dataset, sides)
+    return StudyAnalysis(run_study(trainer), dataset, splits)

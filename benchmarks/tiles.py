@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
-from fitgap.text.spreadsheet import write_csv
+from fitgap.utils.escaping import write_csv
 
 
 def with_groups(tiles: Path, manifest: Path) -> Path:

@@ -9,9 +9,10 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from benchmarks.timing import Timing, timed
+from fitgap.commands import init
+from fitgap.config import paths
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.project import paths, scaffold
+from fitgap.data.splitting import Splits
 
 Study = dict[str, Any]
 
@@ -24,12 +25,12 @@ LINEAR: Study = {
     "epochs": 30,
     "sweep": {"weight_decay": DECAYS},
 }
-CONVNET: Study = YAML(typ="safe").load(scaffold.params_text(None, None))["studies"]["convnet"]
+CONVNET: Study = YAML(typ="safe").load(init.params_text(None, None))["studies"]["convnet"]
 SOLVED: Study = {"optimizer": "exact", "tolerance": 1e-3, "sweep": {"weight_decay": DECAYS}}
 
 
 def make_project(folder: Path, study: Study, source: str = "fashion-mnist-sample") -> Path:
-    scaffold.create_project(folder)
+    init.create_project(folder)
     params = {"data": {"source": source}, "studies": {"study": study}, "run": {"device": "cpu"}}
     (folder / paths.PARAMS).write_text(json.dumps(params))
     return folder
@@ -44,9 +45,9 @@ def ready_to_train(folder: Path, study: Study, source: str = "fashion-mnist-samp
     make_project(folder, study, source)
     for name in ("source", "download", "split"):
         stage(name, folder)
-    dataset, sides = Dataset.load(folder / paths.DECODED), Sides.load(folder / paths.SPLIT)
+    dataset, splits = Dataset.load(folder / paths.DECODED), Splits.load(folder / paths.SPLIT)
     arrays: dict[str, Any] = {"images": dataset.inputs, "labels": dataset.labels}
-    np.savez(folder / "data.npz", **arrays, **sides.by_name())
+    np.savez(folder / "data.npz", **arrays, **splits.by_name())
     (folder / "study.json").write_text(json.dumps(study))
     return folder
 

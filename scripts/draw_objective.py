@@ -7,12 +7,12 @@ import torch
 from fitgap.training.runner import Runner
 from matplotlib.figure import Figure
 
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data import sources, splitting
-from fitgap.learning.objective import LOSSES
+from fitgap.models.objective import LOSSES
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.weights import OTHER_LINES
-from fitgap.settings.params import Data, Split
-from fitgap.settings.reading import parse_study
 from fitgap.training.plan import Planner
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
@@ -33,12 +33,12 @@ def losses() -> Figure:
 
 
 def one_image() -> Figure:
-    dataset = sources.read(Data(source="fashion-mnist-sample"))
-    sides = splitting.plain_split(dataset, Split())
-    planner = Planner(parse_study("linear", {"weight_decay": 0.03}), dataset, sides, Split())
+    dataset = sources.read(DataConfig(source="fashion-mnist-sample"))
+    splits = splitting.holdout_split(dataset, SplitConfig())
+    planner = Planner(parse_study("linear", {"weight_decay": 0.03}), dataset, splits, SplitConfig())
     with tempfile.TemporaryDirectory() as folder:
         stored = Runner(planner, Path(folder), "cpu").run().results[0].weights()
-    row = sides.test[TEST_IMAGE]
+    row = splits.test[TEST_IMAGE]
     pixels, label = dataset.inputs[row], dataset.labels[row]
     mean, deviation = stored["standardiser.mean"], stored["standardiser.deviation"]
     x = (pixels.flatten() / 255 - mean) / deviation

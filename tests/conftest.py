@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -25,10 +24,11 @@ for role in ("AUTHOR", "COMMITTER"):
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-import fitgap.project.garbage  # noqa: E402
+import fitgap  # noqa: E402
+
+pytest_plugins = ["encoder_fixtures", "mlflow_fixtures"]
 
 os.environ.update(fitgap.NO_TELEMETRY)
-fitgap.project.garbage.collect_seldom()
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -39,56 +39,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def one_empty_store(tmp_path_factory):
-    """Making MLflow's tables takes seconds, so this process makes them once and copies them."""
-    from fitgap.tracking import local
-
-    create, empty = local.create, tmp_path_factory.mktemp("store") / "mlflow.db"
-
-    def copied(path):
-        if not empty.exists():
-            create(empty)
-        shutil.copyfile(empty, path)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local, "create", copied)
-        yield
-
-
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("FITGAP_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(scope="session")
-def encoder_weights():
-    import timm
-
-    try:
-        timm.create_model("resnet18.a1_in1k", pretrained=True)
-    except OSError as error:
-        pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
-
-
-@pytest.fixture
-def tiny_networks(monkeypatch):
-    """timm's test networks get seeded weights in place of a download."""
-    import timm
-    import torch
-
-    from fitgap.learning.pretrained import weights
-
-    create = timm.create_model
-
-    def seeded(name, pretrained, **given):
-        torch.manual_seed(0)
-        return create(name, pretrained=pretrained and not name.startswith("test_"), **given)
-
-    fetched = weights._fetched
-    monkeypatch.setattr(weights, "_fetched", lambda at: "" if "/test_" in at else fetched(at))
-
-    monkeypatch.setattr(timm, "create_model", seeded)
-    yield
-    weights._loaded.cache_clear()

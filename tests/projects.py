@@ -11,10 +11,10 @@ from unittest import mock
 
 from mlflow import MlflowClient
 
-from fitgap.project.paths import STAGE_OUTPUTS
+from fitgap.config.parsing import load_params
+from fitgap.config.paths import STAGE_OUTPUTS
 from fitgap.reporting import figures
 from fitgap.reporting.figures.style import CaptionedFigure
-from fitgap.settings.reading import load_params
 from fitgap.stages import download, report, source, split, track, train
 
 

@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST
 from fitgap.data.images import resize_all
-from fitgap.project.cache import TrialCache
-from fitgap.reporting.study import StudyView
-from fitgap.settings.params import Data, Split
-from fitgap.settings.reading import parse_study
 from fitgap.training import study as method
+from fitgap.training.cache import TrialCache
 from fitgap.training.plan import Planner
 from fitgap.training.trainer import StackTrainer
 from fitgap.training.workers.local import ThisProcess
@@ -44,7 +44,7 @@ def take(dataset, rows):
 
 @functools.cache
 def _whole_sample():
-    return sources.read(Data(source="fashion-mnist-sample"))
+    return sources.read(DataConfig(source="fashion-mnist-sample"))
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def fashion(classes=TOPS, train=400, test=200, size=8):
 
 
 def read(source, **keys):
-    return sources.read(Data(source=str(source), **keys))
+    return sources.read(DataConfig(source=str(source), **keys))
 
 
 def printed_pages(page):
@@ -70,22 +70,22 @@ def named_labels(dataset):
 
 
 def generated(name, samples=600):
-    return sources.read(Data(source=name, samples=samples))
+    return sources.read(DataConfig(source=name, samples=samples))
 
 
 def run_study(dataset, study, split, workers=None, kept=None, checkpoint_seconds=30, watcher=None):
-    sides = splitting.plain_split(dataset, split)
-    planner = Planner(study, dataset, sides, split)
+    splits = splitting.holdout_split(dataset, split)
+    planner = Planner(study, dataset, splits, split)
     planner.check()
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     workers, kept = workers or ThisProcess("cpu"), kept or TrialCache(folder / "kept")
     trainer = StackTrainer(planner, folder / "study", workers, kept, checkpoint_seconds, watcher)
-    return StudyView(method.run_study(trainer), dataset, sides)
+    return StudyAnalysis(method.run_study(trainer), dataset, splits)
 
 
 def train(dataset, split=None, name="study", **keys):
     """A study with these keys, as the report sees it."""
-    return run_study(dataset, parse_study(name, keys), Split(**(split or {})))
+    return run_study(dataset, parse_study(name, keys), SplitConfig(**(split or {})))
 
 
 def trials(dataset, **keys):
@@ -100,7 +100,7 @@ def standardised(dataset, fitted_on, rows=None):
 
 
 def training_set(dataset):
-    rows = splitting.plain_split(dataset, Split()).train
+    rows = splitting.holdout_split(dataset, SplitConfig()).train
     return standardised(dataset, rows), dataset.labels[rows]
 
 

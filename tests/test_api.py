@@ -20,10 +20,10 @@ from PIL import Image
 from torch import nn
 
 import fitgap
+from fitgap.api import functions
+from fitgap.config import user_code
 from fitgap.data.dataset import TEST
-from fitgap.interface import given_code
 from fitgap.reporting import figures
-from fitgap.settings import user_code
 from projects import Project
 from support import REPOSITORY, fashion, write_folder
 
@@ -197,11 +197,11 @@ def test_a_function_is_known_by_all_that_it_refers_to():
     def closure(scale):
         return lambda images: images * scale
 
-    first = given_code.reference(defined())
-    assert given_code.reference(defined(remark='"""Says why."""  # And how.')) == first
-    assert first not in map(given_code.reference, (defined(hidden=5), defined(sign="-")))
+    first = functions.reference(defined())
+    assert functions.reference(defined(remark='"""Says why."""  # And how.')) == first
+    assert first not in map(functions.reference, (defined(hidden=5), defined(sign="-")))
     scales = (torch.ones(2), torch.ones(2), torch.zeros(2))
-    assert len({given_code.reference(closure(scale)) for scale in scales}) == 2
+    assert len({functions.reference(closure(scale)) for scale in scales}) == 2
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from scipy import special
 from sklearn import metrics
 
 from fitgap.analysis.doubts import doubts
+from fitgap.config.params import DataConfig, SplitConfig
 from fitgap.data import sources
-from fitgap.data.splitting import plain_split
+from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
 from fitgap.reporting import shortcuts
-from fitgap.settings.params import Data, Split
 from projects import run_stages
 from support import fashion, read, save, scene, take, write_folder
 
@@ -53,7 +53,7 @@ def test_a_shortcut_is_named_only_if_it_follows_the_label(culprit, change, suffi
         image, ending = (change(scene(seed, 32)), suffix) if changed else (scene(seed, 32), "png")
         save(image, f"photos/{seed % 2}/{seed}.{ending}")
     dataset = read("photos")
-    found = shortcuts.cautions(dataset, plain_split(dataset, Split()))
+    found = shortcuts.cautions(dataset, holdout_split(dataset, SplitConfig()))
     assert [culprit in one.text for one in found] == [True] * (not independent)
 
 
@@ -159,7 +159,7 @@ def test_a_faulty_correction_is_refused_by_its_row(text, message):
 def test_corrections_are_read_as_a_spreadsheet_saves_them_and_an_edit_is_noticed():
     for seed in range(4):
         save(scene(seed, 8), f"photos/{('=cat', 'dög')[seed % 2]}/{seed}.png")
-    data = Data(source="photos", corrections="fixed.csv")
+    data = DataConfig(source="photos", corrections="fixed.csv")
     Path("fixed.csv").write_text("path,label\n")
     before = sources.fingerprint(data)
     Path("fixed.csv").write_text("Path;side;Label\r\n'=cat\\0.png;train;dög\r\n;;\r\n", "utf-8-sig")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from fitgap.commands import init
+from fitgap.config.parsing import load_params
 from fitgap.data import sources
 from fitgap.errors import UserError
-from fitgap.project import scaffold
-from fitgap.settings.reading import load_params
 from support import REPOSITORY, fashion, write_folder
 
 
@@ -31,7 +31,7 @@ def fitgap(*arguments, **environment):
     ],
 )
 def test_the_first_stage_refuses_a_mistake_in_one_line(old, new, message):
-    Path("params.yaml").write_text(scaffold.params_text(None, None).replace(old, new))
+    Path("params.yaml").write_text(init.params_text(None, None).replace(old, new))
     done = fitgap("stage", "source", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
     assert message in done.stderr
@@ -55,15 +55,15 @@ def test_telemetry_is_off_by_default():
     assert subprocess.check_output([sys.executable, "-c", code], text=True, env=bare) == "None\n"
 
 
-@pytest.mark.parametrize("name", [name for name in scaffold.PROJECT_FILES if name != ".gitignore"])
+@pytest.mark.parametrize("name", [name for name in init.PROJECT_FILES if name != ".gitignore"])
 def test_the_checkout_and_a_new_project_share_their_files(name):
-    scaffold.create_project(Path("new"))
+    init.create_project(Path("new"))
     assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes()
 
 
 def test_dvc_finds_one_pipeline_in_a_project_that_holds_the_package():
-    scaffold.create_project(Path("new"))
-    shutil.copytree(scaffold.TEMPLATES, "new/fitgap/templates")
+    init.create_project(Path("new"))
+    shutil.copytree(init.TEMPLATES, "new/fitgap/templates")
     listed = subprocess.check_output(["dvc", "stage", "list", "--all", "--name-only"], cwd="new")
     assert listed.decode().split() == [
         *("source", "download", "split"),
@@ -76,35 +76,35 @@ def test_init_overwrites_nothing():
     Path("mine").mkdir()
     Path("mine/params.yaml").write_text("precious")
     with pytest.raises(UserError, match=r"already holds params\.yaml"):
-        scaffold.create_project(Path("mine"))
+        init.create_project(Path("mine"))
     assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
 
 
 def test_init_says_what_the_users_own_requirements_lack(capsys):
     Path("mine").mkdir()
     Path("mine/requirements.txt").write_text("pandas\n")
-    scaffold.create_project(Path("mine"))
+    init.create_project(Path("mine"))
     assert Path("mine/requirements.txt").read_text() == "pandas\n"
-    assert f"--constraint {scaffold.CONSTRAINTS}" in capsys.readouterr().err
-    assert "torch==" in Path("mine", scaffold.CONSTRAINTS).read_text()
+    assert f"--constraint {init.CONSTRAINTS}" in capsys.readouterr().err
+    assert "torch==" in Path("mine", init.CONSTRAINTS).read_text()
 
 
 def test_init_keeps_an_awkward_path_whole():
     images = write_folder(fashion(train=9, test=9), Path.cwd() / 'mes "photos": été #1')
-    scaffold.create_project(Path("new"), data=images.name)
+    init.create_project(Path("new"), data=images.name)
     assert load_params(Path("new/params.yaml")).data.source == str(images)
 
 
 def test_init_with_an_unknown_example_makes_nothing():
     with pytest.raises(UserError, match="Did you mean classroom"):
-        scaffold.create_project(Path("new"), example="class-room")
+        init.create_project(Path("new"), example="class-room")
     assert not Path("new").exists()
 
 
 def test_the_lock_file_pins_torch_and_holds_no_address():
     lines = (REPOSITORY / "requirements.lock").read_text().splitlines()
     assert {"torch==2.14.1", "torchvision==0.29.1"} <= set(lines)
-    assert (scaffold.TEMPLATES / "constraints.txt").read_text().splitlines() == lines
+    assert (init.TEMPLATES / "constraints.txt").read_text().splitlines() == lines
     assert [line for line in lines if "://" in line or "@" in line] == []
 
 

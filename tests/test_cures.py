@@ -14,13 +14,13 @@ from fitgap.analysis.forecast import forecasts, neediest
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.standing import cost_of_the_gap
 from fitgap.analysis.uncertainty import change
-from fitgap.project.cache import TrialCache
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
+from fitgap.config.recipe import Recipe
 from fitgap.reporting import cures as advice
 from fitgap.reporting.verdict import judge, judge_all
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
-from fitgap.settings.recipe import Recipe
 from fitgap.training import cures as treatment
+from fitgap.training.cache import TrialCache
 from fitgap.training.workers.local import ThisProcess
 from projects import run_stages
 from support import fashion, generated, run_study, train, write_folder
@@ -114,7 +114,7 @@ def test_an_interval_covers_the_true_change_and_a_few_images_prove_nothing():
 @pytest.mark.slow
 def test_a_line_on_a_circle_is_cured_by_a_network_and_the_pasted_lines_give_that_model():
     dataset, study = generated("circle"), parse_study("a", {"cures": True, "folds": 2} | SWEEP)
-    view = run_study(dataset, study, Split(), kept=(kept := TrialCache(Path("kept"))))
+    view = run_study(dataset, study, SplitConfig(), kept=(kept := TrialCache(Path("kept"))))
     step = judge(view).next_step
     assert (step.headline, step.untried) == ("What helps most: small network", False)
     assert "studies.a" in step.advice
@@ -132,16 +132,16 @@ def test_a_line_on_a_circle_is_cured_by_a_network_and_the_pasted_lines_give_that
     for name, setting in view.cured.items():
         lines = advice.study_lines(view, setting.recipe, [setting.recipe.weight_decay])
         (pasted,) = parse_study("a", YAML(typ="safe").load(lines)).settings
-        assert pasted.in_effect() | {"evaluate_every": 1} == setting.recipe.in_effect() | {
+        assert pasted.effective_settings() | {
             "evaluate_every": 1
-        }, name
+        } == setting.recipe.effective_settings() | {"evaluate_every": 1}, name
 
     class Idle(ThisProcess):
         def run(self, tasks, work):
             assert tasks == []
             return ()
 
-    again = run_study(dataset, study, Split(), Idle("cpu"), kept)
+    again = run_study(dataset, study, SplitConfig(), Idle("cpu"), kept)
     assert [one.digest for one in again.stored.cures] == [one.digest for one in view.stored.cures]
 
 
@@ -176,8 +176,8 @@ def test_leaving_out_wrong_labels_is_measured_without_a_look_at_validation(monke
     dropped = [int(Path(one["path"]).stem) for one in rows("reports/doubtful-a.csv")]
     assert len(dropped) > 20
     assert flipped[dropped].mean() > 0.75
-    sides = {one["path"]: one["side"] for one in rows("reports/labels.csv")}
-    assert {sides[one["path"]] for one in rows("reports/doubtful-a.csv")} == {"train"}
+    splits = {one["path"]: one["side"] for one in rows("reports/labels.csv")}
+    assert {splits[one["path"]] for one in rows("reports/doubtful-a.csv")} == {"train"}
 
     logged = {run.data.tags.get("fitgap.trial"): run.data for run in project.runs()}
     trials = rows("reports/cure-trials.csv")

@@ -11,9 +11,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from fitgap.gate.gate import gate
+from fitgap.commands.gate import gate
+from fitgap.config.parsing import load_params
 from fitgap.serving.predict import predict
-from fitgap.settings.reading import load_params
 from projects import run_stages
 from support import fashion, read
 

@@ -10,23 +10,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fitgap.data.splitting import plain_split
+from fitgap.config.params import RunConfig, SplitConfig
+from fitgap.config.recipe import Recipe
+from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
-from fitgap.learning.exact.certificate import relative_gap
-from fitgap.learning.exact.stack import ExactStack
-from fitgap.learning.fit import fit
-from fitgap.learning.measures import per_image
-from fitgap.learning.pretrained.encoder import Encoder, fed_network
-from fitgap.learning.pretrained.stack import TuningStack
-from fitgap.learning.sgd import optimizers
-from fitgap.learning.sgd.step import DescentStack
-from fitgap.project.cache import TrialCache
-from fitgap.settings.params import Run, Split
-from fitgap.settings.recipe import Recipe
-from fitgap.training import features, machine
+from fitgap.models import features
+from fitgap.models.encoder import Encoder, fed_network
+from fitgap.models.outputs import per_image
+from fitgap.training import machine, optimizers
+from fitgap.training.cache import TrialCache
+from fitgap.training.exact.certificate import relative_gap
+from fitgap.training.exact.stack import ExactStack
+from fitgap.training.fine_tuning import TuningStack
+from fitgap.training.fit import fit
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from fitgap.training.stacking import trial_bytes
+from fitgap.training.step import DescentStack
 from support import TINY_NETWORKS, fashion
 
 RECIPES = [
@@ -57,7 +57,7 @@ def stack_inputs(keys):
     recipes = [Recipe(weight_decay=decay, epochs=2, **keys) for decay in (0.01, 0.1)]
     dataset = fashion(train=keys.get("train_size", 120), test=20)
     inputs = Inputs(dataset, np.arange(len(dataset)), 0, "cpu", TrialCache(Path("kept")))
-    job = Job(recipes, inputs.sides(recipes[0], plain_split(dataset, Split())), 3, seed=0)
+    job = Job(recipes, inputs.splits(recipes[0], holdout_split(dataset, SplitConfig())), 3, seed=0)
     return recipes, job.examples(inputs.table(recipes[0]), "cpu")
 
 
@@ -68,17 +68,17 @@ def test_the_check_catches_a_stray_tensor():
 
 @pytest.mark.parametrize("keys", RECIPES)
 def test_training_and_measuring_stay_on_the_device(keys):
-    recipes, sides = stack_inputs(keys)
+    recipes, splits = stack_inputs(keys)
     exact = recipes[0].optimizer == "exact"
-    stack = (ExactStack if exact else DescentStack)(recipes, sides, 3, seed=0).to("meta")
+    stack = (ExactStack if exact else DescentStack)(recipes, splits, 3, seed=0).to("meta")
     with OneDevice():
         stack.configure_optimizers()
         stack.on_train_start()
         stack.on_train_epoch_start()
         stack.training_step(0)
         made = [value for one in stack.measure(stack.members) for value in one.values()]
-        (scores,) = stack.score(stack.members[:1], sides["test"])
-        made += per_image(recipes[0].loss, scores, sides["test"].labels, True).values()
+        (scores,) = stack.score(stack.members[:1], splits["test"])
+        made += per_image(recipes[0].loss, scores, splits["test"].labels, True).values()
         if exact:
             made.append(relative_gap(stack.solver.problem, stack.solver.point))
         else:
@@ -100,8 +100,8 @@ def test_cuda_agrees_with_the_cpu(keys):
 @pytest.mark.usefixtures("tiny_networks")
 @pytest.mark.parametrize("name", TINY_NETWORKS[:2])
 def test_encoders_and_fine_tuning_stay_on_the_device(name):
-    recipes, sides = stack_inputs({"model": name, "encoder_size": 32, "augment": ["crop"]})
-    stack = TuningStack(recipes, sides, 3, seed=0).to("meta")
+    recipes, splits = stack_inputs({"model": name, "encoder_size": 32, "augment": ["crop"]})
+    stack = TuningStack(recipes, splits, 3, seed=0).to("meta")
     encoder = Encoder(*fed_network(name, 32, (8, 8, 1)), middle=True).to("meta")
     with OneDevice():
         stack.on_train_start()
@@ -135,9 +135,9 @@ def test_a_resumed_adamw_counts_its_steps_on_the_host(monkeypatch):
 
 
 def test_a_stack_that_outgrows_the_memory_is_halved_and_learns_the_same(monkeypatch):
-    recipes, sides = stack_inputs({"model": "mlp"})
+    recipes, splits = stack_inputs({"model": "mlp"})
     recipes += [recipes[0].with_decay(1)]
-    whole, begin, room, told = fit(recipes, sides, 3), DescentStack.begin, 1, []
+    whole, begin, room, told = fit(recipes, splits, 3), DescentStack.begin, 1, []
 
     def within_memory(stack):
         if len(stack.members) > room:
@@ -145,25 +145,25 @@ def test_a_stack_that_outgrows_the_memory_is_halved_and_learns_the_same(monkeypa
         begin(stack)
 
     monkeypatch.setattr(DescentStack, "begin", within_memory)
-    halved = fit(recipes, sides, 3, listener=lambda position, _: told.append(position))
+    halved = fit(recipes, splits, 3, listener=lambda position, _: told.append(position))
     assert [one.history for one in halved] == [one.history for one in whole]
     assert told == [0, 0, 1, 1, 2, 2]
     room = 0
     with pytest.raises(UserError, match="lower batch_size"):
-        fit(recipes, sides, 3)
+        fit(recipes, splits, 3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose CUDA fails")
 def test_a_card_that_is_counted_but_cannot_compute_is_passed_over_in_one_line(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(machine, "gpu_fault", machine.gpu_fault.__wrapped__)
-    assert machine.choose_device(Run()) == "cpu"
+    assert machine.choose_device(RunConfig()) == "cpu"
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Using the CPU, since the GPU failed a first operation (")
     with pytest.raises(UserError, match="cuda, but the GPU failed"):
-        machine.choose_device(Run(device="cuda"))
+        machine.choose_device(RunConfig(device="cuda"))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert [machine.choose_device(Run(device=at)) for at in ("auto", "mps")] == ["cpu", "mps"]
+    assert [machine.choose_device(RunConfig(device=at)) for at in ("auto", "mps")] == ["cpu", "mps"]
 
 
 def test_a_stacks_size_counts_what_a_batch_leaves_behind():

@@ -9,10 +9,10 @@ from ruamel.yaml import YAML
 from fitgap.analysis import diagnosis
 from fitgap.analysis.evidence import Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
+from fitgap.config.recipe import Recipe
 from fitgap.reporting.verdict import judge
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
-from fitgap.settings.recipe import Recipe
 from support import fashion, generated, train
 
 
@@ -81,7 +81,7 @@ def test_a_case_gives_its_diagnoses_and_no_others(change, expected):
     for finding in findings:
         assert any(letter.isdigit() for letter in finding.text)
         advised = YAML(typ="safe").load(finding.change) or {}
-        Split(**advised.pop("split", {}))
+        SplitConfig(**advised.pop("split", {}))
         parse_study("advised", {"model": "convnet"} | advised)
 
 

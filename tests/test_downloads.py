@@ -12,11 +12,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from fitgap.config.params import DataConfig
 from fitgap.data.dataset import TEST
 from fitgap.data.sources import downloads, public
 from fitgap.errors import UserError
-from fitgap.settings.params import Data
-from fitgap.text import progress
+from fitgap.utils import console
 from support import serving
 
 CONTENT = np.random.default_rng(0).bytes(200_000)
@@ -69,7 +69,7 @@ def remote(*hosts):
 
 def test_a_file_is_fetched_once_with_progress(host, monkeypatch, capsys):
     address, asked = host
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
     for _ in range(2):
         assert downloads.fetch(remote(f"{address}/good/")).read_bytes() == PACKED
     assert asked == ["good"]
@@ -147,7 +147,7 @@ def test_fashion_mnist_cannot_stand_in_for_mnist(monkeypatch):
     monkeypatch.setenv("FITGAP_MIRROR", "mirror")
     monkeypatch.setattr(public, "MNIST_HOSTS", ())
     with pytest.raises(UserError, match="wrong checksum"):
-        public.mnist(Data(source="mnist"))
+        public.mnist(DataConfig(source="mnist"))
 
 
 def test_cifar_is_read_from_its_archive_only_when_the_checksum_matches(monkeypatch):
@@ -169,11 +169,11 @@ def test_cifar_is_read_from_its_archive_only_when_the_checksum_matches(monkeypat
     offline = dataclasses.replace(public.CIFAR_FILE, hosts=())
     monkeypatch.setattr(public, "CIFAR_FILE", offline)
     with pytest.raises(UserError, match="wrong checksum"):
-        public.cifar10(Data(source="cifar10"))
+        public.cifar10(DataConfig(source="cifar10"))
 
     checksum = hashlib.md5(path.read_bytes()).hexdigest()
     monkeypatch.setattr(public, "CIFAR_FILE", dataclasses.replace(offline, checksum=checksum))
-    dataset = public.cifar10(Data(source="cifar10"))
+    dataset = public.cifar10(DataConfig(source="cifar10"))
     assert np.array_equal(dataset.inputs, images)
     assert dataset.labels.tolist() == [0, 0, 1, 1, 1, 0]
     assert np.flatnonzero(dataset.given == TEST).tolist() == [4, 5]

@@ -12,8 +12,8 @@ from sklearn.svm import SVC, LinearSVC
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitgap.data.images import resize_all
-from fitgap.learning.exact.lbfgs import Solver
-from fitgap.learning.products import row_products
+from fitgap.training.exact.lbfgs import Solver
+from fitgap.training.products import row_products
 from support import TOPS, fashion, generated, take, training_set, trials
 
 DECAYS = [1e-5, 1e-3, 0.1, 10]

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fitgap.commands import init
+from fitgap.config.parsing import load_params
 from fitgap.data import sources
 from fitgap.data.sources.denoised import real_or_denoised
-from fitgap.project import scaffold
 from fitgap.reporting import figures, verdict
 from fitgap.reporting.figures import style
-from fitgap.settings.reading import load_params
 from support import REPOSITORY, fashion, run_study
 
 pytestmark = pytest.mark.slow
@@ -25,10 +25,10 @@ def shrunken(recipe):
 
 
 def run_example(name):
-    scaffold.create_project(Path("project"), example=name)
+    init.create_project(Path("project"), example=name)
     params = load_params(Path("project/params.yaml"))
     studies = list(params.studies.values())
-    if params.data.source in scaffold.EXAMPLE_FOR_SOURCE:
+    if params.data.source in init.EXAMPLE_FOR_SOURCE:
         dataset = sources.read(params.data)
     else:
         classes = ("pullover", "coat") if params.data.classes else None
@@ -126,7 +126,7 @@ SHOWS = {
 }
 
 
-@pytest.mark.parametrize("name", scaffold.example_names())
+@pytest.mark.parametrize("name", init.example_names())
 def test_an_example_shows_what_it_is_for(name):
     views, (check, wanted) = run_example(name), SHOWS[name]
     check(views)
@@ -138,4 +138,4 @@ def test_an_example_shows_what_it_is_for(name):
 
 def test_the_docs_list_every_example():
     page = (REPOSITORY / "docs/examples.md").read_text()
-    assert [name for name in scaffold.example_names() if f"`{name}`" not in page] == []
+    assert [name for name in init.example_names() if f"`{name}`" not in page] == []

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import skimage.feature
 
+from fitgap.config import fingerprints
+from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.learning.pretrained.weights import check_encoder
-from fitgap.project import fingerprints
-from fitgap.settings.recipe import Recipe
-from fitgap.training.features import extractor
+from fitgap.models.features import extractor
+from fitgap.models.pretrained import check_encoder
 from support import fashion, generated, train, trials
 
 NETWORK = """

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import fitgap
+from fitgap.commands import fit, ladder, pace
+from fitgap.commands.pace import Pace
+from fitgap.commands.survey import Survey
+from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
-from fitgap.fitting import ladder, pace, run
-from fitgap.fitting.pace import Pace
-from fitgap.fitting.survey import Survey
-from fitgap.settings.reading import load_params
 from projects import Project
 from support import fashion, save, scene, write_folder
 
@@ -51,12 +51,12 @@ def test_a_larger_budget_buys_more_and_is_kept():
 @pytest.mark.parametrize("speed", [Pace(), Pace(0.0002, True), Pace(failure="No network.")])
 def test_the_project_excludes_masks_and_suits_uneven_classes(speed, monkeypatch, capsys):
     monkeypatch.setattr(pace, "measure", lambda: speed)
-    monkeypatch.setattr(run, "_reproduce", lambda _: None)
+    monkeypatch.setattr(fit, "_reproduce", lambda _: None)
     for seed in range(40):
         stem = f"my: 'photos'/{'rare' if seed < 5 else 'usual'}/{seed}"
         save(scene(seed), f"{stem}.jpg")
         save(255 * (np.asarray(scene(seed)) > 120).astype(np.uint8), f"{stem}.png")
-    folder = run.fit_project("my: 'photos'", lines=["resize: pad"])
+    folder = fit.fit_project("my: 'photos'", lines=["resize: pad"])
     params = load_params(folder / "params.yaml")
     assert (params.data.exclude, params.data.resize, params.deliver) == (("*.png",), "pad", "best")
     assert params.data.positive == "rare"
@@ -71,7 +71,7 @@ def test_the_project_excludes_masks_and_suits_uneven_classes(speed, monkeypatch,
     assert params.studies["convnet" if speed.failure else "encoder"].protocol.cures
     assert speed.failure in capsys.readouterr().err
     with pytest.raises(UserError, match="is a project for"):
-        run.fit_project("mnist", folder)
+        fit.fit_project("mnist", folder)
 
 
 @pytest.mark.slow

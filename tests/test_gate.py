@@ -12,10 +12,10 @@ from PIL import Image
 
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.promotion import Duel, decide
+from fitgap.commands.gate import gate
+from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
-from fitgap.gate.gate import gate
 from fitgap.results import StudyResults
-from fitgap.settings.reading import load_params
 from fitgap.tracking.registry import Registry
 from projects import run_stages
 from support import fashion, write_folder

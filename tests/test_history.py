@@ -13,16 +13,16 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 from mlflow.store.entities import PagedList
 
+from fitgap.commands.gate import gate
+from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
-from fitgap.gate.gate import gate
-from fitgap.settings.reading import load_params
 from fitgap.stages import track
-from fitgap.text.markdown import markdown_text
 from fitgap.tracking import views, writers
 from fitgap.tracking.commits import folder_hash
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import Store, explained_failures
 from fitgap.tracking.trials import decay_colour
+from fitgap.utils.escaping import markdown_text
 from projects import run_stages
 
 DATA = {"source": "gaussians", "samples": 300}

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 import torch
 
+from fitgap.config import fingerprints
+from fitgap.config.params import DataConfig, SplitConfig
+from fitgap.config.parsing import parse_study
+from fitgap.config.recipe import Recipe
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import Dataset
 from fitgap.errors import UserError
-from fitgap.learning.pretrained import weights
-from fitgap.project import fingerprints
-from fitgap.project.cache import TrialCache
+from fitgap.models import pretrained
 from fitgap.results import StudyResults
-from fitgap.settings.params import Data, Split
-from fitgap.settings.reading import parse_study
-from fitgap.settings.recipe import Recipe
 from fitgap.training import ids
+from fitgap.training.cache import TrialCache
 from fitgap.training.feature_table import feature_table
 from fitgap.training.plan import Planner
 from projects import Project
@@ -36,10 +36,10 @@ def build(shape, outputs):
 
 def planned(dataset=None, bfloat16=False, **keys):
     dataset = dataset or fashion()
-    sides = splitting.plain_split(dataset, Split())
-    planner = Planner(parse_study("a", keys), dataset, sides, Split())
+    splits = splitting.holdout_split(dataset, SplitConfig())
+    planner = Planner(parse_study("a", keys), dataset, splits, SplitConfig())
     planner.has_bfloat16 = bfloat16
-    return [one.trial.id for one in planner.sweep("holdout", sides)]
+    return [one.trial.id for one in planner.sweep("holdout", splits)]
 
 
 def test_what_a_trial_ignores_is_no_part_of_its_id():
@@ -77,7 +77,7 @@ def test_an_id_holds_the_encoders_weights(monkeypatch):
     def with_weights(value):
         network = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
         network.weight.fill_(value)
-        monkeypatch.setattr(weights, "_loaded", lambda _: network)
+        monkeypatch.setattr(pretrained, "_loaded", lambda _: network)
         return planned(features="resnet18.a1_in1k")
 
     assert with_weights(1) == with_weights(1) != with_weights(2)
@@ -106,7 +106,7 @@ def test_the_users_code_counts_by_what_it_does():
 def test_a_kept_trial_takes_on_the_recipe_that_asked_for_it(capsys):
     def stored(cache, epochs):
         study = parse_study("a", {"optimizer": "exact", "epochs": epochs})
-        (result,) = run_study(fashion(), study, Split(), kept=cache).stored.results
+        (result,) = run_study(fashion(), study, SplitConfig(), kept=cache).stored.results
         return (result.folder / "trial.json").read_bytes()
 
     stored(cache := TrialCache(Path("cache")), 3)
@@ -168,7 +168,7 @@ def test_a_stages_code_is_found_at_any_depth_and_must_exist(monkeypatch):
 
 def test_the_fingerprint_is_of_the_files_that_were_decoded(monkeypatch):
     folder = write_folder(fashion(train=30, test=12), Path("photos"))
-    data = Data(source="photos")
+    data = DataConfig(source="photos")
     whole = sources.fingerprint(data)
     assert sources.read(data).fingerprint == whole
     next(folder.glob("train/*/*.png")).unlink()
@@ -187,10 +187,10 @@ def test_an_experiment_reads_its_own_data_and_else_the_projects(monkeypatch, sou
         (root / "list.csv").write_text(listed(root))
     monkeypatch.setenv("DVC_ROOT", str(real))
     monkeypatch.chdir(copy)
-    assert len(sources.read(Data(source=source))) == 80
+    assert len(sources.read(DataConfig(source=source))) == 80
     for path in list(copy.glob("photos/*/*/*.png")):
         path.unlink()
-    assert len(sources.read(Data(source=source))) == (100 if source == "photos" else 80)
+    assert len(sources.read(DataConfig(source=source))) == (100 if source == "photos" else 80)
 
 
 EDITING = """\

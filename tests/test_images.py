@@ -13,8 +13,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
+from fitgap.config.params import Preprocessing
 from fitgap.data import images
-from fitgap.settings.params import Preparation
 from support import fashion
 
 PIXELS = fashion(size=28).inputs[0]
@@ -73,7 +73,7 @@ def test_a_wide_picture_keeps_its_middle():
 
 def test_a_huge_picture_is_refused_from_its_header():
     Path("huge.pgm").write_bytes(b"P5 20000 20000 255 ")
-    with pytest.raises(images.Unreadable, match="more than 250,000,000 pixels"):
+    with pytest.raises(images.UnreadableImageError, match="more than 250,000,000 pixels"):
         images.decode(Path("huge.pgm"))
 
 
@@ -101,16 +101,18 @@ def test_every_orientation_comes_out_upright_by_path_and_by_bytes(orientation, k
 def test_only_cropping_loses_the_edge_of_a_picture(way, share):
     tall = np.zeros((128, 32, 1), np.uint8)
     tall[-32:] = 200
-    prepared = images.prepare(tall, (16, 16, 1), Preparation(resize=way))
+    prepared = images.prepare(tall, (16, 16, 1), Preprocessing(resize=way))
     assert prepared.mean() / 200 == pytest.approx(share, abs=0.01)
-    assert images.prepare(np.ones((999, 1, 1), np.uint8), (8, 8, 1), Preparation(resize=way)).any()
+    assert images.prepare(
+        np.ones((999, 1, 1), np.uint8), (8, 8, 1), Preprocessing(resize=way)
+    ).any()
 
 
 def test_any_failure_of_a_decoder_is_a_reason(monkeypatch):
     GREY.save("whole.avif")
     content = Path("whole.avif").read_bytes()
-    with pytest.raises(images.Unreadable, match="damaged"):
+    with pytest.raises(images.UnreadableImageError, match="damaged"):
         images.read(content[: content.index(b"mdat") + 4].ljust(len(content), b"\xff"))
     monkeypatch.setattr(ImageOps, "exif_transpose", mock.Mock(side_effect=MemoryError))
-    with pytest.raises(images.Unreadable, match="too large for this machine's memory"):
+    with pytest.raises(images.UnreadableImageError, match="too large for this machine's memory"):
         images.read(content)

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from fitgap import cli
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data.dataset import Dataset
-from fitgap.errors import Damaged
-from fitgap.learning.sgd.fused import FusedSteps
-from fitgap.project.cache import TrialCache, prune
+from fitgap.errors import DamagedFileError
 from fitgap.results import StudyResults
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
+from fitgap.training.cache import TrialCache, prune
+from fitgap.training.fused import FusedSteps
 from projects import run_stages
 from support import fashion, run_study
 
@@ -41,19 +41,21 @@ class Watcher:
     def __init__(self, stop_at=None):
         self.events, self.trained, self.stop_at = 0, [], stop_at
 
-    def epoch(self, trial, record):
+    def log_epoch(self, trial, record):
         self.events += 1
         if self.events == self.stop_at:
             raise Interrupted
 
-    def finished(self, result):
+    def log_result(self, result):
         self.trained.append(result.recipe.weight_decay)
-        self.epoch(result.trial, None)
+        self.log_epoch(result.trial, None)
 
 
 def run(keys, kept, watcher=None):
     study, dataset = parse_study("study", keys), fashion(train=120, test=30)
-    view = run_study(dataset, study, Split(), kept=kept, checkpoint_seconds=0, watcher=watcher)
+    view = run_study(
+        dataset, study, SplitConfig(), kept=kept, checkpoint_seconds=0, watcher=watcher
+    )
     return [result.digest for result in view.stored.results]
 
 
@@ -126,7 +128,7 @@ def test_damage_to_any_stored_file_is_named_and_never_read():
         for path in Path(folder).rglob("*.*"):
             content = path.read_bytes()
             spoil(path)
-            with pytest.raises(Damaged):
+            with pytest.raises(DamagedFileError):
                 load(Path(folder))
             path.write_bytes(content)
 

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from fitgap.config.params import DataConfig
+from fitgap.config.parsing import parse_yaml
 from fitgap.data import images, sources
-from fitgap.data.dataset import SIDES, TRAIN
+from fitgap.data.dataset import SPLITS, TRAIN
 from fitgap.errors import UserError
-from fitgap.settings.params import Data
-from fitgap.settings.reading import parse_yaml
 from support import fashion, named_labels, read
 
 SMALL = fashion(train=30, test=12, size=28)
@@ -28,7 +28,7 @@ ROWS = pd.DataFrame(
     {
         "row": range(len(SMALL)),
         "label": np.array(SMALL.classes)[SMALL.labels],
-        "side": np.array(SIDES)[SMALL.given],
+        "side": np.array(SPLITS)[SMALL.given],
     }
 )
 
@@ -88,7 +88,7 @@ def test_folders_with_one_reading_are_read_and_it_is_said(train, test, expected,
     dataset = read(source)
     assert named_labels(dataset) == expected
     assert re.search(note, " ".join(dataset.notes))
-    assert dataset.fingerprint == sources.fingerprint(Data(source=source))
+    assert dataset.fingerprint == sources.fingerprint(DataConfig(source=source))
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_parquet_files_are_read_as_hugging_face_writes_them(labelled_test):
         pq.write_table(part, f"in/data/{name}.parquet", row_group_size=7)
     dataset = read("in")
     assert named_labels(dataset) == (WHOLE if labelled_test else TRAINING)
-    assert dataset.fingerprint == sources.fingerprint(Data(source="in"))
+    assert dataset.fingerprint == sources.fingerprint(DataConfig(source="in"))
     assert len(read("in/data/train-0-of-2.parquet")) == 20
 
 
@@ -269,7 +269,7 @@ def test_masks_get_a_caution_with_the_line_that_leaves_them_out(masks):
     write("{label}/{row}.png")
     write(masks, pixels=(SMALL.inputs > 40).astype(np.uint8) * 255)
     (caution,) = read("in").cautions
-    assert caution.text in sources.check(Data(source="in"))
+    assert caution.text in sources.check(DataConfig(source="in"))
     clean = read("in", **offered(caution.text)[0])
     assert (caution.kind, named_labels(clean), clean.cautions) == ("masks", UNSPLIT, [])
 

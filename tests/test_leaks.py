@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fitgap.config.params import SplitConfig
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
-from fitgap.settings.params import Split
 from projects import run_stages
 from support import fashion, read, take, write_folder
 
@@ -47,8 +47,8 @@ def test_a_small_uneven_grouped_set_never_parts_a_group(patients):
     results = StudyResults.load(Path("models/a")).results
     assert {one.trial.role for one in results} == {"holdout", "fold", "refit", "inner", "outer"}
     for result in results:
-        sides = (result.predictions(side) for side in ("train", "validation", "test"))
-        held = [set(patient[side["row"]]) for side in sides if side]
+        splits = (result.predictions(side) for side in ("train", "validation", "test"))
+        held = [set(patient[side["row"]]) for side in splits if side]
         assert sum(map(len, held)) == len(set().union(*held))
     assert project.metrics()["a"]["test_balanced_error_high"] < 2 / 3
     assert "900 test images come in 30 groups" in Path("reports/README.md").read_text()
@@ -64,8 +64,8 @@ def test_groups_tied_by_a_copy_share_a_fold(patients):
     shutil.copy("scans/coat/p0_870.png", "scans/coat/p29_copy.png")
     dataset = read(**patients)
     for seed in range(5):
-        split = Split(seed=seed, test=0)
-        for fold in splitting.folds(dataset, splitting.plain_split(dataset, split), 5, split):
+        split = SplitConfig(seed=seed, test=0)
+        for fold in splitting.folds(dataset, splitting.holdout_split(dataset, split), 5, split):
             assert not np.isin(
                 *(dataset.identities[at] for at in (fold.train, fold.validation))
             ).any()

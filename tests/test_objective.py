@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fitgap.learning import objective
-from fitgap.learning.measures import probabilities
-from fitgap.learning.networks import build_network
-from fitgap.learning.objective import LOSSES, FittedLoss, encode
-from fitgap.settings.recipe import Recipe
+from fitgap.config.recipe import Recipe
+from fitgap.models import objective
+from fitgap.models.networks import build_network
+from fitgap.models.objective import LOSSES, FittedLoss, encode
+from fitgap.models.outputs import probabilities
 
 
 def random(*shape):

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fitgap.config.params import DataConfig, SplitConfig
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, VALIDATION
 from fitgap.data.sources import archive
 from fitgap.errors import UserError
-from fitgap.settings.params import Data, Split
 from projects import run_stages
 from support import fashion, named_labels, read, train, write_folder
 
@@ -69,7 +69,7 @@ def test_an_awkward_copy_gives_the_clean_folders_tables():
 def test_a_validation_folder_is_the_validation_set(folder, name):
     (folder / "test").rename(folder / name)
     dataset = read(folder)
-    rows = splitting.plain_split(dataset, Split()).validation
+    rows = splitting.holdout_split(dataset, SplitConfig()).validation
     assert rows.tolist() == np.flatnonzero(dataset.given == VALIDATION).tolist()
     assert len(rows) == 12
 
@@ -184,7 +184,7 @@ def test_images_where_fitgap_keeps_its_own_data_are_refused(folder):
 
 
 def test_editing_an_image_of_a_manifest_changes_its_fingerprint(folder):
-    rows, data = manifest_rows(folder), Data(source="list.csv")
+    rows, data = manifest_rows(folder), DataConfig(source="list.csv")
     Path("list.csv").write_text(as_csv([HEADER, *rows]))
     before = sources.fingerprint(data)
     Image.new("L", (28, 28)).save(rows[0][0])

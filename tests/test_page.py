@@ -98,7 +98,7 @@ def test_a_thousand_classes_make_a_page_of_under_ten_megabytes():
         classes=[f"a species with a long name, number {at}" for at in range(1000)],
     )
     view = train(many, input_size=4, epochs=1, batch_size=500, sweep={"weight_decay": [0, 0.1]})
-    write_report(Path("out"), [view.stored], Copies(many, np.empty((0, 2), np.uint64)), view.sides)
+    write_report(Path("out"), [view.stored], Copies(many, np.empty((0, 2), np.uint64)), view.splits)
     page = Path("out/report.html").read_bytes()
     assert page.count(b"data-path=") > 96
     assert len(page) < 10_000_000

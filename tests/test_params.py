@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from fitgap.config.params import DataConfig, Protocol, RunConfig, SplitConfig
+from fitgap.config.parsing import load_params
+from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.settings.params import Data, Protocol, Run, Split
-from fitgap.settings.reading import load_params
-from fitgap.settings.recipe import Recipe
 from fitgap.training import machine
 from fitgap.training.machine import choose_device
 from support import REPOSITORY
@@ -117,11 +117,15 @@ def test_a_stored_recipe_reads_back_the_same():
 @pytest.mark.parametrize(("gpu", "automatic"), [(True, "cuda"), (False, "cpu")])
 def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, gpu, automatic):
     monkeypatch.setattr(machine, "gpu_fault", lambda: None if gpu else machine.NO_GPU)
-    assert choose_device(Run()) == automatic
-    assert choose_device(Run(device="cpu")) == "cpu"
+    assert choose_device(RunConfig()) == automatic
+    assert choose_device(RunConfig(device="cpu")) == "cpu"
 
 
 def test_the_docs_describe_every_key():
     page = (REPOSITORY / "docs/params.md").read_text()
-    keys = [key for section in (Data, Split, Run, Protocol, Recipe) for key in section.model_fields]
+    keys = [
+        key
+        for section in (DataConfig, SplitConfig, RunConfig, Protocol, Recipe)
+        for key in section.model_fields
+    ]
     assert [key for key in keys if f"`{key}`" not in page] == []

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 import torch
 
+from fitgap.config.parsing import parse_params
+from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.learning.augment import CHANGES
-from fitgap.learning.pretrained import encoder, parts, weights
+from fitgap.models import encoder, features, fine_tuning, pretrained
 from fitgap.serving.classifier import Classifier
-from fitgap.settings.reading import parse_params
-from fitgap.settings.recipe import Recipe
 from fitgap.stages import source
-from fitgap.training import features
+from fitgap.training.augment import CHANGES
 from projects import run_stages
 from support import TINY_NETWORKS, fashion, save, scene, train, trials
 
@@ -57,7 +56,7 @@ def test_a_stack_runs_the_frozen_blocks_once_and_each_learns_as_alone(augment, p
     keys = {"model": TINY_NETWORKS[0], "encoder_size": 32, "epochs": 2, "augment": augment}
     view = train(tops(), sweep={"weight_decay": [0, 10, 100]}, **keys)
     assert sum(count for count in seen if count > 1) <= len(tops()) + (passes - 1) * len(
-        view.sides.train
+        view.splits.train
     )
     (alone,) = trials(tops(), weight_decay=10, **keys)
     assert alone.digest == view.stored.results[1].digest
@@ -66,7 +65,7 @@ def test_a_stack_runs_the_frozen_blocks_once_and_each_learns_as_alone(augment, p
 def test_a_refit_and_large_data_fine_tune_too(monkeypatch):
     keys = {"model": TINY_NETWORKS[1], "encoder_size": 32, "epochs": 1, "refit": True}
     held = train(tops(), **keys).delivered
-    monkeypatch.setattr("fitgap.learning.pretrained.stack.room_for_data", lambda _: 0)
+    monkeypatch.setattr("fitgap.training.fine_tuning.room_for_data", lambda _: 0)
     assert held.trial.role == "refit"
     assert train(tops(), **keys).delivered.scores("test") == pytest.approx(
         held.scores("test"), abs=1e-4
@@ -75,7 +74,7 @@ def test_a_refit_and_large_data_fine_tune_too(monkeypatch):
 
 def test_more_blocks_than_there_are_is_refused():
     with pytest.raises(UserError, match=r"fine_tune: .* has \d+ blocks"):
-        parts.Tail(Recipe(model=TINY_NETWORKS[0], fine_tune=99), 2)
+        fine_tuning.Tail(Recipe(model=TINY_NETWORKS[0], fine_tune=99), 2)
 
 
 @pytest.mark.parametrize("name", TINY_NETWORKS)
@@ -96,7 +95,7 @@ def test_middle_layers_follow_the_last_and_one_pass_serves_both(name, monkeypatc
 
 def test_a_model_refuses_other_weights_under_its_encoders_name():
     stored = train(tops(), features=TINY_NETWORKS[0], encoder_size=32, weight_decay=1).stored
-    next(weights._loaded(TINY_NETWORKS[0]).parameters()).data += 1
+    next(pretrained._loaded(TINY_NETWORKS[0]).parameters()).data += 1
     with pytest.raises(UserError, match="not those that this model was trained with"):
         Classifier(stored)
 
@@ -112,7 +111,7 @@ def test_weights_that_cannot_be_had_are_blamed_on_the_right_cause(monkeypatch):
     def refusal(error):
         monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock(side_effect=error))
         with pytest.raises(UserError) as refused:
-            weights._loaded.__wrapped__(DINO)
+            pretrained._loaded.__wrapped__(DINO)
         return str(refused.value)
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
@@ -182,13 +181,13 @@ def test_input_size_trains_and_predicts_on_smaller_images():
 @pytest.mark.slow
 def test_dinov2_takes_any_size_and_its_authors_copy_is_the_same_network(monkeypatch):
     try:
-        authors = huggingface_hub.hf_hub_download("facebook/dinov2-small", weights.WEIGHTS)
-        checksum = weights.encoder_checksum(DINO)
+        authors = huggingface_hub.hf_hub_download("facebook/dinov2-small", pretrained.WEIGHTS)
+        checksum = pretrained.encoder_checksum(DINO)
     except (OSError, UserError) as error:
         pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
-    sides = [encoder.fed_network(DINO, size, (64, 64, 3))[0].down.shape[0] for size in (None, 100)]
-    assert sides == [224, 98]
+    splits = [encoder.fed_network(DINO, size, (64, 64, 3))[0].down.shape[0] for size in (None, 100)]
+    assert splits == [224, 98]
     assert encoder.fed_network(DINO, None, (64, 64, 3), format_1=True)[0].down.shape[0] == 518
-    monkeypatch.setattr(weights, "_fetched", {"facebook/dinov2-small": authors}.__getitem__)
-    weights._loaded.cache_clear()
-    assert weights.encoder_checksum(DINO) == checksum
+    monkeypatch.setattr(pretrained, "_fetched", {"facebook/dinov2-small": authors}.__getitem__)
+    pretrained._loaded.cache_clear()
+    assert pretrained.encoder_checksum(DINO) == checksum

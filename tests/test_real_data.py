@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fitgap.project.files import read_json
+from fitgap.utils.files import read_json
 from projects import Project
 from support import serving, shared_data
 

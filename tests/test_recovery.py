@@ -14,12 +14,12 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from fitgap import cli
-from fitgap.errors import Damaged, UserError
-from fitgap.gate.gate import gate
-from fitgap.project import dvc, retrain
-from fitgap.project.edits import edited_data
-from fitgap.project.mend import mend
-from fitgap.settings.reading import load_params
+from fitgap.commands import dvc, retrain
+from fitgap.commands.edits import edited_data
+from fitgap.commands.gate import gate
+from fitgap.commands.mend import mend
+from fitgap.config.parsing import load_params
+from fitgap.errors import DamagedFileError, UserError
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explained_failures
 from projects import run_stages
@@ -184,4 +184,4 @@ def test_no_message_advises_what_destroys_data_or_a_champion():
     harmful = re.compile(r"(?i)dvc gc|delete \.dvc|remove (its|the) alias")
     files = (REPOSITORY / "pipeline").rglob("*.py")
     assert [path.name for path in files if harmful.search(path.read_text())] == []
-    assert "Run dvc repro" in str(Damaged(Path("models/a")))
+    assert "Run dvc repro" in str(DamagedFileError(Path("models/a")))

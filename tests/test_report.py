@@ -18,8 +18,8 @@ from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.report import write_report
 from fitgap.results import StudyResults
-from fitgap.text import spreadsheet
-from fitgap.text.markdown import markdown_text
+from fitgap.utils import escaping
+from fitgap.utils.escaping import markdown_text
 from projects import unrendered
 from support import browser_page, fashion, generated, train
 
@@ -30,7 +30,7 @@ MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 def report(*views):
     folder = Path("reports").resolve()
     write_report(
-        folder, [view.stored for view in views], Copies.found_in(views[0].dataset), views[0].sides
+        folder, [view.stored for view in views], Copies.found_in(views[0].dataset), views[0].splits
     )
     return folder
 
@@ -130,7 +130,7 @@ def test_any_text_survives_a_markdown_table(text):
 
 
 def test_a_carriage_return_in_a_name_starts_no_row():
-    spreadsheet.write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
+    escaping.write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
     assert Path("a.csv").read_bytes() == b'path\n"a\r=1+1.png"\nb\n'
 
 
@@ -206,12 +206,12 @@ def test_the_notes_say_what_is_assumed():
     assert "decoupled" in " ".join(notes.method(plain))
     assert re.search(
         "200 test images are independent.*between seeds",
-        " ".join(notes.assumptions(plain.dataset, plain.sides)),
+        " ".join(notes.assumptions(plain.dataset, plain.splits)),
     )
     mixed = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
     assert "optimizer exact or sgd" in notes.recipe(mixed)
     grouped = train(dataclasses.replace(fashion(), groups=np.arange(600, dtype=np.uint64) // 10))
-    assert "come in 20 groups" in notes.assumptions(grouped.dataset, grouped.sides)[0]
+    assert "come in 20 groups" in notes.assumptions(grouped.dataset, grouped.splits)[0]
     assert len(np.unique(grouped.test_mistakes().groups)) == 20
     assert "Bayes error 11.5%" in " ".join(
         notes.test_results(train(generated("gaussians"), dimensions=4))

@@ -1,60 +1,29 @@
 """Each way of saving time gives what the slow way would."""
 
-import copy
 import io
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import ExifTags, Image
 
 import fitgap
+from fitgap.commands.gate import gate
+from fitgap.config.params import DataConfig
+from fitgap.config.parsing import load_params
 from fitgap.data import images, sources
-from fitgap.gate.gate import gate
-from fitgap.learning.networks import build_network
-from fitgap.learning.small_convnets import convnet_scores
 from fitgap.results import StudyResults
-from fitgap.settings.params import Data
-from fitgap.settings.reading import load_params
-from fitgap.settings.recipe import Recipe
 from projects import run_stages
 from support import fashion, read, save, scene, write_folder
-
-
-@pytest.mark.parametrize(
-    ("keys", "shape"),
-    [
-        ({}, (1, 12, 8)),
-        ({"batch_norm": True}, (3, 8, 8)),
-        ({}, (3, 7, 10)),
-        ({"pooling": "average"}, (1, 8, 8)),
-    ],
-)
-def test_a_small_convnets_scores_and_gradients_are_pytorchs(keys, shape):
-    usual = build_network(Recipe(model="convnet", channels=[4, 6], **keys), shape, 3, 0).double()
-    quick, batch = copy.deepcopy(usual), torch.randn(5, *shape, dtype=torch.double)
-    # A plain background, on which a window's four values tie.
-    batch[:, :, :6] = 0.5
-    scores = usual(batch), convnet_scores(quick, batch)
-    torch.testing.assert_close(*scores)
-    for one in scores:
-        one.square().sum().backward()
-    for one, other in zip(usual.parameters(), quick.parameters(), strict=True):
-        torch.testing.assert_close(one.grad, other.grad)
-    with torch.no_grad():
-        torch.testing.assert_close(usual.eval()(batch), convnet_scores(quick.eval(), batch))
 
 
 def test_unchanged_files_are_not_read_again_and_a_disguised_change_is_noticed(monkeypatch):
     for seed in range(4):
         save(scene(seed, 8), f"photos/{seed % 2}/{seed}.bmp")
     time.sleep(0.1)
-    first = sources.fingerprint(data := Data(source="photos"))
+    first = sources.fingerprint(data := DataConfig(source="photos"))
     assert first == read("photos").fingerprint
     with monkeypatch.context() as unread:
         unread.setattr(images, "content_of", None)
@@ -122,22 +91,3 @@ def test_a_champion_from_before_jpegs_were_reduced_still_has_its_images_left_out
     said = fitgap.load("models/a").predict(sorted(Path("photos/test").rglob("*.jpg")))
     trained = stored.delivered.predictions("test")["confidence"]
     assert sorted(said.probability) == pytest.approx(sorted(trained), abs=1e-4)
-
-
-@pytest.mark.slow
-def test_a_stage_trains_without_the_libraries_that_it_never_uses():
-    code = """if True:
-        import os, sys, torch
-        from fitgap.project.imports import import_lightning_lightly
-        import_lightning_lightly()
-        from fitgap.learning.batches import Examples
-        from fitgap.learning.fit import fit
-        from fitgap.settings.recipe import Recipe
-        sides = {"train": Examples(torch.eye(4), torch.arange(4) % 2)}
-        for optimizer in ("sgd", "adamw"):
-            fit([Recipe(model="mlp", optimizer=optimizer, epochs=1)], sides, 2)
-        print(*sys.modules, *os.environ)
-    """
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    unwanted = {"torchmetrics", "torch._dynamo", "scipy", "PYTORCH_NVML_BASED_CUDA_CHECK"}
-    assert unwanted.isdisjoint(loaded)

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fitgap.config.auto import value_at
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data.dataset import TEST
 from fitgap.errors import UserError
-from fitgap.project.cache import TrialCache
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
-from fitgap.settings.search import value_at
+from fitgap.training.cache import TrialCache
 from fitgap.training.search import MOST_ROUNDS, next_places
 from support import fashion, generated, run_study, train
 
@@ -62,16 +62,16 @@ def test_a_search_is_blind_to_test_labels_and_resumes_without_training(capsys):
     study = parse_study(
         "a", {"epochs": 2, "sweep": {"weight_decay": "auto", "learning_rate": "auto"}}
     )
-    first = run_study(dataset, study, Split(), kept=kept)
+    first = run_study(dataset, study, SplitConfig(), kept=kept)
     assert len(first.settings) > 16
     capsys.readouterr()
-    again = run_study(dataset, study, Split(), kept=kept)
+    again = run_study(dataset, study, SplitConfig(), kept=kept)
     assert "images (cpu)" not in capsys.readouterr().err
     assert [one.digest for one in again.stored.results] == [
         one.digest for one in first.stored.results
     ]
     labels = np.where(dataset.given == TEST, np.roll(dataset.labels, 1), dataset.labels)
-    shuffled = run_study(dataclasses.replace(dataset, labels=labels), study, Split())
+    shuffled = run_study(dataclasses.replace(dataset, labels=labels), study, SplitConfig())
     assert [one.recipe for one in shuffled.settings] == [one.recipe for one in first.settings]
 
 

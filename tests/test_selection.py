@@ -113,7 +113,7 @@ def test_cross_validated_errors_match_scikit_learns_on_the_same_folds(resampling
             assert result.weights()["standardiser.mean"] == pytest.approx(
                 dataset.inputs[rows].mean(0), abs=1e-4
             )
-            assert not set(rows) & set(view.sides.test)
+            assert not set(rows) & set(view.splits.test)
 
 
 def test_nested_cross_validation_matches_scikit_learns_and_refits_on_everything():

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+from fitgap.analysis.choice import Judge
 from fitgap.analysis.uncertainty import interval
+from fitgap.commands.contest import Contest
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import load_params
 from fitgap.data.partition import Partition
 from fitgap.data.siblings import candidates, links
-from fitgap.gate.contest import Contest
 from fitgap.results import StudyResults
-from fitgap.settings.params import Split
-from fitgap.settings.reading import load_params
 from fitgap.stages import download, source, split
-from fitgap.training.choice import Judge
 from projects import run_stages
 from support import fashion, read, save, scene
 
@@ -93,7 +93,7 @@ def split_now(data=None, **keys):
     split.run(params)
     made = Partition.load()
     return {
-        made.dataset.names[at]: side for side, own in made.sides.by_name().items() for at in own
+        made.dataset.names[at]: side for side, own in made.splits.by_name().items() for at in own
     }
 
 
@@ -101,9 +101,9 @@ def scene_of(name):
     return Path(name).name.partition("-")[0]
 
 
-def parted(sides):
-    return len({(scene_of(name), side) for name, side in sides.items()}) - len(
-        set(map(scene_of, sides))
+def parted(splits):
+    return len({(scene_of(name), side) for name, side in splits.items()}) - len(
+        set(map(scene_of, splits))
     )
 
 
@@ -127,9 +127,9 @@ def test_a_memorising_model_cannot_claim_coin_tosses():
     )
     names = Partition.load().dataset.names
     for result in StudyResults.load(Path("models/a")).results:
-        sides = ("train", "validation", "test")
+        splits = ("train", "validation", "test")
         assert not parted(
-            {names[at]: one for one in sides for at in result.predictions(one)["row"]}
+            {names[at]: one for one in splits for at in result.predictions(one)["row"]}
         )
     listed = list(csv.DictReader(Path("reports/siblings.csv").read_text().splitlines()))
     assert len({(row["set"], scene_of(row["path"])) for row in listed}) == 80
@@ -151,8 +151,8 @@ def test_siblings_and_copies_join_the_users_groups():
         save(CHANGES["turned"](scene(seed)), f"photos/heads/{seed}-turned-g{seed + 1}.png")
     for path in Path("photos").glob("*/*original.png"):
         path.rename(path.with_stem(f"{path.stem}-g{scene_of(path)}"))
-    sides = split_now({"group": r"g\d+"})
-    assert not parted(sides)
+    splits = split_now({"group": r"g\d+"})
+    assert not parted(splits)
     assert len(set(Partition.load().dataset.groups.tolist())) == 30
 
     for path in Path("photos").glob("*/*turned*"):
@@ -188,18 +188,18 @@ def test_each_film_stays_whole_and_every_side_gets_one(seed):
     for number in range(6):
         for at, frame in enumerate(film(number, 25)):
             save(frame, f"photos/{number % 2}/{number}-{at}.png")
-    sides = split_now(seed=seed)
-    assert not parted(sides)
-    assert set(sides.values()) == {"train", "validation", "test"}
+    splits = split_now(seed=seed)
+    assert not parted(splits)
+    assert set(splits.values()) == {"train", "validation", "test"}
 
 
 def test_one_endless_chain_is_cut_and_said():
     for at, frame in enumerate(film(0, 500)):
         save(frame, f"photos/{at // 50 % 2}/{at}-.png")
-    made = Partition.of(read("photos"), Split())
+    made = Partition.of(read("photos"), SplitConfig())
     assert made.copies.chained > 450
     assert np.unique(made.dataset.groups, return_counts=True)[1].max() <= 50
-    assert 50 < len(made.sides.test) < 160
+    assert 50 < len(made.splits.test) < 160
 
 
 def test_a_shared_backdrop_does_not_make_one_set():
@@ -207,9 +207,9 @@ def test_a_shared_backdrop_does_not_make_one_set():
         picture = np.array(scene(999))
         picture[22:42, 22:42] = np.asarray(scene(seed, 20))
         save(picture, f"photos/{seed % 2}/{seed}-.png")
-    made = Partition.of(read("photos"), Split())
+    made = Partition.of(read("photos"), SplitConfig())
     assert not made.dataset.siblings_matter
-    assert not made.copies.by_kind(made.sides)
+    assert not made.copies.by_kind(made.splits)
 
 
 def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
@@ -231,7 +231,7 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     assert logged.data.metrics["claimed_error"] == metrics["claimed_error"]
 
     contest = Contest(load_params().data, StudyResults.load(Path("models/a")), None)
-    trained = {scene_of(contest.dataset.names[at]) for at in Partition.load().sides.train}
+    trained = {scene_of(contest.dataset.names[at]) for at in Partition.load().splits.train}
     assert trained.isdisjoint(scene_of(contest.dataset.names[at]) for at in contest.test)
     assert len(contest.test) >= 40
 
@@ -241,7 +241,7 @@ def test_intervals_cover_with_the_sets_that_are_found():
         save(scene(seed, 32), f"photos/{seed % 2}/{seed}-.png")
         for kind in list(CHANGES)[: seed % 6]:
             save(CHANGES[kind](scene(seed, 32)), f"photos/{seed % 2}/{seed}-{kind}.png")
-    dataset = Partition.of(read("photos"), Split()).dataset
+    dataset = Partition.of(read("photos"), SplitConfig()).dataset
     scenes = np.array([int(scene_of(name)) for name in dataset.names])
     random, rows = np.random.default_rng(0), np.arange(len(dataset))
 

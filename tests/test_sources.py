@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fitgap.config.params import DataConfig, SplitConfig
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, Dataset
 from fitgap.errors import UserError
-from fitgap.settings.params import Data, Split
 from support import fashion, generated, named_labels, read, write_folder
 
 
@@ -64,7 +64,7 @@ def test_sides_under_other_names_never_become_the_classes(folder):
 
 
 def test_the_fingerprint_follows_content_not_times(folder):
-    data, image = Data(source=str(folder)), next(folder.glob("train/*/*.png"))
+    data, image = DataConfig(source=str(folder)), next(folder.glob("train/*/*.png"))
     before = sources.fingerprint(data)
     os.utime(image, (0, 0))
     assert sources.fingerprint(data) == before
@@ -123,6 +123,6 @@ def test_an_image_and_its_denoised_copy_share_a_side(folder):
     dataset = read(folder / "train", task="denoised")
     real, copies = np.split(dataset.inputs.astype(float), 2)
     assert 0 < abs(real - copies).mean() < 20
-    for rows in splitting.plain_split(dataset, Split()).by_name().values():
+    for rows in splitting.holdout_split(dataset, SplitConfig()).by_name().values():
         assert len(rows)
         assert set(rows[rows < 30]) == set(rows[rows >= 30] - 30)

@@ -5,42 +5,44 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fitgap.config.params import SplitConfig
 from fitgap.data import splitting
 from fitgap.data.dataset import TEST
 from fitgap.errors import UserError
-from fitgap.settings.params import Split
 from support import fashion, generated, take
 
 POINTS = generated("xor", 4000)
 
 
 def side_of(dataset, split):
-    sides = splitting.plain_split(dataset, split).by_name()
-    return {(key, side) for side, rows in sides.items() for key in dataset.identities[rows]}
+    splits = splitting.holdout_split(dataset, split).by_name()
+    return {(key, side) for side, rows in splits.items() for key in dataset.identities[rows]}
 
 
 def test_shares_are_near_those_asked_for_and_follow_the_seed():
-    sides = splitting.plain_split(POINTS, Split(test=0.25, validation=0.4))
-    shares = [len(rows) / len(POINTS) for rows in sides.by_name().values()]
+    splits = splitting.holdout_split(POINTS, SplitConfig(test=0.25, validation=0.4))
+    shares = [len(rows) / len(POINTS) for rows in splits.by_name().values()]
     assert shares == pytest.approx([0.45, 0.3, 0.25], abs=0.02)
-    assert side_of(POINTS, Split(seed=1)) != side_of(POINTS, Split(seed=0))
+    assert side_of(POINTS, SplitConfig(seed=1)) != side_of(POINTS, SplitConfig(seed=0))
 
 
 @given(st.lists(st.integers(0, 199), min_size=1), st.integers(0, 9))
 def test_no_image_changes_side_when_others_are_added_copied_or_moved(rows, seed):
     whole = take(POINTS, np.arange(200))
-    assert side_of(take(whole, rows), Split(seed=seed)) <= side_of(whole, Split(seed=seed))
+    assert side_of(take(whole, rows), SplitConfig(seed=seed)) <= side_of(
+        whole, SplitConfig(seed=seed)
+    )
 
 
 def test_an_official_test_set_stays_the_test_set():
     dataset = fashion()
-    sides = splitting.plain_split(dataset, Split(test=0.5, seed=3))
-    assert np.array_equal(sides.test, np.flatnonzero(dataset.given == TEST))
+    splits = splitting.holdout_split(dataset, SplitConfig(test=0.5, seed=3))
+    assert np.array_equal(splits.test, np.flatnonzero(dataset.given == TEST))
 
 
 def test_smaller_training_sets_lie_within_larger_ones():
     rows = np.arange(1000)
-    small, large = (set(splitting.first_images(POINTS, rows, size, 0)) for size in (50, 300))
+    small, large = (set(splitting.subsample(POINTS, rows, size, 0)) for size in (50, 300))
     assert (len(small), len(large), small < large) == (50, 300, True)
 
 
@@ -56,12 +58,12 @@ def test_label_noise_gives_its_share_a_wrong_class_by_identity():
 
 def test_folds_are_stratified_and_share_out_the_non_test_images():
     dataset = fashion()
-    sides = splitting.plain_split(dataset, Split())
-    folds = splitting.folds(dataset, sides, 5, Split())
+    splits = splitting.holdout_split(dataset, SplitConfig())
+    folds = splitting.folds(dataset, splits, 5, SplitConfig())
     assert np.array_equal(
-        np.sort(np.concatenate([one.validation for one in folds])), sides.non_test
+        np.sort(np.concatenate([one.validation for one in folds])), splits.non_test
     )
-    assert all(np.array_equal(one.non_test, sides.non_test) for one in folds)
+    assert all(np.array_equal(one.non_test, splits.non_test) for one in folds)
     counts = np.array([np.bincount(dataset.labels[one.validation]) for one in folds])
     assert np.ptp(counts, axis=0).max() <= 1
 
@@ -73,7 +75,7 @@ def test_resampling_parts_no_group_and_no_copies(resample, kind):
     dataset = take(POINTS, rows)
     if kind == "groups":
         dataset = dataclasses.replace(take(POINTS, np.arange(400)), groups=dataset.identities)
-    splits = resample(dataset, splitting.plain_split(dataset, Split()), 3, Split())
+    splits = resample(dataset, splitting.holdout_split(dataset, SplitConfig()), 3, SplitConfig())
     assert len({one.validation.tobytes() for one in splits}) == 3
     for one in splits:
         assert sum(len(set(rows[side])) for side in one.by_name().values()) == 40
@@ -88,28 +90,28 @@ def test_lacking_classes_are_named():
     )
     leaky.given[-3:] = TEST
     (lacking,) = splitting.warnings(
-        splitting.summarise(leaky, splitting.plain_split(leaky, Split()))
+        splitting.summarise(leaky, splitting.holdout_split(leaky, SplitConfig()))
     )
     assert "test set has no image of shirt" in lacking
     assert "folds" in lacking
 
     untrained = take(dataset, np.flatnonzero(~is_shirt | (dataset.given == TEST)))
     with pytest.raises(UserError, match="No training image is left for shirt"):
-        splitting.summarise(untrained, splitting.plain_split(untrained, Split()))
+        splitting.summarise(untrained, splitting.holdout_split(untrained, SplitConfig()))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_one_of_many_small_classes_is_trained_on(seed):
-    labels, split = np.arange(5000) // 5, Split(seed=seed)
+    labels, split = np.arange(5000) // 5, SplitConfig(seed=seed)
     whole = fashion(None, 5000, 0)
     small = dataclasses.replace(whole, labels=labels, classes=list(map(str, range(1000))))
-    assert len(set(labels[splitting.plain_split(small, split).train])) == 1000
+    assert len(set(labels[splitting.holdout_split(small, split).train])) == 1000
     # Only a class that chance left without training images is touched, and only by one image.
-    drawn = splitting.plain_split(whole, split).train
+    drawn = splitting.holdout_split(whole, split).train
     assert len(side_of(small, split) - side_of(whole, split)) == 1000 - len(set(labels[drawn])) > 0
 
 
 def test_images_that_are_all_identical_are_called_so():
     same = dataclasses.replace(fashion(test=0), identities=np.zeros(400, np.uint64))
     with pytest.raises(UserError, match="All 400 images are identical"):
-        splitting.summarise(same, splitting.plain_split(same, Split()))
+        splitting.summarise(same, splitting.holdout_split(same, SplitConfig()))

@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 
 import fitgap
+from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
-from fitgap.settings.reading import load_params
 from fitgap.stages import report, track
 from projects import Project
 from support import REPOSITORY

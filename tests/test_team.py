@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from fitgap.text.credentials import without_credentials
 from fitgap.tracking import views
+from fitgap.utils.console import mask_credentials
 from projects import Project
 from servers import free_port, mlflow_server, postgresql, program, s3_server
 from support import REPOSITORY, browser_page, fashion, write_folder
@@ -139,5 +139,5 @@ def test_the_workflows_pass_actionlint():
 def test_credentials_are_hidden_wherever_they_stand(monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
-    told = without_credentials(f"true: {SECRET} at postgresql://me:p@ss@host/db")
+    told = mask_credentials(f"true: {SECRET} at postgresql://me:p@ss@host/db")
     assert told == "true: *** at postgresql://host/db"

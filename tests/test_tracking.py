@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from fitgap.config.params import SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.errors import UserError
-from fitgap.project.files import write_json
-from fitgap.settings.params import Split
-from fitgap.settings.reading import parse_study
 from fitgap.tracking import live
 from fitgap.tracking.store import Store, explained_failures
 from fitgap.tracking.stream import Stream
 from fitgap.tracking.sync import Sync
 from fitgap.tracking.writers import WRITER, abandoned
+from fitgap.utils.files import write_json
 from servers import wait_until
 from support import fashion, run_study, serving
 
@@ -41,11 +41,11 @@ def test_curves_appear_during_training_and_an_interrupted_run_is_made_whole(monk
     folder = Path("50% sûr? #1")
     folder.mkdir()
     monkeypatch.chdir(folder)
-    view, store = run_study(fashion(), STUDY, Split()), Store("fitgap")
+    view, store = run_study(fashion(), STUDY, SplitConfig()), Store("fitgap")
     assert Path("mlflow.db").is_file()
     result = view.delivered
     with live.LiveTracker("fitgap", STUDY, "data") as tracker:
-        tracker.epoch(result.trial, result.history[0])
+        tracker.log_epoch(result.trial, result.history[0])
         (run,) = wait_until(lambda: [run for run in store.runs() if steps(store, run)])
         assert (run.info.status, steps(store, run)) == ("RUNNING", [1])
     assert store.runs()[0].info.status == "KILLED"
@@ -65,7 +65,7 @@ def test_curves_appear_during_training_and_an_interrupted_run_is_made_whole(monk
 
 @pytest.mark.parametrize(("drift", "runs"), [(0, 1), (1e-9, 0)])
 def test_a_retried_trial_keeps_its_live_run_only_if_it_repeats_itself(drift, runs):
-    result = run_study(fashion(), STUDY, Split()).delivered
+    result = run_study(fashion(), STUDY, SplitConfig()).delivered
     first, second, _ = result.history
     stream = Stream("fitgap", STUDY, "data")
     stream.write([(result.trial, first | {"gap": first["gap"] + drift}), (result.trial, second)])
@@ -92,10 +92,10 @@ def test_a_server_that_never_answers_does_not_hold_training(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with live.LiveTracker("fitgap", STUDY, "data") as tracker, silent.accept()[0]:
-            result = run_study(fashion(), STUDY, Split(), watcher=tracker).delivered
+            result = run_study(fashion(), STUDY, SplitConfig(), watcher=tracker).delivered
             # Far more than a pipe holds.
             for _ in range(2000):
-                tracker.epoch(result.trial, result.history[0])
+                tracker.log_epoch(result.trial, result.history[0])
     assert result.status == "finished"
 
 

@@ -1,5 +1,6 @@
 """Descent: stacks against single trials and plain PyTorch, and what is measured."""
 
+import copy
 import math
 import signal
 
@@ -9,10 +10,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.learning.batches import Epoch, Examples, Standardiser
-from fitgap.learning.fit import fit
-from fitgap.settings.recipe import Recipe
+from fitgap.models.networks import build_network
+from fitgap.training.batches import Epoch, Examples, fit_standardiser
+from fitgap.training.fast_convnet import convnet_scores
+from fitgap.training.fit import fit
 from support import fashion, generated, standardised, take, train, trials
 
 CONVNET = {"model": "convnet", "channels": [4], "hidden": [8]}
@@ -120,9 +123,9 @@ def test_a_trial_that_diverges_is_marked_and_harms_no_other(keys, ruinous):
 
 
 def test_training_that_is_terminated_does_not_exit_as_a_success():
-    sides = {"train": Examples(torch.eye(4), torch.tensor([0, 1, 0, 1]))}
+    splits = {"train": Examples(torch.eye(4), torch.tensor([0, 1, 0, 1]))}
     with pytest.raises(SystemExit) as stop:
-        fit([Recipe(epochs=3)], sides, 2, advance=lambda _: signal.raise_signal(signal.SIGTERM))
+        fit([Recipe(epochs=3)], splits, 2, advance=lambda _: signal.raise_signal(signal.SIGTERM))
     assert stop.value.code == 143
 
 
@@ -189,7 +192,7 @@ def test_each_channel_is_standardised_and_a_constant_one_is_left_finite():
     images = torch.randint(256, (50, 4, 4, 3), generator=torch.Generator().manual_seed(0)).byte()
     images[..., 1] //= 4
     images[..., 2] = 7
-    batch = Standardiser.fitted_to(Examples(images, torch.zeros(50)))(images)
+    batch = fit_standardiser(Examples(images, torch.zeros(50)))(images)
     assert batch.mean((0, 2, 3)).tolist() == pytest.approx([0, 0, 0], abs=1e-5)
     assert batch.std((0, 2, 3), correction=0).tolist() == pytest.approx([1, 1, 0], abs=1e-5)
 
@@ -226,3 +229,27 @@ def test_adjusted_scores_are_the_plain_ones_less_the_log_priors(keys):
     assert np.ptp(moved, 1).max() < 0.1
     assert adjusted.measure("objective") == pytest.approx(plain.measure("objective"), rel=0.002)
     assert adjusted.measure("test_balanced_error") < plain.measure("test_balanced_error") - 0.05
+
+
+@pytest.mark.parametrize(
+    ("keys", "shape"),
+    [
+        ({}, (1, 12, 8)),
+        ({"batch_norm": True}, (3, 8, 8)),
+        ({}, (3, 7, 10)),
+        ({"pooling": "average"}, (1, 8, 8)),
+    ],
+)
+def test_a_small_convnets_scores_and_gradients_are_pytorchs(keys, shape):
+    usual = build_network(Recipe(model="convnet", channels=[4, 6], **keys), shape, 3, 0).double()
+    quick, batch = copy.deepcopy(usual), torch.randn(5, *shape, dtype=torch.double)
+    # A plain background, on which a window's four values tie.
+    batch[:, :, :6] = 0.5
+    scores = usual(batch), convnet_scores(quick, batch)
+    torch.testing.assert_close(*scores)
+    for one in scores:
+        one.square().sum().backward()
+    for one, other in zip(usual.parameters(), quick.parameters(), strict=True):
+        torch.testing.assert_close(one.grad, other.grad)
+    with torch.no_grad():
+        torch.testing.assert_close(usual.eval()(batch), convnet_scores(quick.eval(), batch))

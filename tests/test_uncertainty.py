@@ -6,11 +6,11 @@ from scipy import stats
 from sklearn import calibration, metrics
 
 from fitgap.analysis import classes, diagnosis, uncertainty
+from fitgap.analysis.choice import Judge
 from fitgap.analysis.evidence import Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import compare, interval
-from fitgap.settings.recipe import Recipe
-from fitgap.training.choice import Judge
+from fitgap.config.recipe import Recipe
 from support import generated
 
 SETS = 3000

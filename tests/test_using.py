@@ -19,7 +19,7 @@ from fitgap.analysis.operating import threshold_for_recall
 from fitgap.cli import app
 from fitgap.data import images
 from fitgap.errors import UserError
-from fitgap.learning.measures import class_scores, probabilities
+from fitgap.models.outputs import class_scores, probabilities
 from fitgap.serving.export import export
 from fitgap.serving.scaling import scaled
 from projects import run_stages

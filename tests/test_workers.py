@@ -10,11 +10,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from fitgap.config.params import RunConfig, SplitConfig
+from fitgap.config.parsing import parse_study
 from fitgap.data import splitting
-from fitgap.learning.exact import coordinates
-from fitgap.settings.params import Run, Split
-from fitgap.settings.reading import parse_study
 from fitgap.training import job, stacking
+from fitgap.training.exact import coordinates
 from fitgap.training.plan import Planner
 from fitgap.training.workers.gpus import one_process_each
 from fitgap.training.workers.local import ThisProcess
@@ -27,7 +27,7 @@ CONVNET = SWEEP | {"model": "convnet", "channels": 4, "epochs": 2, "augment": Tr
 
 
 def results(keys, **options):
-    return run_study(fashion(), parse_study("study", keys), Split(), **options).stored.results
+    return run_study(fashion(), parse_study("study", keys), SplitConfig(), **options).stored.results
 
 
 def digests(keys, **options):
@@ -61,15 +61,19 @@ def test_data_too_large_to_hold_are_streamed(monkeypatch, keys):
 )
 def test_a_sweep_is_cut_to_fit_the_memory_and_the_workers(slots, room, sizes):
     study, dataset = parse_study("a", {"sweep": {"weight_decay": list(range(40))}}), fashion()
-    planner = Planner(study, dataset, splitting.plain_split(dataset, Split()), Split())
-    plan = planner.sweep("holdout", planner.sides)
+    planner = Planner(
+        study, dataset, splitting.holdout_split(dataset, SplitConfig()), SplitConfig()
+    )
+    plan = planner.sweep("holdout", planner.splits)
     assert [len(stack) for stack in stacking.stacks(plan, slots, room, lambda _: 10)] == sizes
 
 
 def test_a_member_with_dropout_does_not_deny_the_others_their_threads():
     keys = {"model": "mlp", "sweep": {"dropout": [0, 0.3], "weight_decay": [0, 1]}}
-    sides = splitting.plain_split(fashion(), Split())
-    plan = Planner(parse_study("a", keys), fashion(), sides, Split()).sweep("holdout", sides)
+    splits = splitting.holdout_split(fashion(), SplitConfig())
+    plan = Planner(parse_study("a", keys), fashion(), splits, SplitConfig()).sweep(
+        "holdout", splits
+    )
     stacks = stacking.stacks(plan, 1, 1000, lambda _: 10)
     assert [[one.trial.recipe.dropout for one in own] for own in stacks] == [[0, 0], [0.3, 0.3]]
 
@@ -110,7 +114,7 @@ def test_ray_is_told_of_the_gpu_where_it_gives_each_stack_a_new_process(monkeypa
     ray = Mock(nodes=lambda: [{"Alive": True, "NodeID": "0" * 55 + "1", "Resources": offer}])
     monkeypatch.setattr(cluster, "ray", ray)
     monkeypatch.setattr(cluster, "Queue", Mock())
-    workers = cluster.Cluster(Run(), {})
+    workers = cluster.Cluster(RunConfig(), {})
     assert (list(workers.run([])), workers.slots) == ([], 2)
     assert [call.kwargs["num_gpus"] for call in ray.remote.call_args_list] == [1, 1]
 

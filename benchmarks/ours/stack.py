@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fitgap.learning.batches import Examples
-from fitgap.learning.fit import fit
-from fitgap.settings.reading import parse_study
+from fitgap.config.parsing import parse_study
+from fitgap.training.batches import Examples
+from fitgap.training.fit import fit
 from fitgap.training.machine import use_threads
 
 
@@ -19,11 +19,11 @@ def main(names: list[str]) -> None:
     study = parse_study("study", json.loads(Path("study.json").read_text()))
     data = dict(np.load("data.npz"))
     start = time.perf_counter()
-    sides = {
+    splits = {
         name: Examples(*(torch.tensor(data[part][data[name]]) for part in ("images", "labels")))
         for name in names
     }
-    trials = [outcome.measures for outcome in fit(study.settings, sides, classes=10)]
+    trials = [outcome.measures for outcome in fit(study.settings, splits, classes=10)]
     print(json.dumps({"seconds": time.perf_counter() - start, "trials": trials}))
 
 

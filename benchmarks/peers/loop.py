@@ -13,15 +13,15 @@ from torch.nn import functional as F
 
 from benchmarks.peers.recipe import network, optimizer_and_schedule
 
-Sides = dict[str, tuple[Tensor, Tensor]]
+Splits = dict[str, tuple[Tensor, Tensor]]
 
 # The quickest of 100, 200, 500, 1,000 and all, for each model.
 EVALUATION_BATCH = {"linear": 10_000, "convnet": 500}
 
 
-def train(study: dict[str, Any], decay: float, sides: Sides) -> dict[str, float]:
+def train(study: dict[str, Any], decay: float, splits: Splits) -> dict[str, float]:
     model = network(study).to(memory_format=torch.channels_last)
-    images, labels = sides["train"]
+    images, labels = splits["train"]
     steps = math.ceil(len(labels) / study["batch_size"])
     optimizer, schedule = optimizer_and_schedule(
         model, study, decay, steps * study["epochs"], fused=True
@@ -35,7 +35,7 @@ def train(study: dict[str, Any], decay: float, sides: Sides) -> dict[str, float]
             optimizer.zero_grad()
             schedule.step()
         with torch.inference_mode():
-            for side, (inputs, truth) in sides.items():
+            for side, (inputs, truth) in splits.items():
                 scores = torch.cat(list(map(model, inputs.split(EVALUATION_BATCH[study["model"]]))))
                 measured[f"{side}_loss"] = F.cross_entropy(scores, truth).item()
                 measured[f"{side}_error"] = (scores.argmax(1) != truth).float().mean().item()
@@ -51,11 +51,11 @@ def main() -> None:
     pixels = torch.tensor(data["images"]).float()
     deviation, mean = torch.std_mean(pixels[data["train"]], correction=0)
     pixels, labels = ((pixels - mean) / deviation), torch.tensor(data["labels"])
-    sides = {
+    splits = {
         side: (pixels[data[side]].permute(0, 3, 1, 2), labels[data[side]])
         for side in ("train", "validation", "test")
     }
-    trials = [train(study, decay, sides) for decay in study["sweep"]["weight_decay"]]
+    trials = [train(study, decay, splits) for decay in study["sweep"]["weight_decay"]]
     print(json.dumps({"seconds": time.perf_counter() - start, "trials": trials}))
 
 

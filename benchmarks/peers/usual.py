@@ -16,7 +16,7 @@ from torchvision import datasets, transforms
 
 from benchmarks.peers.recipe import network, optimizer_and_schedule
 
-SIDES = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test")
 EVALUATION_BATCH = 500
 
 
@@ -31,7 +31,7 @@ class Classifier(LightningModule):
         return F.cross_entropy(self.network(images), labels)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], _: int, dataloader_idx: int) -> None:
-        (images, labels), side = batch, SIDES[dataloader_idx]
+        (images, labels), side = batch, SPLITS[dataloader_idx]
         scores = self.network(images)
         error = (scores.argmax(1) != labels).float().mean()
         measured = {f"{side}_loss": F.cross_entropy(scores, labels), f"{side}_error": error}
@@ -68,7 +68,7 @@ def main(decay: float, workers: int) -> None:
         enable_progress_bar=False,
         num_sanity_val_steps=0,
     )
-    evaluated = [loader(side, EVALUATION_BATCH) for side in SIDES]
+    evaluated = [loader(side, EVALUATION_BATCH) for side in SPLITS]
     trainer.fit(Classifier(study, decay), loader("train", study["batch_size"], True), evaluated)
     print(json.dumps({name: value.item() for name, value in trainer.callback_metrics.items()}))
 

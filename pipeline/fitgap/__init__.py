@@ -22,7 +22,6 @@ for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 
 
-
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `import fitgap` is immediate."""
     if name in __all__:

@@ -10,9 +10,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from fitgap.config.paths import MODELS
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
-from fitgap.project.garbage import collect_seldom
-from fitgap.project.paths import MODELS
 
 app = typer.Typer(
     help="Shows how much an image classifier overfits, and what cures it.",
@@ -62,7 +61,7 @@ def fit(
     lines: DataLines = None,
 ) -> None:
     """Look at the images, write a project that suits them, run it, and give the verdict."""
-    from fitgap.fitting.run import closing_words, fit_project
+    from fitgap.commands.fit import closing_words, fit_project
 
     print(closing_words(fit_project(source, into, minutes, lines or ())))
 
@@ -83,7 +82,7 @@ def init(
     lines: DataLines = None,
 ) -> None:
     """Make a git and DVC project in which `dvc repro` works."""
-    from fitgap.project.scaffold import create_project
+    from fitgap.commands.init import create_project
 
     print(create_project(folder, data, example, lines or ()))
 
@@ -96,8 +95,8 @@ def ui(
     ] = None,
 ) -> None:
     """Serve MLflow's UI on 127.0.0.1, and print links to the charts of train against test."""
-    from fitgap.project.delivery import delivered_study
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.commands.delivery import delivered_study
+    from fitgap.config.parsing import load_params, study_named
 
     params = load_params()
     first = study_named(study, params)
@@ -116,8 +115,8 @@ def predict(
     study: StudyOption = None,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.project.delivery import delivered_study
-    from fitgap.settings.reading import load_params
+    from fitgap.commands.delivery import delivered_study
+    from fitgap.config.parsing import load_params
 
     name = delivered_study(study, load_params())
 
@@ -135,8 +134,8 @@ def export(
     study: StudyOption = None,
 ) -> None:
     """Write the model as one ONNX file: from an image's RGB bytes to probabilities."""
-    from fitgap.project.delivery import delivered_study
-    from fitgap.settings.reading import load_params
+    from fitgap.commands.delivery import delivered_study
+    from fitgap.config.parsing import load_params
 
     name = delivered_study(study, load_params())
 
@@ -156,14 +155,14 @@ def gate(
     ] = None,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.project.delivery import delivered_study, forget_verdict, line_of_versions
-    from fitgap.settings.reading import load_params
+    from fitgap.commands.delivery import delivered_study, forget_verdict, line_of_versions
+    from fitgap.config.parsing import load_params
 
     forget_verdict()
     params = load_params()
     name = delivered_study(study, params)
 
-    from fitgap.gate.gate import gate
+    from fitgap.commands.gate import gate
 
     line = line_of_versions(study, params)
     verdict = gate(params, name, margin, new_classes, dry_run, line, follows)
@@ -179,8 +178,8 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.project.delivery import forget_verdict, line_of_versions
-    from fitgap.settings.reading import load_params
+    from fitgap.commands.delivery import forget_verdict, line_of_versions
+    from fitgap.config.parsing import load_params
 
     params = load_params()
     from fitgap.tracking.registry import Registry
@@ -203,9 +202,9 @@ def retrain(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
-    from fitgap.project.delivery import forget_verdict
-    from fitgap.project.retrain import retrain
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.commands.delivery import forget_verdict
+    from fitgap.commands.retrain import retrain
+    from fitgap.config.parsing import load_params, study_named
 
     forget_verdict()
     study_named(study, load_params())
@@ -222,8 +221,8 @@ def prune(
     ] = False,
 ) -> None:
     """Free the space of checkpoints, cached features and trials that no study uses now."""
-    from fitgap.project.cache import prune
-    from fitgap.settings.reading import load_params
+    from fitgap.config.parsing import load_params
+    from fitgap.training.cache import prune
 
     print(prune(dry_run, keep_features, list(load_params().studies)))
 
@@ -231,8 +230,8 @@ def prune(
 @app.command()
 def mend() -> None:
     """Set aside those of DVC's own files that are damaged. Nothing is deleted."""
-    from fitgap.project.mend import mend
-    from fitgap.settings.reading import load_params
+    from fitgap.commands.mend import mend
+    from fitgap.config.parsing import load_params
 
     load_params()
     print(mend())
@@ -241,19 +240,17 @@ def mend() -> None:
 @app.command()
 def stage(name: Stage, study: StudyOption = None) -> None:
     """Run one stage of the pipeline. `dvc repro` calls this for you."""
-    from fitgap.settings.reading import load_params, study_named
+    from fitgap.config.parsing import load_params, study_named
     from fitgap.stages import record
 
     params = load_params()
     arguments = [study_named(study, params)] if name == "train" else []
     always_runs = name in ("source", "track")
     with nullcontext() if always_runs else record.unchanged(params, "-".join([name, *arguments])):
-        options = {"own_process": True} if name == "train" else {}
-        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments, **options)
+        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments)
 
 
 def main() -> None:
-    collect_seldom()
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS_BEFORE_SLEEP)
     try:

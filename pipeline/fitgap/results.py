@@ -13,10 +13,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
-from fitgap.errors import Damaged, Missing, TooNew, UserError
-from fitgap.project.files import checked, digest, file_digest, read_json, write_checked_json
-from fitgap.settings.params import CROPPED, Preparation, Protocol
-from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
+from fitgap.config.params import CROPPED, Preprocessing, Protocol
+from fitgap.config.recipe import PROBLEM_KEYS, Recipe
+from fitgap.errors import DamagedFileError, MissingFileError, NewerFormatError, UserError
+from fitgap.utils.files import checked, digest, file_digest, read_json, write_checked_json
 
 FORMAT_VERSION = 2
 # The folder that holds the user's own modules, as they were at training.
@@ -72,11 +72,11 @@ def _write_versioned(path: Path, content: dict[str, Any]) -> None:
 
 def _read_versioned(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise Missing(path)
+        raise MissingFileError(path)
     stored = read_json(path)
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise TooNew(
+        raise NewerFormatError(
             f"{path} has format version {version}, from a newer fitgap; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade fitgap."
         )
@@ -90,7 +90,7 @@ def _check_files(folder: Path, checksums: dict[str, str]) -> None:
     """DVC trusts what lies in its cache, and a wrong number is worse than none."""
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or file_digest(folder / name) != checksum:
-            raise Damaged(folder / name)
+            raise DamagedFileError(folder / name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,7 +212,7 @@ class StudyResults:
     delivered: Result | None
     # The user's own modules, by their paths in the project.
     code: dict[str, bytes]
-    preparation: Preparation = CROPPED
+    preparation: Preprocessing = CROPPED
     # The delivered setting on other splits, which test the data and have no say in any choice.
     checks: tuple[Result, ...] = ()
     # The swept keys that were `auto`.
@@ -267,7 +267,7 @@ class StudyResults:
             results=list(results.values()),
             delivered=results.get(stored["delivered"]),
             code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
-            preparation=Preparation(**stored["preparation"]),
+            preparation=Preprocessing(**stored["preparation"]),
             checks=tuple(Result.load(folder / trial) for trial in stored["checks"]),
             searched=tuple(stored["searched"]),
             temperature=stored["temperature"],
@@ -289,7 +289,7 @@ class StudyResults:
         return max(self.input_shape[:2]) if self.preparation.reduced_jpegs else None
 
     def class_columns(self) -> list[str]:
-        return [f"{self.model().recipe.answer_measure}_{name}" for name in self.classes]
+        return [f"{self.model().recipe.output_name}_{name}" for name in self.classes]
 
     @property
     def outer_folds(self) -> list[Result]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from fitgap.settings.recipe import PROBLEM_KEYS, USUAL_ENCODER, Recipe
+from fitgap.config.recipe import PROBLEM_KEYS, USUAL_ENCODER, Recipe
 
 DECAY, ENCODER, DOUBTFUL = "weight decay", "pretrained encoder", "leaving out doubtful labels"
 # Sides in pixels. Shifts of two pixels only matter in a thumbnail.
@@ -27,7 +27,7 @@ class Cure:
     # Otherwise the winner's is, and this many times more and less.
     step: float = 3
     # Whether its gain is a cost of overfitting, and not of a model that sees too little.
-    restrains: bool = True
+    regularises: bool = True
 
 
 def _sees_pixels(keys: Keys, shape: Shape) -> bool:
@@ -121,18 +121,18 @@ def l2(keys: Keys, _: Shape) -> Keys:
 CURES = {
     # Where the study has swept it, that sweep is the measurement.
     DECAY: Cure(lambda keys, _: keys, step=10),
-    ENCODER: Cure(encoder, (0.003, 0.03, 0.3), restrains=False),
-    "middle layers": Cure(middle_layers, restrains=False),
+    ENCODER: Cure(encoder, (0.003, 0.03, 0.3), regularises=False),
+    "middle layers": Cure(middle_layers, regularises=False),
     "augmentation": Cure(augmentation),
-    "HOG features": Cure(edges, (0.01, 0.1, 1), restrains=False),
+    "HOG features": Cure(edges, (0.01, 0.1, 1), regularises=False),
     # The same keys, on fewer images: see training/doubtful.py.
     DOUBTFUL: Cure(lambda keys, _: keys),
     "dropout": Cure(dropout),
     "label smoothing": Cure(smoothing),
     "early stopping": Cure(early_stopping),
     "smaller model": Cure(smaller),
-    "small network": Cure(network, (0.001, 0.004), restrains=False),
-    "larger model": Cure(larger, restrains=False),
+    "small network": Cure(network, (0.001, 0.004), regularises=False),
+    "larger model": Cure(larger, regularises=False),
     "L1 penalty": Cure(l1, (1e-4, 1e-3, 0.01)),
     "L2 penalty": Cure(l2, (1e-3, 0.01, 0.1)),
 }
@@ -140,16 +140,18 @@ CURES = {
 
 def cured(name: str, winner: Recipe, shape: Shape, swept: Collection[Recipe] = ()) -> Recipe | None:
     """The winner with this cure. None if it does not apply, or `swept` has tried it already."""
-    keys = CURES[name].change(winner.written(), shape)
+    keys = CURES[name].change(winner.to_params(), shape)
     try:
         # Twice, to be rid of keys that it does not read.
-        recipe = keys and Recipe(**Recipe(**keys).written())
+        recipe = keys and Recipe(**Recipe(**keys).to_params())
     except ValueError:
         return None
     if name == DECAY and any(one.weight_decay != winner.weight_decay for one in swept):
         return None
     if not recipe or name in (DECAY, DOUBTFUL):
         return recipe or None
-    tried = (one.with_decay(recipe.weight_decay).in_effect() for one in (winner, *swept))
+    tried = (one.with_decay(recipe.weight_decay).effective_settings() for one in (winner, *swept))
     idle = {"evaluate_every": None}
-    return None if any(one | idle == recipe.in_effect() | idle for one in tried) else recipe
+    return (
+        None if any(one | idle == recipe.effective_settings() | idle for one in tried) else recipe
+    )

@@ -11,9 +11,9 @@ from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.more_data import more_data
 from fitgap.analysis.standing import NOTABLE_GAP, overfits, underfits
 from fitgap.analysis.uncertainty import change, compare, interval, wilson
-from fitgap.errors import listing
-from fitgap.text import wording
-from fitgap.text.wording import percent, points
+from fitgap.errors import join_names
+from fitgap.utils import formatting
+from fitgap.utils.formatting import percent, points
 
 NOTABLE_LOSS_CHANGE = 0.05
 LOSS_UPTURN = 0.10
@@ -39,7 +39,7 @@ def _gap_in_words(evidence: Evidence, point: Point) -> str:
 
 
 def _decay(point: Point) -> str:
-    return wording.setting(point.recipe, ["weight_decay"])
+    return point.recipe.describe(["weight_decay"])
 
 
 def baseline(evidence: Evidence) -> Findings:
@@ -49,9 +49,9 @@ def baseline(evidence: Evidence) -> Findings:
     if test.first_is_better:
         return
     text = (
-        f"On {wording.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
+        f"On {formatting.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
         f"{percent(chosen.error)}; always answering the most common class gives "
-        f"{percent(majority.error)} ({wording.p_value(test.p_value)})."
+        f"{percent(majority.error)} ({formatting.p_value(test.p_value)})."
     )
     if chosen.error < LOOKS_BETTER * majority.error:
         cure = ("", "") if evidence.cross_validated else ("Validate on every image", "folds: 5")
@@ -114,10 +114,10 @@ def decay(evidence: Evidence) -> Findings:
     # The same test as in the figure of cures, where it allows for their number too.
     test = next((one.change for one in evidence.effects if one.cure == DECAY), test)
     words = (
-        f"From {_decay(weakest)} to {wording.value(chosen.recipe.weight_decay)}, validation "
+        f"From {_decay(weakest)} to {formatting.value(chosen.recipe.weight_decay)}, validation "
         f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
-        f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)}) and loss from "
-        f"{wording.number(weakest.validation_loss)} to {wording.number(chosen.validation_loss)}."
+        f"{percent(chosen.validation.error)} ({formatting.p_value(test.p_value)}) and loss from "
+        f"{formatting.number(weakest.validation_loss)} to {formatting.number(chosen.validation_loss)}."
     )
     if test.verdict == "helps":
         yield Finding("decay_helps_error", "Decay lowers the error", words)
@@ -145,10 +145,10 @@ def edges(evidence: Evidence) -> Findings:
         yield Finding(
             "edge_of_range",
             "The winner is at the edge of the range",
-            f"The chosen {key}, {wording.value(chosen)}, is the {end} that was tried, so a better "
+            f"The chosen {key}, {formatting.value(chosen)}, is the {end} that was tried, so a better "
             "one may lie beyond it.",
             "Widen the sweep",
-            f"sweep: {{{key}: {wording.value(wider)}}}",
+            f"sweep: {{{key}: {formatting.value(wider)}}}",
         )
 
 
@@ -163,8 +163,8 @@ def upturn(evidence: Evidence) -> Findings:
             yield Finding(
                 "validation_loss_rose",
                 f"Validation loss turned upward at epoch {best}",
-                f"With {_decay(point)} it rose from {wording.number(point.curve[best])} to "
-                f"{wording.number(point.curve[last])} by epoch {last}.",
+                f"With {_decay(point)} it rose from {formatting.number(point.curve[best])} to "
+                f"{formatting.number(point.curve[last])} by epoch {last}.",
                 *cure,
             )
             return
@@ -198,8 +198,8 @@ def convergence(evidence: Evidence) -> Findings:
         yield Finding(
             "not_converged",
             "Not converged",
-            f"Validation loss was still falling: from {wording.number(before)} at epoch {earlier} "
-            f"to {wording.number(after)} at epoch {last}, the last.",
+            f"Validation loss was still falling: from {formatting.number(before)} at epoch {earlier} "
+            f"to {formatting.number(after)} at epoch {last}, the last.",
             "Train longer",
             f"epochs: {2 * recipe.epochs}",
         )
@@ -216,8 +216,8 @@ def divergence(evidence: Evidence) -> Findings:
 def diverged(settings: list[str], learning_rate: float) -> Finding:
     return Finding(
         "diverged",
-        f"{wording.count(len(settings), 'setting')} diverged",
-        f"Training blew up with {listing([f'({name})' for name in settings], 4)}. "
+        f"{formatting.count(len(settings), 'setting')} diverged",
+        f"Training blew up with {join_names([f'({name})' for name in settings], 4)}. "
         "Such a setting is shown, and never chosen.",
         *remedies.smaller_steps(learning_rate),
     )
@@ -247,7 +247,7 @@ def small_test_set(evidence: Evidence) -> Findings:
         yield Finding(
             "test_set_too_small",
             "Too few images for a close claim" if nested else "The test set is too small to tell",
-            f"With {wording.count(evidence.test_units, unit)}, an error near "
+            f"With {formatting.count(evidence.test_units, unit)}, an error near "
             f"{percent(validation.error)} can be uncertain by {points((high - low) / 2)} "
             "either way.",
             *(("", "") if nested else (advice, "split: {test: 0}\nfolds: 5")),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.uncertainty import Change
-from fitgap.settings.recipe import Recipe
+from fitgap.config.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Effect:
     before: Point
     after: Point
     change: Change
-    restrains: bool = True
+    regularises: bool = True
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from fitgap.analysis.evidence import Evidence, Finding, Point
 from fitgap.analysis.forecast import Forecast, forecasts, neediest
 from fitgap.analysis.standing import overfits, underfits
 from fitgap.analysis.uncertainty import compare
-from fitgap.errors import listing
-from fitgap.text import wording
-from fitgap.text.wording import percent
+from fitgap.errors import join_names
+from fitgap.utils import formatting
+from fitgap.utils.formatting import percent
 
 # Even four times the images would hardly help if they can win back no more than this.
 SMALL_GAIN = 0.01
@@ -38,7 +38,7 @@ def _classes_first(evidence: Evidence) -> str:
     if not first:
         return ""
     return (
-        f" Label {listing(names[at] for at in first)} first (untried): "
+        f" Label {join_names(names[at] for at in first)} first (untried): "
         f"{mistakes[first].sum() / mistakes.sum():.0%} of the error lies there, and "
         f"{images[first].sum() / images.sum():.0%} of the training images."
     )
@@ -51,7 +51,7 @@ def _measured(evidence: Evidence, curve: Sequence[Point]) -> Finding:
         f"From {first.train_images:,} to {chosen.train_images:,} training images"
         + " a split" * evidence.cross_validated
         + f", validation {evidence.metric} went from {percent(first.validation.error)} to "
-        f"{percent(chosen.validation.error)} ({wording.p_value(test.p_value)})."
+        f"{percent(chosen.validation.error)} ({formatting.p_value(test.p_value)})."
     )
     expected = ahead(curve)
     told = (

@@ -1,7 +1,7 @@
 """Rules of thumb for a study that went wrong: a sentence, and the change to params.yaml."""
 
 from fitgap.analysis.evidence import Evidence
-from fitgap.text import wording
+from fitgap.utils import formatting
 
 STRONG_DECAY = 0.1
 MEASURE = ("To measure what would help", "cures: true")
@@ -11,7 +11,7 @@ SWEEP_OF_DECAYS = "sweep: {weight_decay: [1e-4, 0.001, 0.01, 0.1, 1]}"
 def smaller_steps(learning_rate: float) -> tuple[str, str]:
     return (
         "Take smaller steps",
-        f"learning_rate: {wording.value(float(f'{learning_rate / 10:.2g}'))}",
+        f"learning_rate: {formatting.value(float(f'{learning_rate / 10:.2g}'))}",
     )
 
 
@@ -28,7 +28,7 @@ def more_capacity(evidence: Evidence) -> tuple[str, str]:
         return "Try a model that can bend", f"model: {network}\noptimizer: sgd"
     if recipe.model not in ("mlp", "convnet"):
         return "Enlarge the network, or train longer", f"epochs: {2 * recipe.epochs}"
-    wider = f"width: {wording.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
+    wider = f"width: {formatting.value(2 * recipe.width)}\nepochs: {2 * recipe.epochs}"
     return "Try a wider model, trained longer", wider
 
 

@@ -2,8 +2,8 @@
 
 from fitgap.analysis.cures import DECAY
 from fitgap.analysis.evidence import Evidence, Finding, Point
-from fitgap.errors import listing
-from fitgap.text.wording import count, points
+from fitgap.errors import join_names
+from fitgap.utils.formatting import count, points
 
 NOTABLE_GAP = 0.03
 HIGH_TRAIN_ERROR = 0.10
@@ -25,7 +25,7 @@ def underfits(evidence: Evidence) -> bool:
 
 def cost_of_the_gap(evidence: Evidence) -> Finding:
     """For a study that overfits, with the chosen decay or the weakest."""
-    restraints = [one for one in evidence.effects if one.restrains]
+    restraints = [one for one in evidence.effects if one.regularises]
     if helping := [one for one in restraints if one.change.verdict == "helps"]:
         best = min(helping, key=lambda one: (one.cure != DECAY, one.change.size))
         cure = best.cure if best.cure == DECAY else "a cure"
@@ -38,7 +38,7 @@ def cost_of_the_gap(evidence: Evidence) -> Finding:
     gaps = [evidence.gap(one) for one in (*tried, *(one.after for one in restraints)) if one]
     widest = max(evidence.gap(one) for one in tried[:2] if one)
     names, most = (
-        listing(one.cure for one in restraints),
+        join_names(one.cure for one in restraints),
         -min(one.change.low for one in restraints),
     )
     if min(gaps) > CLOSED * widest:

@@ -7,27 +7,27 @@ from pathlib import Path
 
 import numpy as np
 
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
 from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.sources import tables
 from fitgap.data.sources.collection import normal
 from fitgap.data.sources.listing import is_wanted
 from fitgap.data.sources.manifest import rows_explained
 from fitgap.data.sources.tables import BadRow
-from fitgap.errors import UserError, listing, suggestion
-from fitgap.project import paths
-from fitgap.settings.params import Data
-from fitgap.text.spreadsheet import as_typed
+from fitgap.errors import UserError, did_you_mean, join_names
+from fitgap.utils.escaping import as_typed
 
 
 def corrections_file(name: str) -> Path:
-    path = paths.home() / Path(name).expanduser()
+    path = paths.project_root() / Path(name).expanduser()
     for output in paths.STAGE_OUTPUTS:
-        if path.resolve().is_relative_to(paths.home() / output):
+        if path.resolve().is_relative_to(paths.project_root() / output):
             raise UserError(
                 f"data.corrections: {name} lies in {output}, which DVC empties. Move it beside "
                 "params.yaml."
             )
-    found = next((one for one in paths.versions(path) if one.is_file()), None)
+    found = next((one for one in paths.candidates(path) if one.is_file()), None)
     if found is None:
         raise UserError(f"data.corrections: there is no file {name}.")
     return found
@@ -48,7 +48,7 @@ def _decisions(path: Path) -> Iterator[tuple[int, str, str]]:
     raise BadRow(1, "should be a header with the columns path and label")
 
 
-def corrected(dataset: Dataset, data: Data) -> Dataset:
+def corrected(dataset: Dataset, data: DataConfig) -> Dataset:
     if not data.corrections:
         return dataset
     rows_of, numbers = defaultdict(list), {name: at for at, name in enumerate(dataset.classes)}
@@ -74,7 +74,7 @@ def corrected(dataset: Dataset, data: Data) -> Dataset:
             elif label in numbers:
                 labels[rows_of[name]] = numbers[label]
             else:
-                near = suggestion(label, dataset.classes).removesuffix(".")
+                near = did_you_mean(label, dataset.classes).removesuffix(".")
                 raise BadRow(number, f"has the label {label}, which is no class. {near}")
     changed, soft = labels != dataset.labels, dataset.soft_labels
     if soft is not None:
@@ -83,7 +83,9 @@ def corrected(dataset: Dataset, data: Data) -> Dataset:
         f"Labels changed by {data.corrections}: {changed.sum():,}. Images dropped: "
         f"{(given == DROPPED).sum():,}."
     )
-    note += f" These are not among the images that are read: {listing(unused, 3)}." * bool(unused)
+    note += f" These are not among the images that are read: {join_names(unused, 3)}." * bool(
+        unused
+    )
     return dataclasses.replace(
         dataset,
         labels=labels,

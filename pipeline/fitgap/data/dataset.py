@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from fitgap.errors import Missing, UserError, suggestion
-from fitgap.project.files import (
+from fitgap.config.params import CROPPED, Preprocessing
+from fitgap.errors import MissingFileError, UserError, did_you_mean
+from fitgap.utils.files import (
     array_checksum,
     checked,
     digest,
@@ -19,9 +20,8 @@ from fitgap.project.files import (
     save_arrays,
     write_checked_json,
 )
-from fitgap.settings.params import CROPPED, Preparation
 
-SIDES = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST, DROPPED = range(4)
 INPUTS = "inputs.npy"
 # A smaller share of images with siblings can hardly move an error.
@@ -62,7 +62,7 @@ class Dataset:
     if not TYPE_CHECKING:
         # Accepted, and ignored: a digest that is given could be that of other data.
         digest: InitVar[str]
-    preparation: Preparation = CROPPED
+    preparation: Preprocessing = CROPPED
     # Of a user's images: height, width, and the file's size and first two bytes, or 0 and 0.
     originals: np.ndarray | None = None
     # How the source was read, a sentence each.
@@ -97,7 +97,7 @@ class Dataset:
         return self.inputs.ndim == 4
 
     @property
-    def is_users_own(self) -> bool:
+    def is_user_data(self) -> bool:
         return self.originals is not None
 
     def with_sets(self, keys: np.ndarray) -> Self:
@@ -171,9 +171,9 @@ class Dataset:
     def load(cls, folder: Path) -> Self:
         path = folder / "dataset.json"
         if not path.is_file():
-            raise Missing(path)
+            raise MissingFileError(path)
         about = checked(path, read_json(path))
-        about["preparation"] = Preparation(**about.get("preparation", CROPPED.model_dump()))
+        about["preparation"] = Preprocessing(**about.get("preparation", CROPPED.model_dump()))
         about["cautions"] = [Caution(*one) for one in about.get("cautions", [])]
         dataset = cls(**about, **load_arrays(folder))
         # Its arrays have just been checked, and need not be read again.
@@ -185,5 +185,5 @@ def check_classes(wanted: Sequence[str], present: Sequence[str], key: str = "cla
     for name in wanted:
         if name not in present:
             raise UserError(
-                f"data.{key}: the source has no class {name}. {suggestion(name, present)}"
+                f"data.{key}: the source has no class {name}. {did_you_mean(name, present)}"
             )

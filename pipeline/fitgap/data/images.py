@@ -11,9 +11,9 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fitgap.config.params import CROPPED, Preprocessing, Resize
 from fitgap.data import depth
 from fitgap.errors import UserError
-from fitgap.settings.params import CROPPED, Preparation, Resize
 
 HEIF_SUFFIXES = {".heic", ".heif"}
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
@@ -34,7 +34,7 @@ Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class Unreadable(Exception):
+class UnreadableImageError(Exception):
     """Its message is the reason, in words that can follow a file's name."""
 
 
@@ -54,7 +54,7 @@ def content_of(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from None
 
 
 def large_jpeg_size(content: bytes) -> tuple[int, int] | None:
@@ -88,17 +88,17 @@ def read(content: bytes, side: int | None = None) -> np.ndarray:
 
                 return _upright(imagecodecs.png_decode(content), orientation)
             return as_stored(ImageOps.exif_transpose(stored))
-    except Unreadable:
+    except UnreadableImageError:
         raise
     except Image.DecompressionBombError:
-        raise Unreadable(TOO_LARGE) from None
+        raise UnreadableImageError(TOO_LARGE) from None
     except MemoryError:
-        raise Unreadable(NO_MEMORY) from None
+        raise UnreadableImageError(NO_MEMORY) from None
     except UnidentifiedImageError:
-        raise Unreadable("is not an image, or is damaged") from None
+        raise UnreadableImageError("is not an image, or is damaged") from None
     # Each format's decoder has errors of its own.
     except Exception as error:
-        raise Unreadable(f"is damaged: {error}") from None
+        raise UnreadableImageError(f"is damaged: {error}") from None
 
 
 def _deep_tiff(content: bytes) -> np.ndarray | None:
@@ -110,7 +110,7 @@ def _deep_tiff(content: bytes) -> np.ndarray | None:
         if page.dtype in (np.uint8, bool) or page.photometric > tifffile.PHOTOMETRIC.RGB:
             return None
         if page.imagelength * page.imagewidth > MOST_PIXELS:
-            raise Unreadable(TOO_LARGE)
+            raise UnreadableImageError(TOO_LARGE)
         pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
         return _upright(np.atleast_3d(pixels), page.tags.valueof("Orientation"))
 
@@ -135,10 +135,10 @@ def as_stored(image: Image.Image) -> np.ndarray:
 def from_array(pixels: np.ndarray) -> np.ndarray:
     """As `as_stored`, for an array (height, width, channels)."""
     if pixels.shape[2] > 4:
-        raise Unreadable(f"has {pixels.shape[2]} channels, and fitgap reads grey and RGB")
+        raise UnreadableImageError(f"has {pixels.shape[2]} channels, and fitgap reads grey and RGB")
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            raise Unreadable("has values that are NaN or infinite")
+            raise UnreadableImageError("has values that are NaN or infinite")
         return pixels
     if pixels.shape[2] in (2, 4):
         return as_stored(Image.fromarray(pixels))
@@ -161,7 +161,7 @@ def channels_last(array: np.ndarray) -> np.ndarray | None:
 def from_any_layout(array: np.ndarray) -> np.ndarray:
     """As `from_array`, with the channels first, last or absent."""
     if (stack := channels_last(array[None])) is None:
-        raise Unreadable(
+        raise UnreadableImageError(
             f"holds {array.dtype} of shape {array.shape}, where an image is numbers shaped "
             "(height, width), with or without 1, 3 or 4 channels"
         )
@@ -180,7 +180,7 @@ def as_bytes(pixels: np.ndarray, pixel_range: depth.Range | None = None) -> np.n
 
 def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
     if not (values.min() >= 0 and values.max() <= white):
-        raise Unreadable(f"has values outside 0 to {white:,}")
+        raise UnreadableImageError(f"has values outside 0 to {white:,}")
     return np.rint(values * (255 / white)).astype(np.uint8)
 
 
@@ -214,7 +214,7 @@ def resize(pixels: np.ndarray, height: int, width: int, way: Resize = "crop") ->
 
 
 def prepare(
-    pixels: np.ndarray, shape: tuple[int, ...], preparation: Preparation = CROPPED
+    pixels: np.ndarray, shape: tuple[int, ...], preparation: Preprocessing = CROPPED
 ) -> np.ndarray:
     """The one way in for training, predicting and serving. `shape` is (height, width, channels)."""
     height, width, channels = shape

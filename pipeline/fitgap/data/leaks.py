@@ -10,9 +10,9 @@ from PIL.Image import Resampling
 
 from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.images import as_image
-from fitgap.data.splitting import Sides
-from fitgap.project.files import load_arrays, save_arrays
-from fitgap.text.progress import progress
+from fitgap.data.splitting import Splits
+from fitgap.utils.console import progress
+from fitgap.utils.files import load_arrays, save_arrays
 
 # The quick check of split.siblings: ignore. docs/siblings.md says what it finds and misses.
 MOST_DIFFERING_BITS = 8
@@ -141,24 +141,24 @@ class Copies:
             (keys[one] == keys[other]) & (labels[one] != labels[other])
         ]
 
-    def by_kind(self, sides: Sides) -> dict[tuple[str, str], np.ndarray]:
+    def by_kind(self, splits: Splits) -> dict[tuple[str, str], np.ndarray]:
         """Pairs of rows, by kind (copy, near-copy or conflict) and the leaking side."""
         found = {}
-        for side, seen in (("test", sides.non_test), ("validation", sides.train)):
-            pairs = self.leaks(getattr(sides, side), seen)
+        for side, seen in (("test", splits.non_test), ("validation", splits.train)):
+            pairs = self.leaks(getattr(splits, side), seen)
             exact = np.equal(*self.dataset.identities[pairs.T])
             found["copy", side], found["near-copy", side] = pairs[exact], pairs[~exact]
         found["conflict", ""] = self.conflicts()
         return {kind: pairs for kind, pairs in found.items() if len(pairs)}
 
-    def warnings(self, sides: Sides) -> list[str]:
-        found, sentences = self.by_kind(sides), []
+    def warnings(self, splits: Splits) -> list[str]:
+        found, sentences = self.by_kind(splits), []
         for side in ("test", "validation"):
             exact, near = (len(found.get((kind, side), ())) for kind in ("copy", "near-copy"))
             if exact or near:
                 sentences.append(
                     f"{side.capitalize()} images that repeat one the model has seen: "
-                    f"{exact + near:,} of {len(getattr(sides, side)):,} ({exact:,} exactly, "
+                    f"{exact + near:,} of {len(getattr(splits, side)):,} ({exact:,} exactly, "
                     f"{near:,} nearly). They can flatter the {side} error."
                 )
         if conflicts := len(found.get(("conflict", ""), ())):

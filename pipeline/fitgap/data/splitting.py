@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from fitgap.data.dataset import SIDES, TEST, TRAIN, VALIDATION, Dataset
+from fitgap.config.params import SplitConfig
+from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.identity import draws
-from fitgap.errors import UserError, listing
-from fitgap.project.files import load_arrays, save_arrays
-from fitgap.settings.params import Split
+from fitgap.errors import UserError, join_names
+from fitgap.utils.files import load_arrays, save_arrays
 
 NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
-class Sides:
+class Splits:
     """Rows of the data set."""
 
     train: np.ndarray
@@ -24,7 +24,7 @@ class Sides:
     test: np.ndarray
 
     def by_name(self) -> dict[str, np.ndarray]:
-        return {side: getattr(self, side) for side in SIDES}
+        return {side: getattr(self, side) for side in SPLITS}
 
     @property
     def non_test(self) -> np.ndarray:
@@ -38,50 +38,52 @@ class Sides:
         return cls(**{side: np.array(rows) for side, rows in load_arrays(folder).items()})
 
 
-def plain_split(dataset: Dataset, split: Split, drawn_by: np.ndarray | None = None) -> Sides:
+def holdout_split(
+    dataset: Dataset, split: SplitConfig, drawn_by: np.ndarray | None = None
+) -> Splits:
     """A side that the source names is kept as it is; the others are drawn from its train side."""
-    sides, keys = np.array(dataset.given), dataset.split_keys if drawn_by is None else drawn_by
+    splits, keys = np.array(dataset.given), dataset.split_keys if drawn_by is None else drawn_by
     shares = {TEST: split.test, VALIDATION: split.validation}
-    chances = {at: draws(keys, SIDES[at], split.seed) for at in shares if at not in dataset.given}
+    chances = {at: draws(keys, SPLITS[at], split.seed) for at in shares if at not in dataset.given}
     for side, chance in chances.items():
-        sides[(chance < shares[side]) & (sides == TRAIN)] = side
+        splits[(chance < shares[side]) & (splits == TRAIN)] = side
     # A generated source has two even classes, and more points for the asking.
     if dataset.is_images:
-        _train_on_every_class(dataset, sides, split.seed)
+        _train_on_every_class(dataset, splits, split.seed)
     for side, chance in chances.items():
-        if dataset.apart and shares[side] and side not in sides:
-            _fill(dataset, sides, side, chance)
-    return Sides(*(np.flatnonzero(sides == side) for side in (TRAIN, VALIDATION, TEST)))
+        if dataset.apart and shares[side] and side not in splits:
+            _fill(dataset, splits, side, chance)
+    return Splits(*(np.flatnonzero(splits == side) for side in (TRAIN, VALIDATION, TEST)))
 
 
-def _fill(dataset: Dataset, sides: np.ndarray, side: int, chance: np.ndarray) -> None:
+def _fill(dataset: Dataset, splits: np.ndarray, side: int, chance: np.ndarray) -> None:
     """A few large sets can all miss a side. It then gets the nearest that training can spare."""
-    keys, training = dataset.split_keys, sides == TRAIN
+    keys, training = dataset.split_keys, splits == TRAIN
     for key in dict.fromkeys(keys[training][np.argsort(chance[training], kind="stable")]):
         moved = training & (keys == key)
         if np.isin(dataset.labels[moved], dataset.labels[training & ~moved]).all():
-            sides[moved] = side
+            splits[moved] = side
             return
 
 
-def _train_on_every_class(dataset: Dataset, sides: np.ndarray, seed: int) -> None:
+def _train_on_every_class(dataset: Dataset, splits: np.ndarray, seed: int) -> None:
     """Chance can hold out a whole small class. One of its images or groups is then taken back."""
     keys, labels = dataset.split_keys, dataset.labels
-    lacking = ~np.isin(labels, labels[sides == TRAIN])
+    lacking = ~np.isin(labels, labels[splits == TRAIN])
     rows = np.flatnonzero(lacking & (dataset.given == TRAIN))
     # From validation rather than from test.
-    rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), sides[rows]))]
+    rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), splits[rows]))]
     taken = keys[rows[np.unique(labels[rows], return_index=True)[1]]]
-    sides[np.isin(keys, taken) & (dataset.given == TRAIN)] = TRAIN
+    splits[np.isin(keys, taken) & (dataset.given == TRAIN)] = TRAIN
 
 
-def random_splits(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
+def random_splits(dataset: Dataset, outer: Splits, count: int, split: SplitConfig) -> list[Splits]:
     pool = outer.non_test
     held = (
         draws(dataset.split_keys[pool], "random split", split.seed, number) < split.validation
         for number in range(count)
     )
-    return [Sides(pool[~out], pool[out], outer.test) for out in held]
+    return [Splits(pool[~out], pool[out], outer.test) for out in held]
 
 
 def _inseparable(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
@@ -100,7 +102,7 @@ def _inseparable(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     return keys
 
 
-def folds(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Sides]:
+def folds(dataset: Dataset, outer: Splits, count: int, split: SplitConfig) -> list[Splits]:
     """Stratified folds of the non-test images that keep groups and copies whole."""
     pool = outer.non_test
     keys, group_of = np.unique(_inseparable(dataset, pool), return_inverse=True)
@@ -118,10 +120,10 @@ def folds(dataset: Dataset, outer: Sides, count: int, split: Split) -> list[Side
         filled[fold] += members[group]
         sizes[fold] += members[group].sum()
     held = (fold_of[group_of] == fold for fold in range(count))
-    return [Sides(pool[~out], pool[out], outer.test) for out in held]
+    return [Splits(pool[~out], pool[out], outer.test) for out in held]
 
 
-def first_images(dataset: Dataset, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
+def subsample(dataset: Dataset, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
     """A random `count` of the rows; a smaller count's images lie within a larger one's."""
     order = np.argsort(draws(dataset.split_keys[rows], "train size", seed), kind="stable")
     return np.sort(rows[order[:count]])
@@ -134,7 +136,7 @@ def noisy_labels(dataset: Dataset, rows: np.ndarray, share: float, seed: int) ->
     return np.where(draws(keys, "label noise", seed) < share, (labels + offsets) % classes, labels)
 
 
-def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
+def summarise(dataset: Dataset, splits: Splits) -> dict[str, Any]:
     """Each side's count of each class, and the classes that it lacks."""
     if len(np.unique(dataset.identities)) == 1:
         raise UserError(
@@ -143,7 +145,7 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
         )
     counts = {
         side: np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
-        for side, rows in sides.by_name().items()
+        for side, rows in splits.by_name().items()
     }
     lacking = {
         side: [name for name, held in zip(dataset.classes, count, strict=True) if not held]
@@ -152,7 +154,7 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
     }
     if lacking["train"]:
         raise UserError(
-            f"No training image is left for {listing(lacking['train'])}. Add images to the "
+            f"No training image is left for {join_names(lacking['train'])}. Add images to the "
             "source's training set, or leave the class out with data.classes."
         )
     return {
@@ -163,7 +165,7 @@ def summarise(dataset: Dataset, sides: Sides) -> dict[str, Any]:
 
 def warnings(summary: dict[str, Any], has_folds: bool = False) -> list[str]:
     return [
-        f"The {side} set has no image of {listing(names)}. Studies with folds: 5 "
+        f"The {side} set has no image of {join_names(names)}. Studies with folds: 5 "
         + ("and split.test: 0 test" if side == "test" else "validate")
         + " on every class."
         for side, names in summary["lacking"].items()

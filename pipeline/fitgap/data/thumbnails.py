@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fitgap.config.recipe import ENCODER_SIDE, Recipe
 from fitgap.data.dataset import Caution, Dataset
-from fitgap.settings.recipe import ENCODER_SIDE, Recipe
 
 NOTABLY_LARGER = 1.5
 

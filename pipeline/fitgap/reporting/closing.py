@@ -7,9 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fitgap.project.files import read_json
-from fitgap.text import wording
-from fitgap.text.wording import percent
+from fitgap.utils import formatting
+from fitgap.utils.files import read_json
+from fitgap.utils.formatting import percent
 
 
 def print_results(reports: Path) -> None:
@@ -26,7 +26,7 @@ def print_results(reports: Path) -> None:
         )
         table.add_row(
             study,
-            wording.MISSING if decay is None else wording.value(decay),
+            formatting.MISSING if decay is None else formatting.value(decay),
             percent(metrics.get("train_balanced_error", metrics["train_error"])),
             percent(metrics[name]),
             f"{percent(metrics[f'{name}_low'])} to {percent(metrics[f'{name}_high'])}",

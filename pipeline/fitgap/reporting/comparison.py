@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from fitgap.analysis.choice import Judge, Setting
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import compare
 from fitgap.data.dataset import Caution
-from fitgap.errors import listing
-from fitgap.reporting.study import StudyView
+from fitgap.errors import join_names
 from fitgap.reporting.verdict import in_words, pairs_of
-from fitgap.text.wording import percent
-from fitgap.training.choice import Judge, Setting
+from fitgap.utils.formatting import percent
 
 # Picking the luckier of two studies gains under half of their standard error: here, under a point.
 NOTABLE_LUCK = 0.02
@@ -20,7 +20,7 @@ CHOSEN_ON_THE_CLAIMS_IMAGES = (
 )
 
 
-def on_validation(views: Sequence[StudyView]) -> dict[str, Mistakes]:
+def on_validation(views: Sequence[StudyAnalysis]) -> dict[str, Mistakes]:
     """Each winner's mistakes, on the same images and by the same metric."""
     chosen = {view: view.chosen for view in views if view.chosen}
     balanced = all(view.balanced for view in chosen)
@@ -35,7 +35,7 @@ def on_validation(views: Sequence[StudyView]) -> dict[str, Mistakes]:
     return found
 
 
-def rows(views: Sequence[StudyView]) -> list[list[str]]:
+def rows(views: Sequence[StudyAnalysis]) -> list[list[str]]:
     mistakes, contenders = on_validation(views), {view.name: view.contenders for view in views}
     pairs = pairs_of(list(mistakes))
     balanced = " (balanced)" * all(view.balanced for view in views if view.chosen)
@@ -49,11 +49,11 @@ def rows(views: Sequence[StudyView]) -> list[list[str]]:
     return table
 
 
-def best(views: Sequence[StudyView]) -> StudyView:
+def best(views: Sequence[StudyAnalysis]) -> StudyAnalysis:
     """The lowest validation error. A tie goes to the lower loss, then to the first."""
     mistakes = on_validation(views) if len(views) > 1 else {}
 
-    def rank(view: StudyView) -> tuple[float, float]:
+    def rank(view: StudyAnalysis) -> tuple[float, float]:
         if view.name not in mistakes or not view.chosen:
             return math.inf, math.inf
         return round(mistakes[view.name].error, 12), view.chosen.validation.loss
@@ -61,7 +61,7 @@ def best(views: Sequence[StudyView]) -> StudyView:
     return min(views, key=rank)
 
 
-def which(views: Sequence[StudyView], lead: StudyView, by_validation: bool) -> str:
+def which(views: Sequence[StudyAnalysis], lead: StudyAnalysis, by_validation: bool) -> str:
     """Why this study is the delivered one, and whether another is better."""
     if len(views) < 2:
         return ""
@@ -73,7 +73,7 @@ def which(views: Sequence[StudyView], lead: StudyView, by_validation: bool) -> s
     return f"{told} {winner.name} is the best on validation, and deliver: best would pick it."
 
 
-def cautions(among: Sequence[StudyView], lead: StudyView) -> list[Caution]:
+def cautions(among: Sequence[StudyAnalysis], lead: StudyAnalysis) -> list[Caution]:
     """With no test set, the best of close studies is partly the luckiest on the claim's images."""
     mistakes = on_validation(among) if lead.nested and len(among) > 1 else {}
     own = mistakes.pop(lead.name, None)
@@ -85,7 +85,7 @@ def cautions(among: Sequence[StudyView], lead: StudyView) -> list[Caution]:
         and own.paired_standard_error(one) >= NOTABLE_LUCK
     ]
     text = (
-        f"There is no test set, so {lead.name} was chosen over {listing(close)} on the images that "
+        f"There is no test set, so {lead.name} was chosen over {join_names(close)} on the images that "
         "its claim rests on, and by no more than luck could give. The claim is a little flattered. "
         "To be sure of it, test on new images."
     )

@@ -3,14 +3,14 @@
 import numpy as np
 
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.params import SplitConfig
 from fitgap.data.dataset import DROPPED, TEST, TRAIN, Caution
 from fitgap.data.identity import draws
-from fitgap.reporting.study import StudyView
-from fitgap.settings.params import Split
-from fitgap.text.wording import count, percent
+from fitgap.utils.formatting import count, percent
 
 
-def _dropped_from_test(view: StudyView, split: Split) -> np.ndarray:
+def _dropped_from_test(view: StudyAnalysis, split: SplitConfig) -> np.ndarray:
     dataset, drawn_by = view.dataset, view.copies.drawn_by
     assert dataset.uncorrected is not None
     given = dataset.uncorrected[:, 1]
@@ -19,7 +19,7 @@ def _dropped_from_test(view: StudyView, split: Split) -> np.ndarray:
     return np.flatnonzero((dataset.given == DROPPED) & (tested | view.nested))
 
 
-def uncorrected(view: StudyView, split: Split) -> dict[str, float]:
+def uncorrected(view: StudyAnalysis, split: SplitConfig) -> dict[str, float]:
     """Empty unless a test image was corrected. One that was dropped counts as a mistake."""
     test, before = view.claimed_predictions, view.dataset.uncorrected
     if before is None or not test:
@@ -37,7 +37,7 @@ def uncorrected(view: StudyView, split: Split) -> dict[str, float]:
     }
 
 
-def in_words(view: StudyView, figures: dict[str, float]) -> list[str]:
+def in_words(view: StudyAnalysis, figures: dict[str, float]) -> list[str]:
     if "error_without_corrections" not in figures:
         return []
     changed, dropped = int(figures["corrected_test_labels"]), int(figures["dropped_test_images"])
@@ -50,7 +50,7 @@ def in_words(view: StudyView, figures: dict[str, float]) -> list[str]:
     ]
 
 
-def cautions(view: StudyView, figures: dict[str, float]) -> list[Caution]:
+def cautions(view: StudyAnalysis, figures: dict[str, float]) -> list[Caution]:
     cure = (
         "Correcting only what a model disputes flatters it. Check the other test labels as "
         "closely, or give both figures."

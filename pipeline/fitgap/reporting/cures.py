@@ -9,11 +9,11 @@ import numpy as np
 
 from fitgap.analysis.cures import CURES, DECAY, DOUBTFUL, ENCODER, cured
 from fitgap.analysis.evidence import Effect, Evidence, Finding
-from fitgap.errors import listing
-from fitgap.reporting.study import StudyView
-from fitgap.settings.recipe import ENCODER_SIDE, Recipe
-from fitgap.text import wording
-from fitgap.text.wording import count, percent, points
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.recipe import ENCODER_SIDE, Recipe
+from fitgap.errors import join_names
+from fitgap.utils import formatting
+from fitgap.utils.formatting import count, percent, points
 
 CHOSEN_ON_THE_CLAIMS_IMAGES = (
     " With no test set, the claim rests on these same images, so the next one will be a little "
@@ -25,7 +25,7 @@ COLUMNS = (
 )
 
 
-def rows(view: StudyView, evidence: Evidence | None) -> Iterator[dict[str, Any]]:
+def rows(view: StudyAnalysis, evidence: Evidence | None) -> Iterator[dict[str, Any]]:
     for one in evidence.effects if evidence and evidence.treated else ():
         change, errors = one.change, (one.before.validation.error, one.after.validation.error)
         sizes = (round(at, 12) for at in (change.size, change.low, change.high))
@@ -36,24 +36,24 @@ def rows(view: StudyView, evidence: Evidence | None) -> Iterator[dict[str, Any]]
 
 def _as_yaml(value: Any) -> str:
     plain = not isinstance(value, str) or re.fullmatch(r"[\w.:-]+", value)
-    return wording.value(value) if plain else json.dumps(value, ensure_ascii=False)
+    return formatting.value(value) if plain else json.dumps(value, ensure_ascii=False)
 
 
-def study_lines(view: StudyView, recipe: Recipe, decays: Sequence[float]) -> str:
+def study_lines(view: StudyAnalysis, recipe: Recipe, decays: Sequence[float]) -> str:
     """All that stands under a study's name, for this recipe with these decays."""
     assert view.chosen
     if not recipe.early_stopping:
         recipe = recipe.model_copy(update={"evaluate_every": view.chosen.recipe.evaluate_every})
-    keys = recipe.written() | view.protocol.model_dump(exclude_defaults=True)
+    keys = recipe.to_params() | view.protocol.model_dump(exclude_defaults=True)
     lines = [f"{key}: {_as_yaml(at)}" for key, at in keys.items() if key != "weight_decay"]
-    return "\n".join([*lines, "sweep:", f"  weight_decay: {wording.value(sorted(decays))}"])
+    return "\n".join([*lines, "sweep:", f"  weight_decay: {formatting.value(sorted(decays))}"])
 
 
-def doubtful_file(view: StudyView) -> str:
+def doubtful_file(view: StudyAnalysis) -> str:
     return f"doubtful-{view.name}.csv"
 
 
-def left_out(view: StudyView) -> np.ndarray:
+def left_out(view: StudyAnalysis) -> np.ndarray:
     """The rows that the cure dropped from most of the training sets that held them."""
     assert view.chosen
     held, kept = (
@@ -66,7 +66,7 @@ def left_out(view: StudyView) -> np.ndarray:
     return np.flatnonzero(2 * kept < held)
 
 
-def _prescription(view: StudyView, best: Effect) -> Finding:
+def _prescription(view: StudyAnalysis, best: Effect) -> Finding:
     change = best.change
     text = (
         f"Validation {view.metric_words} goes from {percent(best.before.validation.error)} to "
@@ -83,14 +83,14 @@ def _prescription(view: StudyView, best: Effect) -> Finding:
         )
         return Finding("cure", headline, text, advice, f"corrections: {file}", untried=False)
     if others := [key for key in view.swept if key != "weight_decay"]:
-        text += f" The lines keep only the chosen {listing(others)}, and no longer sweep that."
+        text += f" The lines keep only the chosen {join_names(others)}, and no longer sweep that."
     decays = [one.recipe.weight_decay for one in view.cure_settings(best.cure)]
     advice = f"In params.yaml, replace the lines under studies.{view.name} with these"
     lines = study_lines(view, best.after.recipe, decays)
     return Finding("cure", headline, text, advice, lines, untried=False, replaces=True)
 
 
-def next_step(view: StudyView, evidence: Evidence) -> Finding:
+def next_step(view: StudyAnalysis, evidence: Evidence) -> Finding:
     """For a study with `cures: true`. A decay that its own sweep chose is in use already."""
     tried = [one for one in evidence.effects if one.cure in view.cured]
     if helping := [one for one in tried if one.change.verdict == "helps"]:
@@ -104,7 +104,7 @@ def next_step(view: StudyView, evidence: Evidence) -> Finding:
     return Finding("no_cure", "No further cure measurably helps", text)
 
 
-def untried(view: StudyView, has_an_encoder: bool) -> list[str]:
+def untried(view: StudyAnalysis, has_an_encoder: bool) -> list[str]:
     """A sentence each. `has_an_encoder` says that some study of the project has tried one."""
     assert view.chosen
     winner, dataset, reasons = view.chosen.recipe, view.dataset, dict(view.stored.untried)
@@ -118,7 +118,7 @@ def untried(view: StudyView, has_an_encoder: bool) -> list[str]:
     if has_an_encoder:
         reasons.pop(ENCODER, None)
     told = [
-        f"Untried, since {reason}: {listing(name for name in reasons if reasons[name] == reason)}."
+        f"Untried, since {reason}: {join_names(name for name in reasons if reasons[name] == reason)}."
         for reason in dict.fromkeys(reasons.values())
     ]
     if ENCODER in reasons:

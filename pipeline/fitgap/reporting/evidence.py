@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from fitgap.analysis import choice
+from fitgap.analysis.choice import Setting
 from fitgap.analysis.cures import CURES, DECAY
 from fitgap.analysis.evidence import Effect, Evidence, Point
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import change
-from fitgap.reporting.study import StudyView
-from fitgap.training import choice
-from fitgap.training.choice import Setting
 
 # A learning curve needs sizes that differ clearly.
 CLEARLY_FEWER = 2 / 3
 
 
-def _point(view: StudyView, setting: Setting) -> Point:
+def _point(view: StudyAnalysis, setting: Setting) -> Point:
     trained = [result.predictions("train") for result in setting.results]
     clean = [
         view.judge.mistakes(one | {"label": view.dataset.labels[one["row"]]}) for one in trained
@@ -35,7 +35,7 @@ def _point(view: StudyView, setting: Setting) -> Point:
     )
 
 
-def _effects(view: StudyView, chosen: Setting) -> tuple[Effect, ...]:
+def _effects(view: StudyAnalysis, chosen: Setting) -> tuple[Effect, ...]:
     """Each allows for the other rows, and for the settings that its own was picked from."""
     pairs = {name: (chosen, best) for name, best in view.cured.items()}
     among = {name: len(view.cure_settings(name)) for name in pairs}
@@ -55,14 +55,14 @@ def _effects(view: StudyView, chosen: Setting) -> tuple[Effect, ...]:
                 len(pairs) * among[name],
                 view.protocol.cross_validates,
             ),
-            CURES[name].restrains
+            CURES[name].regularises
             and (name != DECAY or after.recipe.weight_decay > before.recipe.weight_decay),
         )
         for name, (before, after) in pairs.items()
     )
 
 
-def _learning_curve(view: StudyView, images: int) -> tuple[Point, ...]:
+def _learning_curve(view: StudyAnalysis, images: int) -> tuple[Point, ...]:
     """From the study's own sweep of train_size, and from what `cures: true` has added."""
     trials = (one for one in view.stored.cures if one.trial.role == "curve")
     winners = [view.best_of(own) for own in choice.by_problem(trials, view.judge).values()]
@@ -72,12 +72,12 @@ def _learning_curve(view: StudyView, images: int) -> tuple[Point, ...]:
     return tuple(_point(view, by_size[size]) for size in sizes)
 
 
-def gather(view: StudyView, chosen: Setting) -> Evidence:
+def gather(view: StudyAnalysis, chosen: Setting) -> Evidence:
     point, dataset = _point(view, chosen), view.dataset
     curve = _learning_curve(view, point.train_images)
     outgrown = chosen.recipe.train_size and view.delivered in view.in_role("refit")
     majority = [view.majority_mistakes(one.predictions("validation")) for one in chosen.results]
-    test_rows, groups = view.sides.non_test if view.nested else view.sides.test, dataset.groups
+    test_rows, groups = view.splits.non_test if view.nested else view.splits.test, dataset.groups
     strongest = [one for one in view.decay_line(chosen) if one.id not in view.barred][-1]
     own = point.validation
     by_class = np.bincount(dataset.labels[own.rows], own.weights * own.wrong, len(dataset.classes))
@@ -90,7 +90,7 @@ def gather(view: StudyView, chosen: Setting) -> Evidence:
         balanced=view.balanced,
         cross_validated=view.protocol.cross_validates,
         nested=view.nested,
-        refit_images=len(view.sides.non_test) if outgrown else None,
+        refit_images=len(view.splits.non_test) if outgrown else None,
         bayes_error=dataset.bayes_error(chosen.recipe.dimensions),
         weakest=_point(view, view.weakest) if view.weakest else None,
         less_data=curve[-1] if curve else None,

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import Resampling
 
+from fitgap.config.params import DataConfig
 from fitgap.data import images, sources
 from fitgap.data.dataset import Dataset
 from fitgap.data.sources.collection import in_natural_order
 from fitgap.errors import UserError
-from fitgap.settings.params import Data
 
 SIDE = 224
 FOLDER = "figures/photos"
@@ -56,10 +56,10 @@ def varied(dataset: Dataset, rows: np.ndarray, most: int) -> list[int]:
     return sorted(distinct, key=turn)[:most]
 
 
-class Darkroom(ExitStack):
+class ThumbnailCache(ExitStack):
     """Makes pictures of a data set's images: from the source, where that shows more."""
 
-    def __init__(self, reports: Path, dataset: Dataset, data: Data | None = None) -> None:
+    def __init__(self, reports: Path, dataset: Dataset, data: DataConfig | None = None) -> None:
         super().__init__()
         self.reports, self.dataset, self.data = reports, dataset, data
         # By their paths. The page holds them all, and only those that README.md shows are saved.
@@ -76,7 +76,7 @@ class Darkroom(ExitStack):
         dataset, pixels = self.dataset, np.asarray(self.dataset.inputs[row])
         sizes = dataset.originals
         if sizes is not None and tuple(sizes[row, :2]) != pixels.shape[:2] and self._originals:
-            with suppress(images.Unreadable):
+            with suppress(images.UnreadableImageError):
                 original = self._originals(dataset.names[row], SIDE)
                 return images.as_bytes(original, dataset.preparation.pixel_range)
         return pixels

@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from fitgap.analysis.doubts import Doubts, doubts
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.data.dataset import Caution
 from fitgap.data.sources.collection import normal
 from fitgap.reporting import comparison
-from fitgap.reporting.galleries import Darkroom, Gallery, varied
-from fitgap.reporting.study import StudyView
-from fitgap.text.wording import count, percent
+from fitgap.reporting.galleries import Gallery, ThumbnailCache, varied
+from fitgap.utils.formatting import count, percent
 
 COLUMNS = ("path", "side", "label", "suggested", "doubt", "flagged")
 FEWEST_SHOWN, MOST_SHOWN = 12, 96
@@ -26,13 +26,13 @@ HOW = (
 
 @dataclass(frozen=True)
 class Labels:
-    view: StudyView
+    view: StudyAnalysis
     # Of the data set, for each image that was judged.
     rows: np.ndarray
     found: Doubts
 
     @classmethod
-    def judged_by_the_best(cls, views: Sequence[StudyView]) -> Self | None:
+    def judged_by_the_best(cls, views: Sequence[StudyAnalysis]) -> Self | None:
         """None for points, or where no study has stored scores."""
         able = [view for view in views if view.chosen and view.delivered and view.dataset.is_images]
         if not able:
@@ -47,7 +47,7 @@ class Labels:
         every = np.concatenate([one.predictions(side)["row"] for one, side in held_out])
         # Further seeds and random splits judge an image again.
         rows, first = np.unique(every, return_index=True)
-        may_fit = ~np.isin(rows, view.sides.test)
+        may_fit = ~np.isin(rows, view.splits.test)
         labels = view.dataset.labels[rows]
         judged = np.concatenate(scores)[first]
         if view.chosen.recipe.class_weight == "adjusted":
@@ -60,11 +60,11 @@ class Labels:
         return np.argsort(-self.found.doubt, kind="stable")
 
     def table(self) -> list[dict[str, Any]]:
-        dataset, found, sides = self.view.dataset, self.found, self.view.side_names
+        dataset, found, splits = self.view.dataset, self.found, self.view.side_names
         cells = (
             (
                 dataset.names[row],
-                sides[row],
+                splits[row],
                 dataset.classes[dataset.labels[row]],
                 dataset.classes[found.suggested[at]],
                 float(f"{found.doubt[at]:.6g}"),
@@ -92,15 +92,15 @@ class Labels:
             f"{self.estimate} Each image was judged by a model that was not trained on it. A hard "
             "image looks the same as a wrong label, so look before you decide."
         ]
-        if len(self.rows) < len(self.view.sides.non_test) + len(self.view.sides.test):
+        if len(self.rows) < len(self.view.splits.non_test) + len(self.view.splits.test):
             notes.append("Training images are judged too in a study with folds: 5.")
         return [*notes, HOW]
 
     def cautions(self) -> list[Caution]:
         text = f"{self.estimate} Wrong labels teach mistakes and inflate the error. {HOW}"
-        return [Caution("labels", text)] * (self.found.many and self.view.dataset.is_users_own)
+        return [Caution("labels", text)] * (self.found.many and self.view.dataset.is_user_data)
 
-    def gallery(self, darkroom: Darkroom) -> Gallery:
+    def gallery(self, darkroom: ThumbnailCache) -> Gallery:
         """The flagged ones or, if they are few, the most doubtful. None that is decided already."""
         dataset, found, ranked = self.view.dataset, self.found, self._ranked
         ranked = ranked[found.suggested[ranked] != dataset.labels[self.rows[ranked]]]

@@ -3,14 +3,14 @@
 import numpy as np
 
 from fitgap.analysis.classes import class_errors
-from fitgap.reporting.galleries import Darkroom, Gallery, varied
-from fitgap.reporting.study import StudyView
-from fitgap.text.wording import count, percent
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.reporting.galleries import Gallery, ThumbnailCache, varied
+from fitgap.utils.formatting import count, percent
 
 MOST_SHOWN = 96
 
 
-def commonest(view: StudyView) -> str:
+def commonest(view: StudyAnalysis) -> str:
     wrong, names = (
         view.confusion * (1 - np.eye(len(view.confusion), dtype=int)),
         view.dataset.classes,
@@ -26,7 +26,7 @@ def commonest(view: StudyView) -> str:
     )
 
 
-def gallery(view: StudyView, darkroom: Darkroom, most: int = MOST_SHOWN) -> Gallery:
+def gallery(view: StudyAnalysis, darkroom: ThumbnailCache, most: int = MOST_SHOWN) -> Gallery:
     test, dataset, photos = view.test_predictions, view.dataset, []
     worst = view.worst_mistakes(len(dataset)) if test and dataset.is_images else np.empty(0, int)
     for at in worst[varied(dataset, test["row"][worst], most)] if len(worst) else ():

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.recipe import PROBLEM_KEYS, Recipe
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.reporting.study import StudyView
+from fitgap.data.splitting import Splits
 from fitgap.reporting.verdict import against_weakest
-from fitgap.settings.recipe import PROBLEM_KEYS, Recipe
-from fitgap.text import wording
-from fitgap.text.wording import count, percent
+from fitgap.utils import formatting
+from fitgap.utils.formatting import count, percent
 
 NO_SHORTCUT = "No image's size, file format, brightness or border gives its label away."
 RULES = {
@@ -18,36 +18,38 @@ RULES = {
 }
 
 
-def data(dataset: Dataset, sides: Sides, all_have_folds: bool = False) -> str:
+def data(dataset: Dataset, splits: Splits, all_have_folds: bool = False) -> str:
     shape = dataset.inputs.shape[1:]
     form = (
         f"{'grey' if shape[2] == 1 else 'colour'} images of {shape[1]} × {shape[0]} pixels"
         if dataset.is_images
         else f"points in {count(shape[0], 'dimension')}"
     )
-    parts = sides.by_name()
+    parts = splits.by_name()
     if all_have_folds:
-        parts = {"shared among the folds": sides.non_test, "test": sides.test}
+        parts = {"shared among the folds": splits.non_test, "test": splits.test}
     sizes = (f"{len(rows):,} {side}" for side, rows in parts.items() if len(rows))
     return f"{count(len(dataset.classes), 'class')}, {form}: {', '.join(sizes)}."
 
 
-def recipe(view: StudyView) -> str:
+def recipe(view: StudyAnalysis) -> str:
     """The keys that say what was trained: the main ones, and any that differ from the default."""
     first = (view.chosen or view.settings[0]).recipe
     usual = Recipe(model=first.model, optimizer=first.optimizer).model_dump(mode="json")
     always = ("model", "channels", "hidden", "loss", "optimizer", "epochs")
-    keys = [key for key, at in first.in_effect().items() if key in always or at != usual[key]]
+    keys = [
+        key for key, at in first.effective_settings().items() if key in always or at != usual[key]
+    ]
     # A default can differ between settings, as the optimizer does between logistic and hinge.
-    varied = [key for key in first.in_effect() if len(view.values(key)) > 1]
+    varied = [key for key in first.effective_settings() if len(view.values(key)) > 1]
     shown = (key for key in dict.fromkeys(keys + varied) if key not in view.swept)
     return (
-        ", ".join(f"{key} {' or '.join(map(wording.value, view.values(key)))}" for key in shown)
+        ", ".join(f"{key} {' or '.join(map(formatting.value, view.values(key)))}" for key in shown)
         + "."
     )
 
 
-def method(view: StudyView) -> list[str]:
+def method(view: StudyAnalysis) -> list[str]:
     protocol, delivered = view.protocol, view.delivered
     if delivered is None:
         return []
@@ -64,7 +66,7 @@ def method(view: StudyView) -> list[str]:
     if problems := [key for key in view.swept if key in PROBLEM_KEYS]:
         notes.append(
             f"Each {' and '.join(problems)} has its own winner; the one delivered has "
-            f"{wording.setting(delivered.recipe, problems)}."
+            f"{delivered.recipe.describe(problems)}."
         )
     trained = len(delivered.predictions("train")["row"])
     kind = (
@@ -91,7 +93,7 @@ def method(view: StudyView) -> list[str]:
     return notes
 
 
-def test_results(view: StudyView) -> list[str]:
+def test_results(view: StudyAnalysis) -> list[str]:
     if not view.test_predictions:
         return []
     metrics = view.metrics
@@ -107,7 +109,7 @@ def test_results(view: StudyView) -> list[str]:
         + f"Error {with_interval('test_error')}; balanced error "
         f"{with_interval('test_balanced_error')}.",
         f"The gap, which is this error less the train error of {percent(metrics['train_error'])}, "
-        f"is {wording.signed(metrics['gap'])} points.",
+        f"is {formatting.signed(metrics['gap'])} points.",
         f"Baselines for the {view.metric_words}: {baselines}.",
         against_weakest(view),
     ]
@@ -115,13 +117,13 @@ def test_results(view: StudyView) -> list[str]:
         notes.append(
             f"With {view.dataset.classes[view.positive]} as the positive class: sensitivity "
             f"{percent(metrics['sensitivity'])}, specificity {percent(metrics['specificity'])}, "
-            f"AUC {wording.number(metrics['auc'])}. data.positive names the class to detect."
+            f"AUC {formatting.number(metrics['auc'])}. data.positive names the class to detect."
         )
     return [note for note in notes if note]
 
 
-def assumptions(dataset: Dataset, sides: Sides) -> list[str]:
-    rows = sides.test if len(sides.test) else sides.non_test
+def assumptions(dataset: Dataset, splits: Splits) -> list[str]:
+    rows = splits.test if len(splits.test) else splits.non_test
     if dataset.groups is None:
         independence = (
             f"Intervals and tests assume that the {len(rows):,} test images are independent. "

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
+from fitgap.analysis import held_out
 from fitgap.analysis.calibration import log_probabilities
+from fitgap.analysis.choice import Judge
 from fitgap.analysis.operating import threshold_for_passing_on, threshold_for_recall
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import interval
-from fitgap.reporting.study import StudyView
 from fitgap.reporting.tables import Table
-from fitgap.text.wording import percent
-from fitgap.training import held_out
-from fitgap.training.choice import Judge
+from fitgap.utils.formatting import percent
 
 PASSED_ON = (0.05, 0.1, 0.2)
 # The one that metrics.json gives.
@@ -21,7 +21,7 @@ USUAL_SHARE = 0.1
 class Operating:
     """Each outer fold has thresholds of its own. Those to use are the delivered model's."""
 
-    def __init__(self, view: StudyView, recall: float) -> None:
+    def __init__(self, view: StudyAnalysis, recall: float) -> None:
         self.view, self.recall = view, recall
         stored, self.test = view.stored, view.claimed_predictions
         trials = [view.delivered, *view.tested] if view.delivered and self.test else []

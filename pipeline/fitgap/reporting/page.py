@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.data.dataset import Caution
 from fitgap.reporting import (
     comparison,
@@ -23,10 +24,9 @@ from fitgap.reporting.drawing import Order, Picture, drawn
 from fitgap.reporting.figures import cures as cure_figures
 from fitgap.reporting.figures import sheets
 from fitgap.reporting.figures.studies import overview, studies_compared
-from fitgap.reporting.galleries import Darkroom
+from fitgap.reporting.galleries import ThumbnailCache
 from fitgap.reporting.labels import Labels
 from fitgap.reporting.operating import Operating
-from fitgap.reporting.study import StudyView
 
 # The main part shows so many classes, and a study that is folded away so many mistakes.
 HARDEST_CLASSES, FOLDED_MISTAKES = 10, 8
@@ -35,21 +35,21 @@ CURES, CURVE = "cures", "curve"
 
 @dataclass(frozen=True)
 class Judged:
-    view: StudyView
+    view: StudyAnalysis
     verdict: verdict.Verdict
     # Its entries of metrics.json beyond the view's own.
     further: dict[str, float]
     operating: Operating | None
 
 
-def _pictures(studies: Sequence[Judged], darkroom: Darkroom) -> dict[Any, list[Picture]]:
+def _pictures(studies: Sequence[Judged], darkroom: ThumbnailCache) -> dict[Any, list[Picture]]:
     """By a study's name and section, or by the name of a figure of the whole project."""
     views = [one.view for one in studies]
-    dataset, sides = views[0].dataset, views[0].sides
+    dataset, splits = views[0].dataset, views[0].splits
     orders: list[tuple[Any, Order]] = [
         ("overview", ("figures", lambda: [overview(views)])),
         ("compared", ("figures", lambda: [studies_compared(views)])),
-        ("data", ("figures", lambda: sheets.samples(dataset, sides) if dataset.is_images else ())),
+        ("data", ("figures", lambda: sheets.samples(dataset, splits) if dataset.is_images else ())),
     ]
     for one in studies:
         view, evidence = one.view, one.verdict.evidence
@@ -67,7 +67,7 @@ def _pictures(studies: Sequence[Judged], darkroom: Darkroom) -> dict[Any, list[P
 
 
 def _study(
-    judged: Judged, leads: bool, has_an_encoder: bool, pictures: Any, darkroom: Darkroom
+    judged: Judged, leads: bool, has_an_encoder: bool, pictures: Any, darkroom: ThumbnailCache
 ) -> dict[str, Any]:
     view, further, operating = judged.view, judged.further, judged.operating
     told = judged.verdict
@@ -116,14 +116,14 @@ def _study(
 
 
 def _checks_passed(
-    lead: StudyView, cautions: Sequence[Caution], labels: Labels | None
+    lead: StudyAnalysis, cautions: Sequence[Caution], labels: Labels | None
 ) -> list[str]:
     """What was looked for, and gave no caution."""
     dataset, kinds = lead.dataset, {caution.kind for caution in cautions}
     checks = {
-        "leaks": [leaks.in_brief(lead.copies, lead.sides)] * dataset.is_images,
+        "leaks": [leaks.in_brief(lead.copies, lead.splits)] * dataset.is_images,
         "siblings": siblings.found_in_words(dataset),
-        "shortcut": [notes.NO_SHORTCUT] * dataset.is_users_own,
+        "shortcut": [notes.NO_SHORTCUT] * dataset.is_user_data,
         "labels": [labels.estimate] if labels else [],
     }
     return [line for kind, lines in checks.items() if kind not in kinds for line in lines]
@@ -131,13 +131,13 @@ def _checks_passed(
 
 def described(
     studies: Sequence[Judged],
-    lead: StudyView,
+    lead: StudyAnalysis,
     by_validation: bool,
     cautions: Sequence[Caution],
     labels: Labels | None,
-    darkroom: Darkroom,
+    darkroom: ThumbnailCache,
 ) -> dict[str, Any]:
-    views, dataset, sides = [one.view for one in studies], lead.dataset, lead.sides
+    views, dataset, splits = [one.view for one in studies], lead.dataset, lead.splits
     pictures = _pictures(studies, darkroom)
     has_an_encoder = any(one.recipe.encoder for view in views for one in view.settings)
     told = [
@@ -146,7 +146,7 @@ def described(
     ]
     return {
         "title": dataset.title,
-        "data": notes.data(dataset, sides, all(view.protocol.folds for view in views)),
+        "data": notes.data(dataset, splits, all(view.protocol.folds for view in views)),
         "digest": dataset.digest,
         "which": comparison.which(views, lead, by_validation),
         "warnings": [caution.text for caution in cautions],
@@ -162,9 +162,9 @@ def described(
         "pairs": tables.Table(
             ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
         ),
-        "assumptions": notes.assumptions(dataset, sides)
+        "assumptions": notes.assumptions(dataset, splits)
         + [comparison.CHOSEN_ON_THE_CLAIMS_IMAGES] * (lead.nested and by_validation),
-        "data_notes": leaks.data_notes(lead.copies, sides),
+        "data_notes": leaks.data_notes(lead.copies, splits),
         "data_figures": pictures["data"],
         "data_galleries": [leaks.gallery(lead, darkroom), *siblings.galleries(lead, darkroom)],
         "label_notes": labels.notes() if labels else [],

@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from fitgap.project.files import write_text
-from fitgap.text.markdown import Verbatim, markdown_code, markdown_text
+from fitgap.utils.escaping import Verbatim, markdown_code, markdown_text
+from fitgap.utils.files import write_text
 
 
 def write_pages(folder: Path, page: dict[str, Any]) -> None:

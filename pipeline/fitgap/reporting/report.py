@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from fitgap.analysis.cures import DOUBTFUL
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.params import BEST, Params, SplitConfig
 from fitgap.data.leaks import Copies
-from fitgap.data.splitting import Sides
-from fitgap.project.files import write_json
+from fitgap.data.splitting import Splits
 from fitgap.reporting import (
     comparison,
     corrections,
@@ -20,25 +21,23 @@ from fitgap.reporting import (
 )
 from fitgap.reporting import labels as labelling
 from fitgap.reporting.figures import style
-from fitgap.reporting.galleries import Darkroom
+from fitgap.reporting.galleries import ThumbnailCache
 from fitgap.reporting.labels import Labels
 from fitgap.reporting.operating import Operating
 from fitgap.reporting.page import Judged, described
 from fitgap.reporting.pages import write_pages
-from fitgap.reporting.study import StudyView
 from fitgap.results import StudyResults
-from fitgap.settings.params import BEST, Params, Split
-from fitgap.text.markdown import markdown_text
-from fitgap.text.spreadsheet import write_csv
+from fitgap.utils.escaping import markdown_text, write_csv
+from fitgap.utils.files import write_json
 
 # Of verdicts.json.
 FORMAT_VERSION = 1
 
 
-def _write_tables(views: Sequence[StudyView], labels: Labels | None, folder: Path) -> None:
+def _write_tables(views: Sequence[StudyAnalysis], labels: Labels | None, folder: Path) -> None:
     write_csv(folder / "labels.csv", labelling.COLUMNS, labels.table() if labels else [])
     write_csv(folder / "siblings.csv", siblings.COLUMNS, siblings.rows(views[0]))
-    write_csv(folder / "leaks.csv", leaks.COLUMNS, leaks.rows(views[0].copies, views[0].sides))
+    write_csv(folder / "leaks.csv", leaks.COLUMNS, leaks.rows(views[0].copies, views[0].splits))
     for name, of_cures in (("trials.csv", False), ("cure-trials.csv", True)):
         if trials := tables.trial_rows(views, of_cures):
             write_csv(folder / name, list(trials[0]), trials)
@@ -58,7 +57,7 @@ def _write_cures(studies: Sequence[Judged], folder: Path) -> None:
         write_csv(folder / cures.doubtful_file(view), ("path", "label"), decided)
 
 
-def _stored_verdict(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
+def _stored_verdict(view: StudyAnalysis, judged: verdict.Verdict) -> dict[str, Any]:
     return {
         "headline": judged.headline,
         "kind": judged.kind,
@@ -75,11 +74,11 @@ def _stored_verdict(view: StudyView, judged: verdict.Verdict) -> dict[str, Any]:
     }
 
 
-def _judged(view: StudyView, told: verdict.Verdict, params: Params | None) -> Judged:
+def _judged(view: StudyAnalysis, told: verdict.Verdict, params: Params | None) -> Judged:
     further = leaks.restated(view, view.copies) | siblings.worth(view)
-    further |= corrections.uncorrected(view, params.split if params else Split())
+    further |= corrections.uncorrected(view, params.split if params else SplitConfig())
     # A lesson's report has no model to put to work.
-    if params and (view.dataset.is_users_own or params.data.positive or view.protocol.calibrate):
+    if params and (view.dataset.is_user_data or params.data.positive or view.protocol.calibrate):
         operating = Operating(view, params.data.recall)
         return Judged(view, told, further | operating.metrics(), operating)
     return Judged(view, told, further, None)
@@ -89,13 +88,13 @@ def write_report(
     folder: Path,
     studies: Sequence[StudyResults],
     copies: Copies,
-    sides: Sides,
+    splits: Splits,
     params: Params | None = None,
-) -> list[StudyView]:
+) -> list[StudyAnalysis]:
     dataset, data = copies.dataset, params.data if params else None
     folder.mkdir(parents=True, exist_ok=True)
     positive = data.positive if data else None
-    views = [StudyView(one, dataset, sides, copies, positive) for one in studies]
+    views = [StudyAnalysis(one, dataset, splits, copies, positive) for one in studies]
     judged = [_judged(*pair, params) for pair in zip(views, verdict.judge_all(views), strict=True)]
     among = views if params and params.deliver == BEST else views[:1]
     lead, labels = comparison.best(among), Labels.judged_by_the_best(views)
@@ -110,6 +109,6 @@ def write_report(
     cautions = summary.cautions(views, lead, judged[views.index(lead)].further, labels, among)
     write_json(folder / "summary.json", summary.stored(lead, cautions, among))
 
-    with style.house_style(dataset.classes), Darkroom(folder, dataset, data) as darkroom:
+    with style.house_style(dataset.classes), ThumbnailCache(folder, dataset, data) as darkroom:
         write_pages(folder, described(judged, lead, len(among) > 1, cautions, labels, darkroom))
     return views

@@ -5,9 +5,9 @@ import numpy as np
 from fitgap.analysis.shortcuts import Cue, shortcuts
 from fitgap.data.dataset import Caution, Dataset
 from fitgap.data.identity import draws
-from fitgap.data.splitting import Sides, first_images
-from fitgap.errors import listing
-from fitgap.text.wording import percent
+from fitgap.data.splitting import Splits, subsample
+from fitgap.errors import join_names
+from fitgap.utils.formatting import percent
 
 MOST_IMAGES, FOLDS = 5000, 5
 # How a file was made says nothing of its class. What it shows moves its size and colour somewhat.
@@ -38,16 +38,16 @@ def cues(dataset: Dataset, rows: np.ndarray) -> dict[str, Cue]:
     }
 
 
-def cautions(dataset: Dataset, sides: Sides) -> list[Caution]:
-    if not dataset.is_users_own:
+def cautions(dataset: Dataset, splits: Splits) -> list[Caution]:
+    if not dataset.is_user_data:
         return []
-    rows = first_images(dataset, sides.non_test, MOST_IMAGES, 0)
+    rows = subsample(dataset, splits.non_test, MOST_IMAGES, 0)
     folds = (FOLDS * draws(dataset.split_keys[rows], "shortcuts")).astype(int)
     groups = None if dataset.groups is None else dataset.groups[rows]
     found = shortcuts(cues(dataset, rows), dataset.labels[rows], folds, groups)
     if not found:
         return []
-    first, others = found[0], listing(f"{one.cue} ({percent(one.error)})" for one in found[1:])
+    first, others = found[0], join_names(f"{one.cue} ({percent(one.error)})" for one in found[1:])
     text = (
         f"An image's {first.cue} alone can give its label, with a balanced error of "
         f"{percent(first.error)} where the majority class has {percent(first.majority_error)}."

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from fitgap.analysis.mistakes import Mistakes
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.data.dataset import TEST, Caution, Dataset
 from fitgap.data.siblings.memory import as_text
-from fitgap.reporting.galleries import Darkroom, Gallery
-from fitgap.reporting.study import StudyView
-from fitgap.text.wording import count, percent
+from fitgap.reporting.galleries import Gallery, ThumbnailCache
+from fitgap.utils.formatting import count, percent
 
 COLUMNS = ("set", "path", "label", "side", "key", "drawn_by")
 MOST_SETS, MOST_OF_A_SET = 4, 5
@@ -23,7 +23,7 @@ def sets(dataset: Dataset) -> list[np.ndarray]:
     return sorted(np.split(rows, starts)[1:], key=len, reverse=True)
 
 
-def rows(view: StudyView) -> list[dict[str, Any]]:
+def rows(view: StudyAnalysis) -> list[dict[str, Any]]:
     dataset, drawn_by = view.dataset, view.copies.drawn_by
     own = (dataset.apart or dataset).split_keys
     drawn_by = dataset.split_keys if drawn_by is None else drawn_by
@@ -44,14 +44,14 @@ def rows(view: StudyView) -> list[dict[str, Any]]:
     return [dict(zip(COLUMNS, one, strict=True)) for one in cells]
 
 
-def worth(view: StudyView) -> dict[str, float]:
+def worth(view: StudyAnalysis) -> dict[str, float]:
     tested = [own for one in view.checks("mixed") if (own := one.predictions("test"))]
     if not tested:
         return {}
     return {"error_ignoring_siblings": round(Mistakes.mean(view.judge.pooled(tested)).error, 12)}
 
 
-def worth_in_words(view: StudyView, figures: dict[str, float]) -> list[str]:
+def worth_in_words(view: StudyAnalysis, figures: dict[str, float]) -> list[str]:
     if "error_ignoring_siblings" not in figures:
         return []
     return [
@@ -73,7 +73,7 @@ def found_in_words(dataset: Dataset) -> list[str]:
     ]
 
 
-def cautions(view: StudyView, figures: dict[str, float]) -> list[Caution]:
+def cautions(view: StudyAnalysis, figures: dict[str, float]) -> list[Caution]:
     texts = []
     if view.dataset.siblings_matter:
         cure = (
@@ -92,7 +92,7 @@ def cautions(view: StudyView, figures: dict[str, float]) -> list[Caution]:
     return [Caution("siblings", text) for text in texts]
 
 
-def galleries(view: StudyView, darkroom: Darkroom) -> list[Gallery]:
+def galleries(view: StudyAnalysis, darkroom: ThumbnailCache) -> list[Gallery]:
     dataset, made = view.dataset, []
     for number, own in enumerate(sets(dataset)[:MOST_SETS] if dataset.is_images else (), 1):
         shown = own[np.unique(np.linspace(0, len(own) - 1, MOST_OF_A_SET).astype(int))]

@@ -3,30 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.data import splitting, thumbnails
 from fitgap.data.dataset import Caution
 from fitgap.reporting import comparison, corrections, leaks, shortcuts, siblings
 from fitgap.reporting.labels import Labels
-from fitgap.reporting.study import StudyView
 
 
 def cautions(
-    views: Sequence[StudyView],
-    view: StudyView,
+    views: Sequence[StudyAnalysis],
+    view: StudyAnalysis,
     figures: dict[str, float],
     labels: Labels | None,
-    among: Sequence[StudyView],
+    among: Sequence[StudyAnalysis],
 ) -> list[Caution]:
     """`view` is the study that is delivered, chosen `among` those."""
-    dataset, sides = view.dataset, view.sides
+    dataset, splits = view.dataset, view.splits
     enlarged = (thumbnails.cautions(dataset, one.name, one.settings[0].recipe) for one in views)
-    lacking = splitting.warnings(splitting.summarise(dataset, sides), bool(view.protocol.folds))
+    lacking = splitting.warnings(splitting.summarise(dataset, splits), bool(view.protocol.folds))
     return [
         *dataset.cautions,
         *next(filter(None, enlarged), []),
         *leaks.cautions(view, figures),
         *siblings.cautions(view, figures),
-        *shortcuts.cautions(dataset, sides),
+        *shortcuts.cautions(dataset, splits),
         *(labels.cautions() if labels else ()),
         *corrections.cautions(view, figures),
         *(Caution("split", text) for text in lacking),
@@ -34,7 +34,9 @@ def cautions(
     ]
 
 
-def stored(view: StudyView, cautions: list[Caution], among: Sequence[StudyView]) -> dict[str, Any]:
+def stored(
+    view: StudyAnalysis, cautions: list[Caution], among: Sequence[StudyAnalysis]
+) -> dict[str, Any]:
     return {
         "study": view.name,
         "metric": view.protocol.metric,

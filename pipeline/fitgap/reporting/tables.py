@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from fitgap.analysis.choice import Judge, Setting
 from fitgap.analysis.classes import class_errors
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import interval
-from fitgap.data.dataset import SIDES
-from fitgap.reporting.study import StudyView
-from fitgap.text import wording
-from fitgap.text.wording import percent
-from fitgap.training.choice import Judge, Setting
+from fitgap.data.dataset import SPLITS
+from fitgap.utils import formatting
+from fitgap.utils.formatting import percent
 
 TRIAL_MEASURES = (
-    *(f"{side}_{measure}" for measure in ("error", "loss") for side in SIDES),
+    *(f"{side}_{measure}" for measure in ("error", "loss") for side in SPLITS),
     *("objective", "weight_norm", "gap", "penalty_term", "sparsity", "train_error_clean"),
-    *(f"{side}_balanced_error" for side in SIDES),
+    *(f"{side}_balanced_error" for side in SPLITS),
     "optimality_gap",
 )
 CLASS_COLUMNS = (
@@ -33,10 +33,10 @@ Row = dict[str, Any]
 
 
 def _one_cell(setting: Any) -> Any:
-    return wording.value(setting) if isinstance(setting, tuple) else setting
+    return formatting.value(setting) if isinstance(setting, tuple) else setting
 
 
-def trial_rows(views: Sequence[StudyView], of_cures: bool = False) -> list[Row]:
+def trial_rows(views: Sequence[StudyAnalysis], of_cures: bool = False) -> list[Row]:
     keys = dict.fromkeys(["weight_decay", *(key for view in views for key in view.swept)])
     rows = []
     for view in views:
@@ -66,18 +66,18 @@ def trial_rows(views: Sequence[StudyView], of_cures: bool = False) -> list[Row]:
     return rows
 
 
-def by_decay(view: StudyView) -> list[Row]:
+def by_decay(view: StudyAnalysis) -> list[Row]:
     """The chosen setting's line of the sweep, by the study's metric, as means of its trials."""
     line = view.decay_line(view.chosen) if view.chosen else []
     return [
         {"weight_decay": one.recipe.weight_decay, "chosen": one is view.chosen}
-        | {side: one.mean(f"{side}_{view.protocol.metric}") for side in SIDES}
+        | {side: one.mean(f"{side}_{view.protocol.metric}") for side in SPLITS}
         for one in line
         if not one.diverged
     ]
 
 
-def _share_right(view: StudyView, among: np.ndarray) -> tuple[float, float, float]:
+def _share_right(view: StudyAnalysis, among: np.ndarray) -> tuple[float, float, float]:
     """With its interval, which resamples any groups."""
     if not among.any():
         return math.nan, math.nan, math.nan
@@ -87,7 +87,7 @@ def _share_right(view: StudyView, among: np.ndarray) -> tuple[float, float, floa
     return round(1 - mistakes.error, 12), 1 - high, 1 - low
 
 
-def class_rows(view: StudyView) -> Iterator[Row]:
+def class_rows(view: StudyAnalysis) -> Iterator[Row]:
     if not view.test_predictions:
         return
     names, errors = view.dataset.classes, class_errors(view.confusion)
@@ -108,7 +108,7 @@ def class_rows(view: StudyView) -> Iterator[Row]:
         yield dict(zip(CLASS_COLUMNS, cells, strict=True))
 
 
-def mistake_rows(view: StudyView) -> Iterator[Row]:
+def mistake_rows(view: StudyAnalysis) -> Iterator[Row]:
     test, dataset = view.test_predictions, view.dataset
     for at in view.worst_mistakes(MOST_LISTED_MISTAKES) if test else ():
         true, said = (dataset.classes[test[key][at]] for key in ("label", "predicted"))
@@ -135,7 +135,7 @@ def _mean_and_spread(setting: Setting, measure: str) -> str:
     return f"{percent(setting.mean(measure))} ± {100 * values.std(ddof=1):.1f}"
 
 
-def settings_table(view: StudyView) -> Table:
+def settings_table(view: StudyAnalysis) -> Table:
     selected, metric = view.selected, view.protocol.metric
     shown, notes = view.settings, []
     if len(shown) > MOST_ROWS:
@@ -150,25 +150,25 @@ def settings_table(view: StudyView) -> Table:
         shown = [one for one in shown if one in ranked[:MOST_ROWS]]
         notes.append(f"The best {MOST_ROWS} of {len(ranked)} settings; trials.csv has them all.")
     keys = list(view.swept or ["weight_decay"])
-    sides = SIDES[:2] if view.nested else SIDES
+    splits = SPLITS[:2] if view.nested else SPLITS
     sparse = any(one.recipe.l1 for one in shown)
     rows = []
     for one in shown:
         statuses = {result.status for result in one.results} - {"finished"}
         statuses |= {"diverged"} if one.id in view.barred else set()
         statuses |= {"chosen"} if one.id in selected else set()
-        row = [wording.value_of(one.recipe, key) for key in keys]
+        row = [one.recipe.format_value(key) for key in keys]
         row[-1] += f" ({', '.join(sorted(statuses))})" if statuses else ""
-        row += [_mean_and_spread(one, f"{side}_{metric}") for side in sides]
-        row += [wording.number(math.nan if one.diverged else one.validation.loss)]
-        row += [wording.number(one.mean("weight_norm"))]
+        row += [_mean_and_spread(one, f"{side}_{metric}") for side in splits]
+        row += [formatting.number(math.nan if one.diverged else one.validation.loss)]
+        row += [formatting.number(one.mean("weight_norm"))]
         rows.append(row + ([percent(one.mean("sparsity"))] if sparse else []))
     if (trials := len(shown[0].results)) > 1:
         notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
     notes.append("The weight norm is the length of all the penalised weights as one vector.")
     header = [
         *keys,
-        *(f"{side} {view.metric_words}" for side in sides),
+        *(f"{side} {view.metric_words}" for side in splits),
         "validation " + view.loss_measure.replace("_", " "),
     ]
     header += ["weight norm", "zero weights"] if sparse else ["weight norm"]
@@ -176,7 +176,7 @@ def settings_table(view: StudyView) -> Table:
     return Table(header, rows, len(keys), marked, " ".join(notes))
 
 
-def classes_table(view: StudyView, most: int = MOST_ROWS) -> Table:
+def classes_table(view: StudyAnalysis, most: int = MOST_ROWS) -> Table:
     """The hardest first."""
     rows, note = sorted(class_rows(view), key=lambda row: -np.nan_to_num(row["error"])), ""
     if len(rows) > most:

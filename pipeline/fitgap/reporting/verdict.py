@@ -9,16 +9,16 @@ from typing import TypeVar
 import numpy as np
 
 from fitgap.analysis import diagnosis, more_data, remedies
+from fitgap.analysis.choice import Judge
 from fitgap.analysis.evidence import Evidence, Finding
 from fitgap.analysis.standing import cost_of_the_gap
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import Comparison, compare
+from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.reporting import cures, siblings
 from fitgap.reporting.evidence import gather
-from fitgap.reporting.study import StudyView
-from fitgap.settings.recipe import PROBLEM_KEYS
-from fitgap.text import wording
-from fitgap.text.wording import percent
-from fitgap.training.choice import Judge
+from fitgap.utils import formatting
+from fitgap.utils.formatting import percent
 
 MOST_STUDIES_IN_ALL_PAIRS = 5
 Study = TypeVar("Study")
@@ -113,7 +113,7 @@ def _standing(evidence: Evidence, findings: Sequence[Finding]) -> Finding:
     return Finding(kind, faults[0].headline, "")
 
 
-def judge(view: StudyView) -> Verdict:
+def judge(view: StudyAnalysis) -> Verdict:
     if view.chosen is None:
         failed = [one.recipe for one in view.settings if one.id in view.barred]
         slowest = min(recipe.learning_rate for recipe in failed)
@@ -144,7 +144,7 @@ def judge(view: StudyView) -> Verdict:
         healthy=standing.key in ("healthy", "harmless"),
         findings=[_placed(finding, view.name) for finding in findings],
         errors=_errors(view, evidence),
-        use=wording.setting(view.chosen.recipe, keys),
+        use=view.chosen.recipe.describe(keys),
         claim=claim,
         interval=interval,
         flattering=_flattering(view),
@@ -154,7 +154,7 @@ def judge(view: StudyView) -> Verdict:
     )
 
 
-def judge_all(views: Sequence[StudyView]) -> list[Verdict]:
+def judge_all(views: Sequence[StudyAnalysis]) -> list[Verdict]:
     """Of the studies of one model, only the one that knows most speaks of more data."""
     verdicts = list(map(judge, views))
     speakers: dict[str, tuple[tuple[bool, int], Verdict]] = {}
@@ -162,7 +162,7 @@ def judge_all(views: Sequence[StudyView]) -> list[Verdict]:
         if verdict.evidence and verdict.about("more_data"):
             chosen = verdict.evidence.chosen
             knows = bool(more_data.learning_curve(verdict.evidence)), chosen.train_images
-            model = repr(chosen.recipe.in_effect() | {"weight_decay": 0, "train_size": 0})
+            model = repr(chosen.recipe.effective_settings() | {"weight_decay": 0, "train_size": 0})
             if model not in speakers or knows > speakers[model][0]:
                 speakers[model] = knows, verdict
     return [
@@ -175,19 +175,19 @@ def judge_all(views: Sequence[StudyView]) -> list[Verdict]:
     ]
 
 
-def _flattering(view: StudyView) -> str:
+def _flattering(view: StudyAnalysis) -> str:
     if view.left_out and not view.claimed_predictions:
         return "There is no error to claim: every test image repeats one that the model has seen."
     if view.left_out:
         return (
-            f"That is without {wording.count(view.left_out, 'leaked image')}; the flattering "
+            f"That is without {formatting.count(view.left_out, 'leaked image')}; the flattering "
             f"figure with them is {percent(view.test_mistakes().error)}."
         )
     ignoring = siblings.worth(view).values()
     return "".join(f"With siblings ignored it would seem {percent(one)}." for one in ignoring)
 
 
-def _errors(view: StudyView, evidence: Evidence) -> str:
+def _errors(view: StudyAnalysis, evidence: Evidence) -> str:
     """The train error is the delivered model's, as the console and metrics.json give it."""
     point, name = evidence.chosen, view.protocol.metric
     train = f"Train {view.metric_words} {percent(view.metrics[f'train_{name}'])}"
@@ -198,14 +198,12 @@ def _errors(view: StudyView, evidence: Evidence) -> str:
 
 def in_words(test: Comparison, first: str, second: str) -> str:
     if not test.measurable:
-        return f"no measurable difference ({wording.p_value(test.p_value)})"
+        return f"no measurable difference ({formatting.p_value(test.p_value)})"
     better = first if test.difference < 0 else second
-    return (
-        f"{better} is better by {wording.points(test.difference)} ({wording.p_value(test.p_value)})"
-    )
+    return f"{better} is better by {formatting.points(test.difference)} ({formatting.p_value(test.p_value)})"
 
 
-def against_weakest(view: StudyView) -> str:
+def against_weakest(view: StudyAnalysis) -> str:
     """The paired test on the test images, which comes after the choice and has no say in it."""
     chosen, weakest = view.chosen, view.weakest
     if view.nested or not chosen or not weakest or chosen is weakest:
@@ -216,7 +214,7 @@ def against_weakest(view: StudyView) -> str:
     where += f" and as a mean of {len(chosen.results)} trials," if len(chosen.results) > 1 else ""
     return (
         f"{where} the chosen decay has {percent(first.error)} {view.metric_words} and "
-        f"the weakest, {wording.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
+        f"the weakest, {formatting.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
         f"{in_words(compare(first, second), 'the chosen one', 'the weakest')}."
     )
 
@@ -228,7 +226,7 @@ def pairs_of(studies: Sequence[Study]) -> list[tuple[Study, Study]]:
     return list(itertools.combinations(studies, 2))
 
 
-def between_studies(views: list[StudyView]) -> list[list[str]]:
+def between_studies(views: list[StudyAnalysis]) -> list[list[str]]:
     """Rows of a table."""
     pairs, rows = pairs_of([view for view in views if view.claimed_predictions]), []
     for one, other in pairs:

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from fitgap.config.user_code import StoredCode
 from fitgap.data import images
 from fitgap.errors import UserError
-from fitgap.learning.batches import Standardiser
-from fitgap.learning.measures import class_scores, probabilities
-from fitgap.learning.networks import build_network
-from fitgap.learning.objective import output_count
-from fitgap.learning.pretrained.parts import Trunk
-from fitgap.learning.pretrained.weights import encoder_checksum
+from fitgap.models.features import IMAGES_A_CALL, extractor
+from fitgap.models.fine_tuning import Trunk
+from fitgap.models.networks import build_network
+from fitgap.models.objective import output_count
+from fitgap.models.outputs import class_scores, probabilities
+from fitgap.models.pretrained import encoder_checksum
+from fitgap.models.standardiser import Standardiser
 from fitgap.results import StudyResults
-from fitgap.settings.user_code import StoredCode
-from fitgap.training.features import IMAGES_A_CALL, extractor
 
 IMAGES_A_PASS = 256
 

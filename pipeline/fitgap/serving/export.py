@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fitgap.errors import UserError
-from fitgap.learning.measures import probabilities
-from fitgap.learning.pretrained.encoder import Encoder, fed_network
+from fitgap.models.encoder import Encoder, fed_network
+from fitgap.models.outputs import probabilities
 from fitgap.serving.classifier import Classifier
 from fitgap.serving.scaling import grey, scaled
-from fitgap.text.logs import errors_only
-from fitgap.text.wording import value
+from fitgap.utils.console import quiet_loggers
+from fitgap.utils.formatting import value
 
 OPSET = 18
 
@@ -74,7 +74,7 @@ def export(study: Path, file: Path) -> str:
     with (
         classifier.code.imported(),
         warnings.catch_warnings(action="ignore"),
-        errors_only("torch", "torch.onnx", "onnxscript", "onnx_ir"),
+        quiet_loggers("torch", "torch.onnx", "onnxscript", "onnx_ir"),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         try:

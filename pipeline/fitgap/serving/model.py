@@ -67,8 +67,10 @@ class Model:
             if classifier.takes_images:
                 return classifier.prepare(pixels_of(one, classifier.study.jpeg_side))
             if (point := as_array(one)).shape != classifier.study.input_shape:
-                raise images.Unreadable(f"should be {classifier.study.input_shape[0]} numbers")
+                raise images.UnreadableImageError(
+                    f"should be {classifier.study.input_shape[0]} numbers"
+                )
             return classifier.prepare(point)
-        except images.Unreadable as reason:
+        except images.UnreadableImageError as reason:
             name = f"{one}:" if isinstance(one, str | Path) else f"Input {number}, counted from 0,"
             raise UserError(f"{name} {reason}.") from None

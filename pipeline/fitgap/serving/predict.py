@@ -9,15 +9,15 @@ import numpy as np
 
 from fitgap.data import images
 from fitgap.data.sources.folder import image_names
-from fitgap.data.sources.packing import in_parallel
-from fitgap.errors import UserError, listing
+from fitgap.data.sources.packing import parallel_map
+from fitgap.errors import UserError, join_names
 from fitgap.serving.classifier import IMAGES_A_PASS, Classifier
-from fitgap.text import spreadsheet
+from fitgap.utils import escaping
 
 
 def _image_files(paths: Sequence[Path]) -> list[Path]:
     if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"There is no file or folder {listing(missing)}.")
+        raise UserError(f"There is no file or folder {join_names(missing)}.")
     files = []
     for path in paths:
         found = [path / name for name in image_names(path)] if path.is_dir() else [path]
@@ -37,18 +37,18 @@ def predict(study: Path, paths: Sequence[Path], out: TextIO) -> None:
     def prepared(file: Path) -> np.ndarray | None:
         try:
             return classifier.prepare(images.read(images.content_of(file), side))
-        except images.Unreadable as reason:
+        except images.UnreadableImageError as reason:
             unreadable[file] = reason
             return None
 
-    decoded = zip(files, in_parallel(prepared, files, "Predicting"), strict=True)
+    decoded = zip(files, parallel_map(prepared, files, "Predicting"), strict=True)
     readable = ((file, pixels) for file, pixels in decoded if pixels is not None)
-    spreadsheet.write_rows(out, [("path", "label", classifier.recipe.answer_measure)])
+    escaping.write_rows(out, [("path", "label", classifier.recipe.output_name)])
     while batch := list(itertools.islice(readable, IMAGES_A_PASS)):
         answers, by_class = classifier.predict(np.stack([pixels for _, pixels in batch]))
         names, labels = (str(file) for file, _ in batch), (classifier.classes[at] for at in answers)
         amounts = by_class.max(1).round(6).tolist()
-        spreadsheet.write_rows(out, zip(names, labels, amounts, strict=True))
+        escaping.write_rows(out, zip(names, labels, amounts, strict=True))
     if unreadable:
         reasons = (f"\n  {file}: {unreadable[file]}" for file in files if file in unreadable)
         raise UserError(f"These files cannot be read, and have no row:{''.join(reasons)}")

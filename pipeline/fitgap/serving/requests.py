@@ -19,7 +19,7 @@ def _pixels(one: Any, side: int | None) -> np.ndarray:
     if isinstance(one, np.ndarray | list):
         return images.from_any_layout(np.asarray(one))
     if not isinstance(one, str | bytes):
-        raise images.Unreadable(f"is {type(one).__name__}")
+        raise images.UnreadableImageError(f"is {type(one).__name__}")
     # A server is sent base64, as text.
     file = one.encode() if isinstance(one, str) else one
     with contextlib.suppress(binascii.Error):
@@ -30,7 +30,7 @@ def _pixels(one: Any, side: int | None) -> np.ndarray:
 def _prepared(classifier: Classifier, number: int, one: Any) -> np.ndarray:
     try:
         return classifier.prepare(_pixels(one, classifier.study.jpeg_side))
-    except images.Unreadable as reason:
+    except images.UnreadableImageError as reason:
         raise UserError(
             f"Input {number}, counted from 0, {reason}. Send an image file's bytes, its base64, "
             "or its pixels."
@@ -65,5 +65,5 @@ def as_table(classifier: Classifier, prepared: list[np.ndarray]) -> pd.DataFrame
     answers, by_class = classifier.predict(np.stack(prepared))
     table = pd.DataFrame(by_class, columns=classifier.study.class_columns())
     table.insert(0, "label", [classifier.classes[number] for number in answers])
-    table.insert(1, classifier.recipe.answer_measure, by_class.max(1))
+    table.insert(1, classifier.recipe.output_name, by_class.max(1))
     return table

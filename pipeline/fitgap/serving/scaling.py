@@ -6,8 +6,8 @@ ONNX's own Resize cannot crop by parts of a pixel, and runtimes differ in how th
 import torch
 from torch import Tensor
 
+from fitgap.config.params import Resize
 from fitgap.data.images import BRIGHTNESS_OF_RGB
-from fitgap.settings.params import Resize
 
 
 def _as_bytes(levels: Tensor) -> Tensor:

@@ -1,27 +1,27 @@
 """Fetches or reads the source, and decodes it once."""
 
+from fitgap.config import paths
+from fitgap.config.params import Params
 from fitgap.data import sources
 from fitgap.data.dataset import Dataset
-from fitgap.errors import listing
-from fitgap.project import paths
-from fitgap.settings.params import Params
+from fitgap.errors import join_names
 from fitgap.stages import record
-from fitgap.text.progress import say
+from fitgap.utils.console import echo
 
 
 def run(params: Params) -> None:
-    dataset = sources.read(params.data, paths.here(paths.DECODED))
+    dataset = sources.read(params.data, paths.in_project(paths.DECODED))
     record.check("download", {"source": dataset.fingerprint})
     keep(dataset)
 
 
 def keep(dataset: Dataset) -> None:
-    dataset.save(paths.here(paths.DECODED))
+    dataset.save(paths.in_project(paths.DECODED))
     kind = "images" if dataset.is_images else "points"
-    say(f"{dataset.title}: {len(dataset):,} {kind} of {listing(dataset.classes)}")
+    echo(f"{dataset.title}: {len(dataset):,} {kind} of {join_names(dataset.classes)}")
     if dataset.ignored:
-        say(f"Files ignored as hidden, not images or in no class folder: {dataset.ignored:,}")
+        echo(f"Files ignored as hidden, not images or in no class folder: {dataset.ignored:,}")
     if dataset.skipped:
-        say(f"Skipped as unreadable: {listing(dataset.skipped)}")
+        echo(f"Skipped as unreadable: {join_names(dataset.skipped)}")
     for sentence in (*dataset.notes, *(caution.text for caution in dataset.cautions)):
-        say(sentence)
+        echo(sentence)

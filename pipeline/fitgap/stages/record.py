@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fitgap.config import fingerprints, paths
+from fitgap.config.params import Params
+from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
-from fitgap.project import fingerprints, paths
-from fitgap.project.files import digest, read_json
-from fitgap.settings.params import Params
-from fitgap.settings.reading import load_params
+from fitgap.utils.files import digest, read_json
 
 
 def dependencies(params: Params, stage: str) -> dict[str, Any]:

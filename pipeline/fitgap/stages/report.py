@@ -1,17 +1,17 @@
 """Selects, computes the statistics, and draws."""
 
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config import paths
+from fitgap.config.params import Params
 from fitgap.data.partition import Partition
-from fitgap.project import paths
 from fitgap.reporting.report import write_report
-from fitgap.reporting.study import StudyView
 from fitgap.results import StudyResults
-from fitgap.settings.params import Params
 
 
-def run(params: Params) -> list[StudyView]:
+def run(params: Params) -> list[StudyAnalysis]:
     # By params.yaml, not by folder: a removed study's folder stays behind.
-    studies = [StudyResults.load(paths.here(paths.MODELS) / name) for name in params.studies]
+    studies = [StudyResults.load(paths.in_project(paths.MODELS) / name) for name in params.studies]
     partition = Partition.load()
     return write_report(
-        paths.here(paths.REPORTS), studies, partition.copies, partition.sides, params
+        paths.in_project(paths.REPORTS), studies, partition.copies, partition.splits, params
     )

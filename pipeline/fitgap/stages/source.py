@@ -3,15 +3,15 @@
 import importlib.util
 from pathlib import Path
 
+from fitgap.config import fingerprints, paths
+from fitgap.config.params import Params, Study
 from fitgap.data import sources
 from fitgap.data.siblings import memory
-from fitgap.errors import UserError, listing
-from fitgap.project import fingerprints, paths
-from fitgap.project.cache import TrialCache
-from fitgap.project.files import digest, write_json, write_text
-from fitgap.settings.params import Params, Study
+from fitgap.errors import UserError, join_names
 from fitgap.stages import record
-from fitgap.text.progress import say
+from fitgap.training.cache import TrialCache
+from fitgap.utils.console import echo
+from fitgap.utils.files import digest, write_json, write_text
 
 
 def check(params: Params) -> None:
@@ -30,14 +30,14 @@ def check(params: Params) -> None:
         fingerprints.users_code(study.settings)
     for study in params.studies.values():
         if study.idle:
-            say(f"studies.{study.name}: its model and optimizer ignore {listing(study.idle)}.")
+            echo(f"studies.{study.name}: its model and optimizer ignore {join_names(study.idle)}.")
 
 
 def run(params: Params) -> None:
     check(params)
     source = params.data.source
-    if source in sources.NAMED_SOURCES and Path(paths.home(), source).is_dir():
-        say(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
+    if source in sources.NAMED_SOURCES and Path(paths.project_root(), source).is_dir():
+        echo(f"data.source: {source} means the built-in data. For the folder, write ./{source}.")
     names = ("download", "split", "report", *(f"train-{name}" for name in params.studies))
     stages = {name: record.dependencies(params, name) for name in names}
     stages["download"]["source"] = sources.fingerprint(params.data)
@@ -50,9 +50,9 @@ def run(params: Params) -> None:
 def _check_encoders(study: Study) -> None:
     """Each name once, since importing timm takes seconds."""
     for recipe in study.settings:
-        known = paths.workspace() / "encoders" / digest(recipe.encoder) if recipe.encoder else None
+        known = paths.cache_dir() / "encoders" / digest(recipe.encoder) if recipe.encoder else None
         if recipe.encoder and known and not known.is_file():
-            from fitgap.learning.pretrained.weights import check_encoder
+            from fitgap.models.pretrained import check_encoder
 
             try:
                 check_encoder(recipe.encoder, "model" if recipe.fine_tunes else "features")

@@ -1,8 +1,8 @@
 """Makes MLflow agree with the files, and ends the run with its results."""
 
-from fitgap.project import paths
+from fitgap.config import paths
+from fitgap.config.params import Params
 from fitgap.reporting.closing import print_results
-from fitgap.settings.params import Params
 from fitgap.tracking import stamp
 
 
@@ -12,8 +12,10 @@ def run(params: Params) -> None:
         from fitgap.tracking.store import Store, explained_failures, project_lock
         from fitgap.tracking.sync import Sync
 
-        studies = [StudyResults.load(paths.here(paths.MODELS) / name) for name in params.studies]
+        studies = [
+            StudyResults.load(paths.in_project(paths.MODELS) / name) for name in params.studies
+        ]
         with explained_failures(), project_lock("track"):
-            Sync(Store(params.run.experiment), paths.here(paths.REPORTS)).run(studies)
+            Sync(Store(params.run.experiment), paths.in_project(paths.REPORTS)).run(studies)
             stamp.renew(params)
-    print_results(paths.here(paths.REPORTS))
+    print_results(paths.in_project(paths.REPORTS))

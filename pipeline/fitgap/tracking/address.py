@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from fitgap.project import paths
+from fitgap.config import paths
 
 SQLITE = "sqlite:///"
 
@@ -20,7 +20,7 @@ def sqlite_uri(path: Path) -> str:
 
 
 def tracking_uri() -> str:
-    return named_uri() or sqlite_uri(paths.home() / "mlflow.db")
+    return named_uri() or sqlite_uri(paths.project_root() / "mlflow.db")
 
 
 def store_file() -> Path | None:
@@ -32,7 +32,7 @@ def store_file() -> Path | None:
 
 
 def artifact_folder() -> Path:
-    return paths.home() / "mlartifacts"
+    return paths.project_root() / "mlartifacts"
 
 
 def is_served() -> bool:
@@ -42,4 +42,4 @@ def is_served() -> bool:
 def is_bare_database() -> bool:
     """One that outlasts this checkout, and has no server to keep its artifacts."""
     file = store_file()
-    return not is_served() and not (file and file.is_relative_to(paths.home()))
+    return not is_served() and not (file and file.is_relative_to(paths.project_root()))

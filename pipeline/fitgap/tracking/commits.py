@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from fitgap.project import paths
+from fitgap.config import paths
 
 COMMIT, UNCOMMITTED = "fitgap.commit", "uncommitted"
 # What was checked out when the run was made.
@@ -29,7 +29,7 @@ def git(*arguments: str) -> str:
     if not shutil.which("git"):
         return ""
     command = ["git", "--no-optional-locks", *arguments]
-    done = subprocess.run(command, cwd=paths.home(), capture_output=True, errors="replace")
+    done = subprocess.run(command, cwd=paths.project_root(), capture_output=True, errors="replace")
     return done.stdout.strip()
 
 

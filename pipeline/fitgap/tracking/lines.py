@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
-from fitgap.settings.params import BEST
+from fitgap.config.params import BEST
 from fitgap.tracking.store import all_runs
 from fitgap.tracking.summaries import WEIGHTS
 from fitgap.tracking.trials import KIND, MODEL, STUDY

@@ -14,10 +14,9 @@ import time
 from pathlib import Path
 from typing import Self
 
-from fitgap.project import paths
-from fitgap.project.garbage import collect_seldom
+from fitgap.config import paths
+from fitgap.config.params import Study
 from fitgap.results import Result, Trial
-from fitgap.settings.params import Study
 from fitgap.tracking.address import store_file
 
 # A file's backlog is work that the track stage would do anyway. A server may never answer.
@@ -31,7 +30,7 @@ class LiveTracker:
         """It starts once training has taken `delay` seconds, or its epochs promise to."""
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._messages.put(pickle.dumps((experiment, study, data_digest)))
-        self._delay, self._home = delay, paths.home()
+        self._delay, self._home = delay, paths.project_root()
         self._first: float | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -47,7 +46,7 @@ class LiveTracker:
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            cwd=paths.here(Path()),
+            cwd=paths.in_project(Path()),
             env=os.environ | {"DVC_ROOT": str(self._home)},
             start_new_session=True,
         )
@@ -65,7 +64,7 @@ class LiveTracker:
             self._process.kill()
             self._process.wait()
 
-    def epoch(self, trial: Trial, record: dict[str, float]) -> None:
+    def log_epoch(self, trial: Trial, record: dict[str, float]) -> None:
         self._messages.put(pickle.dumps((trial, record)))
         self._first = self._first or time.monotonic()
         seconds = time.monotonic() - self._first
@@ -74,7 +73,7 @@ class LiveTracker:
         if not self._process and seconds >= self._delay:
             self._start()
 
-    def finished(self, result: Result) -> None:
+    def log_result(self, result: Result) -> None:
         self._messages.put(pickle.dumps((result.trial, result)))
 
     def _send(self) -> None:
@@ -87,7 +86,6 @@ class LiveTracker:
 
 
 if __name__ == "__main__":
-    collect_seldom()
     from fitgap.tracking.stream import main
 
     main()

@@ -17,7 +17,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, 
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
-from fitgap.project import fingerprints, paths
+from fitgap.config import fingerprints, paths
 from fitgap.results import StudyResults
 from fitgap.tracking.store import Store
 
@@ -40,7 +40,7 @@ PACKAGES = (
 
 
 def _signature(study: StudyResults) -> ModelSignature:
-    measure = study.model().recipe.answer_measure
+    measure = study.model().recipe.output_name
     numbers = [ColSpec("double", name) for name in (measure, *study.class_columns())]
     images = len(study.input_shape) == 3
     # No schema admits both files and arrays of any size.

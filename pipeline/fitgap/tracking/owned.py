@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fitgap.project.files import digest
+from fitgap.utils.files import digest
 
 NAME, COLOUR, NOTE = "mlflow.runName", "mlflow.runColor", "mlflow.note.content"
 # Beside each such tag, a digest of what fitgap wrote into it.

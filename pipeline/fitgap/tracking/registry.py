@@ -12,10 +12,9 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from fitgap.errors import Damaged, TooNew, UserError, listing
+from fitgap.errors import DamagedFileError, NewerFormatError, UserError, join_names
 from fitgap.results import Result, StudyResults
-from fitgap.text.credentials import without_credentials
-from fitgap.tracking import lines, vault
+from fitgap.tracking import artifact_store, lines
 from fitgap.tracking.address import is_bare_database, store_file, tracking_uri
 from fitgap.tracking.commits import COMMIT, FIND
 from fitgap.tracking.lines import ALIAS
@@ -24,6 +23,7 @@ from fitgap.tracking.store import Store, is_refused_write
 from fitgap.tracking.summaries import WEIGHTS
 from fitgap.tracking.sync import note_commits
 from fitgap.tracking.trials import CURRENT, DATA, DELIVERED, KIND, MODEL, RESULT, STUDY
+from fitgap.utils.console import mask_credentials
 
 REPLACED, ROLLED_BACK = "fitgap.replaced", "fitgap.rolled_back"
 # On the registered model while a rollback is under way: from which version, and to which.
@@ -93,7 +93,7 @@ class Registry:
                 "Give this project a run.experiment of its own."
             )
         try:
-            if is_bare_database() and (kept := vault.fetch(str(own.run_id), folder)):
+            if is_bare_database() and (kept := artifact_store.fetch(str(own.run_id), folder)):
                 return StudyResults.load(kept)
             place = self.client.get_model_version_download_uri(self.name, version)
             fetched = download_artifacts(
@@ -101,17 +101,19 @@ class Registry:
             )
             return StudyResults.load(Path(fetched))
         except (MlflowException, OSError, UserError) as error:
-            if isinstance(error, TooNew):
+            if isinstance(error, NewerFormatError):
                 raise
             # A refused permission can be the reader's, but the other reasons are a write's.
             if is_refused_write(error) and os.strerror(errno.EACCES) not in str(error):
                 reason = next(filter(is_refused_write, str(error).splitlines()))
                 raise OSError(errno.EIO, reason[-150:]) from error
-            cause = "a file fails its checksum" if isinstance(error, Damaged) else str(error)
+            cause = (
+                "a file fails its checksum" if isinstance(error, DamagedFileError) else str(error)
+            )
             raise UserError(
                 f"The files of the champion, version {version} of {self.name}, cannot be fetched "
-                f"whole: {without_credentials(cause).splitlines()[0][:200]}\nIt stays the "
-                f"champion. Try again, or restore {without_credentials(str(own.source))}. If that "
+                f"whole: {mask_credentials(cause).splitlines()[0][:200]}\nIt stays the "
+                f"champion. Try again, or restore {mask_credentials(str(own.source))}. If that "
                 "is gone for good, another run.experiment starts anew and leaves this one as it is."
             ) from None
 
@@ -140,7 +142,7 @@ class Registry:
             raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")
         note_commits(store, whole)
         if is_bare_database():
-            vault.keep(summary.info.run_id, study)
+            artifact_store.keep(summary.info.run_id, study)
         if not self._registered:
             self.client.create_registered_model(self.name)
         tags = {key: text for key, text in summary.data.tags.items() if key in (COMMIT, FIND)}
@@ -160,7 +162,7 @@ class Registry:
         target = to or self.versions[current].tags.get(REPLACED)
         if target not in self.versions or target == current:
             others = sorted(set(self.versions) - {current}, key=int)
-            cure = f"Name one of {listing(others)} with --to." if others else "It has no other."
+            cure = f"Name one of {join_names(others)} with --to." if others else "It has no other."
             raise UserError(f"There is no version of {self.name} to go back to. {cure}")
         return current, target
 

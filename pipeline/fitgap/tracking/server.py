@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from fitgap.errors import UserError
-from fitgap.text.credentials import without_credentials
 from fitgap.tracking import views
 from fitgap.tracking.address import artifact_folder, tracking_uri
 from fitgap.tracking.store import Store, explained_failures
 from fitgap.tracking.sync import note_commits
+from fitgap.utils.console import mask_credentials
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
@@ -41,7 +41,7 @@ def show(experiment: str, studies: Sequence[str], port: int | None) -> None:
         print(last_line, flush=True)
 
     if tracking_uri().startswith(("http://", "https://")):
-        print_links(without_credentials(tracking_uri()), views.ON_RELOAD)
+        print_links(mask_credentials(tracking_uri()), views.ON_RELOAD)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listening(port) as listener, contextlib.suppress(KeyboardInterrupt):

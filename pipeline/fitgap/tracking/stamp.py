@@ -3,11 +3,11 @@
 Then a run with nothing to do need not import mlflow.
 """
 
-from fitgap.project import fingerprints, paths
-from fitgap.project.files import digest, file_digest
-from fitgap.settings.params import Params
+from fitgap.config import fingerprints, paths
+from fitgap.config.params import Params
 from fitgap.tracking.address import store_file
 from fitgap.tracking.commits import commit
+from fitgap.utils.files import digest, file_digest
 
 
 def _state(params: Params) -> str | None:
@@ -21,7 +21,13 @@ def _state(params: Params) -> str | None:
         # SQLite counts every change in its header.
         header = file.read(100).hex()
     return digest(
-        [str(paths.home()), str(store), header, store.stat().st_mtime_ns, params.run.experiment],
+        [
+            str(paths.project_root()),
+            str(store),
+            header,
+            store.stat().st_mtime_ns,
+            params.run.experiment,
+        ],
         fingerprints.package_code(("tracking",)),
         # A new commit may hold the results, and an experiment's are not the current ones.
         [commit(), paths.is_experiment()],
@@ -30,9 +36,9 @@ def _state(params: Params) -> str | None:
 
 
 def is_current(params: Params) -> bool:
-    stamp = paths.workspace() / "tracked"
+    stamp = paths.cache_dir() / "tracked"
     return stamp.is_file() and stamp.read_text(errors="replace") == _state(params)
 
 
 def renew(params: Params) -> None:
-    (paths.workspace() / "tracked").write_text(_state(params) or "")
+    (paths.cache_dir() / "tracked").write_text(_state(params) or "")

@@ -14,12 +14,12 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
+from fitgap.config import paths
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
-from fitgap.project import paths
-from fitgap.text.credentials import without_credentials
 from fitgap.tracking import local
 from fitgap.tracking.address import artifact_folder, is_served, store_file, tracking_uri
 from fitgap.tracking.owned import unless_edited
+from fitgap.utils.console import mask_credentials
 
 STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
 REFUSED_WRITES = (*NO_SPACE_ERRNOS, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -29,15 +29,15 @@ PACKAGES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
 
 def project_lock(name: str) -> FileLock:
     """Keeps two processes of one project from doing the same thing at once."""
-    return FileLock(paths.workspace() / f"{name}.lock")
+    return FileLock(paths.cache_dir() / f"{name}.lock")
 
 
 def _reason(error: Exception) -> str:
-    return without_credentials(str(error)).partition("\n")[0][:200]
+    return mask_credentials(str(error)).partition("\n")[0][:200]
 
 
 def failure(error: Exception) -> str:
-    return f"MLflow at {without_credentials(tracking_uri())} failed: {_reason(error)}"
+    return f"MLflow at {mask_credentials(tracking_uri())} failed: {_reason(error)}"
 
 
 def is_refused_write(error: object) -> bool:
@@ -109,7 +109,7 @@ class Store:
             self.client.restore_experiment(found.experiment_id)
         file, old, new = store_file(), found.artifact_location, artifact_folder().as_uri()
         moved = old != new and old.startswith("file:") and old.endswith("/mlartifacts")
-        if moved and file and file.is_relative_to(paths.home()):
+        if moved and file and file.is_relative_to(paths.project_root()):
             local.move_artifacts(file, old, new)
         return found.experiment_id
 

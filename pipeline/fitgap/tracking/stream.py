@@ -8,12 +8,12 @@ import sys
 import threading
 from collections import defaultdict
 
+from fitgap.config.params import Study
 from fitgap.results import Result, Trial
-from fitgap.settings.params import Study
-from fitgap.text.progress import say
 from fitgap.tracking.store import STORE_ERRORS, Store, failure
 from fitgap.tracking.trials import RESULT, STUDY, TRIAL, TrialRuns
 from fitgap.tracking.writers import abandoned
+from fitgap.utils.console import echo
 
 SECONDS_BETWEEN_WRITES = 3
 
@@ -88,6 +88,6 @@ def main() -> None:
         for run_id in stream.open.values():
             stream.store.client.set_terminated(run_id, "KILLED")
     except STORE_ERRORS as error:
-        say(f"{failure(error)}\nTraining goes on without live curves.")
+        echo(f"{failure(error)}\nTraining goes on without live curves.")
     # Python's own exit would take a second, and trip over the thread that reads the input.
     os._exit(0)

@@ -7,10 +7,9 @@ from typing import Any
 
 from mlflow.entities import Run
 
-from fitgap.project.files import digest, file_digest, read_json
-from fitgap.project.paths import is_experiment
+from fitgap.config.params import CROPPED
+from fitgap.config.paths import is_experiment
 from fitgap.results import StudyResults
-from fitgap.settings.params import CROPPED
 from fitgap.tracking.model import LOGGED, log_model
 from fitgap.tracking.owned import NAME, NOTE, unless_edited
 from fitgap.tracking.store import Store
@@ -26,6 +25,7 @@ from fitgap.tracking.trials import (
     origin_tags,
     recipe_params,
 )
+from fitgap.utils.files import digest, file_digest, read_json
 
 REPORT, PREPARATION, WEIGHTS = "fitgap.report", "fitgap.preparation", "fitgap.weights"
 # When it was replaced, or NOW, which sorts after every date. An experiment's model has neither.

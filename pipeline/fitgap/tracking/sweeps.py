@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fitgap.project.files import digest
+from fitgap.utils.files import digest
 
 LINES = ("train", "test", "validation", "chosen")
 

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from mlflow.entities import Run
 
-from fitgap.project.files import read_json
-from fitgap.project.paths import is_experiment
+from fitgap.config.paths import is_experiment
 from fitgap.results import Result, StudyResults
-from fitgap.text.progress import progress
 from fitgap.tracking.commits import COMMIT, FIND, History, folder_hash
 from fitgap.tracking.owned import COLOUR, NAME, NOTE
 from fitgap.tracking.store import Store
@@ -26,6 +24,8 @@ from fitgap.tracking.trials import (
 )
 from fitgap.tracking.views import save_views
 from fitgap.tracking.writers import abandoned
+from fitgap.utils.console import progress
+from fitgap.utils.files import read_json
 
 __all__ = ["REPORT", "Sync", "note_commits"]
 

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from fitgap.project.paths import is_experiment
+from fitgap.config.params import Protocol
+from fitgap.config.paths import is_experiment
+from fitgap.config.recipe import Recipe
 from fitgap.results import Result, Trial
-from fitgap.settings.params import Protocol
-from fitgap.settings.recipe import Recipe
-from fitgap.text import wording
 from fitgap.tracking.commits import COMMIT, STARTED_FROM, UNCOMMITTED, started_from
 from fitgap.tracking.owned import COLOUR, NAME, NOTE, unless_edited
 from fitgap.tracking.store import Store
 from fitgap.tracking.writers import WRITER, this_writer
+from fitgap.utils import formatting
 
 STUDY, TRIAL, KIND = "fitgap.study", "fitgap.trial", "fitgap.kind"
 # Set last, so a run that has it is whole.
@@ -56,8 +56,8 @@ def decay_colour(decay: float) -> str:
 def recipe_params(recipe: Recipe) -> dict[str, str]:
     # Python's own spelling of numbers, which MLflow's filters and users' scripts expect.
     return {
-        key: str(value) if isinstance(value, float) else wording.value(value)
-        for key, value in recipe.in_effect().items()
+        key: str(value) if isinstance(value, float) else formatting.value(value)
+        for key, value in recipe.effective_settings().items()
     }
 
 
@@ -91,11 +91,11 @@ class TrialRuns:
             others = ["train_size"] * (trial.role == "curve")
         if len(others) > 1 or (others and "weight_decay" in self.swept):
             # Only the values: the table has a column for each key.
-            words += [wording.value_of(recipe, key) for key in others]
+            words += [recipe.format_value(key) for key in others]
         else:
-            words += [f"{key}={wording.value_of(recipe, key)}" for key in others]
+            words += [f"{key}={recipe.format_value(key)}" for key in others]
         if "weight_decay" in self.swept or trial.role in OF_CURES:
-            words.append(f"decay={wording.value(recipe.weight_decay)}")
+            words.append(f"decay={formatting.value(recipe.weight_decay)}")
         words += [f"seed={trial.seed}"] if self.protocol.seeds > 1 else []
         words += [f"outer={trial.outer_fold}"] if trial.outer_fold is not None else []
         words += [f"fold={trial.fold}"] if trial.fold is not None else []

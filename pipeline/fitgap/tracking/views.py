@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fitgap.project.files import digest
 from fitgap.results import StudyResults
 from fitgap.tracking.commits import COMMIT
 from fitgap.tracking.owned import NOTE, WROTE, unless_edited
@@ -12,6 +11,7 @@ from fitgap.tracking.store import Store
 from fitgap.tracking.summaries import UNTIL
 from fitgap.tracking.sweeps import Sweep
 from fitgap.tracking.trials import CURE, CURRENT, DATA, KIND, ROLE, SELECTED, STAR, STUDY, VERDICT
+from fitgap.utils.files import digest
 
 VIEW_TAG = "mlflow.sharedViewState."
 HISTORY, WINNERS, CURES = "fitgap-chosen", "fitgap-winners", "fitgap-cures"
@@ -129,8 +129,8 @@ def _views(names: Sequence[str], studies: Studies) -> dict[str, tuple[str, str]]
     history = _state(
         {KIND: "summary"}, claims, columns, f"tags.`{UNTIL}`", False, [f"tags.`{UNTIL}` != ''"]
     )
-    sides = _bars("train_error", "claimed_error", "validation_error")
-    compared = {"Winners, in the list's order": [sides]}
+    splits = _bars("train_error", "claimed_error", "validation_error")
+    compared = {"Winners, in the list's order": [splits]}
     current = {KIND: "summary", CURRENT: "true"}
     views[HISTORY] = ("Delivered models across commits", history)
     views[WINNERS] = (

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 from mlflow.entities import Run
 
-from fitgap.project.files import digest
 from fitgap.tracking.address import named_uri
+from fitgap.utils.files import digest
 
 BOOT = Path("/proc/sys/kernel/random/boot_id")
 WRITER = "fitgap.writer"

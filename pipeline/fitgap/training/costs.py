@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 import torch
 
-from fitgap.data.dataset import SIDES, Dataset
-from fitgap.learning.networks import build_network
-from fitgap.learning.pretrained.weights import pooled_width
+from fitgap.config.recipe import ENCODER_SIDE, Recipe
+from fitgap.data.dataset import SPLITS, Dataset
+from fitgap.models.features import hog
+from fitgap.models.networks import build_network, layer_outputs
+from fitgap.models.pretrained import pooled_width
 from fitgap.results import Result
-from fitgap.settings.recipe import ENCODER_SIDE, Recipe
-from fitgap.training.features import hog
-from fitgap.training.stacking import layer_outputs
 
 OPERATIONS_A_SECOND = 20e9
 A_STUDY, A_TRIAL, A_STEP, AN_ITERATION = 5, 0.1, 0.003, 0.002
@@ -86,6 +85,6 @@ class Costs:
         sound = [one for one in results if not one.diverged]
         seconds = A_STUDY + self.features(one.recipe for one in sound)
         for one in sound:
-            sizes = [len(one.predictions(side).get("row", ())) for side in SIDES]
+            sizes = [len(one.predictions(side).get("row", ())) for side in SPLITS]
             seconds += self.trial(one.recipe, sizes[0], sum(sizes), one.history[-1]["epoch"])
         return seconds

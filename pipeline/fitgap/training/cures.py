@@ -8,18 +8,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fitgap.analysis import choice
+from fitgap.analysis.choice import Setting
 from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, ENCODER_SIDES, Cure, cured
-from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.config.recipe import Recipe
+from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
-from fitgap.learning.networks import build_network
-from fitgap.project.files import digest
+from fitgap.models.networks import build_network
 from fitgap.results import Result, Role, Trial
-from fitgap.settings.recipe import Recipe
-from fitgap.training import choice, doubtful
-from fitgap.training.choice import Setting
+from fitgap.training import doubtful
 from fitgap.training.costs import Costs
 from fitgap.training.plan import Planned
 from fitgap.training.trainer import StackTrainer
+from fitgap.utils.files import digest
 
 # Times the cost of the study itself.
 BUDGET = 4
@@ -30,7 +31,7 @@ MEASURED_EPOCHS = 3
 TOO_DEAR = f"it did not fit into {BUDGET} times the cost of the study"
 NEEDS_A_DOWNLOAD = "it needs a download, which only your own images get unasked"
 
-Splits = dict[int | None, Sides]
+Resamples = dict[int | None, Splits]
 
 
 def _rounded(decay: float) -> float:
@@ -76,19 +77,19 @@ class Treatment:
         planner = self.planner
         self.budget = BUDGET * Costs(planner.dataset, len(planner.used_rows)).study(study)
         # So no test image even gets a cure's features.
-        trainer.inputs = trainer.inputs.without(planner.sides.test)
+        trainer.inputs = trainer.inputs.without(planner.splits.test)
         self.costs = Costs(planner.dataset, len(trainer.inputs.used))
         # Between them, they have judged as many labels as the study can.
         self.judges = [one for one in study if one.trial.role == "doubt"] or winner.results
-        folds = planner.folds(planner.sides)
-        self.splits: Splits = {
-            number if folds else None: dataclasses.replace(sides, test=NO_ROWS)
-            for number, sides in enumerate(folds or [planner.sides])
+        folds = planner.folds(planner.splits)
+        self.resamples: Resamples = {
+            number if folds else None: dataclasses.replace(splits, test=NO_ROWS)
+            for number, splits in enumerate(folds or [planner.splits])
         }
         self.results: list[Result] = []
         self.untried: dict[str, str] = {}
         # Of each cure that is being tried.
-        self._splits_of: dict[str, Splits] = {}
+        self._splits_of: dict[str, Resamples] = {}
 
     def run(self) -> None:
         self._train(self._paid_for(self._curve()), "learning curve")
@@ -102,18 +103,18 @@ class Treatment:
         return trained
 
     def _plan(
-        self, role: Role, recipes: Sequence[Recipe], splits: Splits, cure: str | None = None
+        self, role: Role, recipes: Sequence[Recipe], resamples: Resamples, cure: str | None = None
     ) -> list[Planned]:
         recipes = list(map(_seldom_measured, recipes))
         return [
             dataclasses.replace(one, trial=_of_cure(one.trial, cure))
-            for fold, sides in splits.items()
-            for one in self.planner.sweep(role, sides, fold, recipes=recipes)
+            for fold, splits in resamples.items()
+            for one in self.planner.sweep(role, splits, fold, recipes=recipes)
         ]
 
     def _cost(self, plan: Sequence[Planned]) -> float:
         return sum(
-            self.costs.trial(one.trial.recipe, len(one.sides.train), len(one.sides.non_test))
+            self.costs.trial(one.trial.recipe, len(one.splits.train), len(one.splits.non_test))
             for one in plan
         )
 
@@ -127,16 +128,16 @@ class Treatment:
     def _curve(self) -> list[Planned]:
         """With fewer images the same prior is a stronger decay, so both are tried."""
         recipe, planner, labels = self.winner.recipe, self.planner, self.planner.dataset.labels
-        splits = [planner.cut(sides, recipe.train_size) for sides in self.splits.values()]
-        whole, recipes = min(len(sides.train) for sides in splits), list[Recipe]()
+        resamples = [planner.cut(splits, recipe.train_size) for splits in self.resamples.values()]
+        whole, recipes = min(len(splits.train) for splits in resamples), list[Recipe]()
         for part in CURVE_PARTS:
             size = whole // part
-            classes = (len(set(labels[planner.cut(sides, size).train])) for sides in splits)
+            classes = (len(set(labels[planner.cut(splits, size).train])) for splits in resamples)
             if size >= FEWEST_OF_A_CLASS * len(planner.dataset.classes) and min(classes) > 1:
                 decays = dict.fromkeys([recipe.weight_decay, _rounded(part * recipe.weight_decay)])
                 fewer = recipe.model_copy(update={"train_size": size})
                 recipes += map(fewer.with_decay, decays)
-        return self._plan("curve", recipes, self.splits) if recipes else []
+        return self._plan("curve", recipes, self.resamples) if recipes else []
 
     def _first_round(self, name: str) -> list[Planned]:
         dataset, winner = self.planner.dataset, self.winner.recipe
@@ -145,7 +146,7 @@ class Treatment:
             return []
         recipe = self._affordable(recipe) if name == ENCODER else recipe
         features = self.costs.further_features(recipe, winner)
-        if name == ENCODER and not dataset.is_users_own:
+        if name == ENCODER and not dataset.is_user_data:
             self.untried[name] = NEEDS_A_DOWNLOAD
             return []
         self.untried[name] = TOO_DEAR
@@ -156,16 +157,16 @@ class Treatment:
             if recipe.fine_tunes:
                 # It refuses more blocks than the network has.
                 build_network(recipe, (), len(dataset.classes), seed=0)
-            plan = self._paid_for(self._plan("cure", recipes, self.splits, name), features)
+            plan = self._paid_for(self._plan("cure", recipes, self.resamples, name), features)
         except UserError as error:
             self.untried[name] = f"it could not start: {str(error).partition('. ')[0].rstrip('.')}"
             return []
-        splits = self._screened() if plan and name == DOUBTFUL else self.splits
-        if not plan or not splits:
+        resamples = self._screened() if plan and name == DOUBTFUL else self.resamples
+        if not plan or not resamples:
             return []
         del self.untried[name]
-        self._splits_of[name] = splits
-        return self._plan("cure", recipes, splits, name)
+        self._splits_of[name] = resamples
+        return self._plan("cure", recipes, resamples, name)
 
     def _affordable(self, encoder: Recipe) -> Recipe:
         """With the largest images that leave some of the budget to the other cures."""
@@ -173,18 +174,18 @@ class Treatment:
         fitting = (one for one in sized if self.costs.features([one]) <= self.budget / 2)
         return next(fitting, sized[-1])
 
-    def _screened(self) -> Splits:
+    def _screened(self) -> Resamples:
         """Empty if the budget does not reach."""
         plan = [
             one
-            for fold, sides in self.splits.items()
-            for one in doubtful.screening(self.planner, self.winner.results[0], sides, fold)
+            for fold, splits in self.resamples.items()
+            for one in doubtful.screening(self.planner, self.winner.results[0], splits, fold)
         ]
         judges, screened = self._train(self._paid_for(plan), "screening labels"), {}
-        for fold, sides in self.splits.items() if judges else ():
+        for fold, splits in self.resamples.items() if judges else ():
             own = [one for one in judges if one.trial.fold == fold]
-            kept = np.setdiff1d(sides.train, doubtful.flagged(self.planner.dataset, own))
-            screened[fold] = dataclasses.replace(sides, train=kept)
+            kept = np.setdiff1d(splits.train, doubtful.flagged(self.planner.dataset, own))
+            screened[fold] = dataclasses.replace(splits, train=kept)
         return screened
 
     def _next_round(self, name: str) -> list[Planned]:

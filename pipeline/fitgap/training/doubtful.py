@@ -11,7 +11,7 @@ import numpy as np
 from fitgap.analysis.doubts import doubts
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result
 from fitgap.training.checks import FEWEST_TO_DOUBT
 from fitgap.training.plan import Planned, Planner
@@ -38,7 +38,7 @@ def flagged(dataset: Dataset, judges: Sequence[Result]) -> np.ndarray:
 def applies(dataset: Dataset, judges: Sequence[Result]) -> bool:
     """Made-up noise and a published benchmark's labels are not the user's to mend."""
     recipe, sound = judges[0].recipe, [one for one in judges if not one.diverged]
-    if not sound or not dataset.is_users_own or recipe.label_noise or recipe.train_size:
+    if not sound or not dataset.is_user_data or recipe.label_noise or recipe.train_size:
         return False
     judged = sum(len(one.predictions("validation")["row"]) for one in sound)
     trained = sound[0].predictions("train")["row"]
@@ -46,7 +46,7 @@ def applies(dataset: Dataset, judges: Sequence[Result]) -> bool:
     return enough and len(flagged(dataset, sound)) >= LEAST_SHARE * judged
 
 
-def screening(planner: Planner, winner: Result, sides: Sides, fold: int | None) -> list[Planned]:
-    within = Sides(sides.train, NO_ROWS, NO_ROWS)
+def screening(planner: Planner, winner: Result, splits: Splits, fold: int | None) -> list[Planned]:
+    within = Splits(splits.train, NO_ROWS, NO_ROWS)
     inner = splitting.folds(planner.dataset, within, FOLDS, planner.split)
     return [planner.trial(winner.recipe, "screen", own, winner.trial.seed, fold) for own in inner]

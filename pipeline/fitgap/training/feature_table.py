@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fitgap.project.cache import TrialCache
-from fitgap.project.files import digest, read_sealed, write_sealed
-from fitgap.settings.recipe import Recipe
-from fitgap.text.progress import progress
-from fitgap.training.features import IMAGES_A_CALL, check_widths, extractor
+from fitgap.config.recipe import Recipe
+from fitgap.models.features import IMAGES_A_CALL, check_widths, extractor
+from fitgap.training.cache import TrialCache
 from fitgap.training.ids import Ids
+from fitgap.utils.console import progress
+from fitgap.utils.files import digest, read_checksummed, write_checksummed
 
 IMAGES_A_PART = 256
 KEY_BYTES = 16
@@ -47,7 +47,9 @@ def feature_table(
     loaded = functools.cache(lambda: extractor(recipe, device))
 
     def parts() -> Iterator[bytes | None]:
-        yield from map(read_sealed, () if kept.fresh else sorted(kept.features.glob(f"{prefix}-*")))
+        yield from map(
+            read_checksummed, () if kept.fresh else sorted(kept.features.glob(f"{prefix}-*"))
+        )
         missing = list(wanted)
         for start in range(0, len(missing), IMAGES_A_PART):
             keys = missing[start : start + IMAGES_A_PART]
@@ -57,7 +59,7 @@ def feature_table(
             made = loaded()(inputs[np.pad(picked, (0, filling), "edge")])
             records = [key + own.tobytes() for key, own in zip(keys, made, strict=False)]
             content = len(records[0]).to_bytes(4, "little") + b"".join(records)
-            write_sealed(kept.features / f"{prefix}-{digest(b''.join(keys).hex())}", content)
+            write_checksummed(kept.features / f"{prefix}-{digest(b''.join(keys).hex())}", content)
             yield content
 
     widths, distinct = set(), len(wanted)

@@ -6,26 +6,30 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from fitgap.data.splitting import Sides
-from fitgap.learning.pretrained.weights import encoder_checksum
-from fitgap.project import fingerprints
-from fitgap.project.files import digest
-from fitgap.settings.recipe import Recipe
+from fitgap.config import fingerprints
+from fitgap.config.recipe import Recipe
+from fitgap.data.splitting import Splits
+from fitgap.models.pretrained import encoder_checksum
+from fitgap.utils.files import digest
 
 # Raise one when the same settings come to give other numbers: tests/test_recorded.py insists.
 VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "hog": 1, "encoder": 1, "fine_tune": 1}
 USUAL = {key: field.default for key, field in Recipe.model_fields.items()}
 
 
-def lockstep(sides: Sides, seed: int, last_epoch: int | None) -> str:
+def lockstep(splits: Splits, seed: int, last_epoch: int | None) -> str:
     """Trials with equal values can share batches."""
-    rows = [hashlib.sha256(rows.tobytes()).hexdigest() for rows in sides.by_name().values()]
+    rows = [hashlib.sha256(rows.tobytes()).hexdigest() for rows in splits.by_name().values()]
     return digest(rows, seed, last_epoch)
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
     """Without the keys at their defaults, so that a new key changes no id."""
-    return {key: at for key, at in recipe.in_effect().items() if getattr(recipe, key) != USUAL[key]}
+    return {
+        key: at
+        for key, at in recipe.effective_settings().items()
+        if getattr(recipe, key) != USUAL[key]
+    }
 
 
 class Ids:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fitgap.config.recipe import Recipe
 from fitgap.data.dataset import Dataset
 from fitgap.data.images import shrunk
-from fitgap.data.splitting import Sides, noisy_labels
-from fitgap.learning.pretrained.weights import pooled_width
-from fitgap.project.cache import TrialCache
+from fitgap.data.splitting import Splits, noisy_labels
+from fitgap.models.features import extractor
+from fitgap.models.pretrained import pooled_width
 from fitgap.results import Arrays
-from fitgap.settings.recipe import Recipe
+from fitgap.training.cache import TrialCache
 from fitgap.training.feature_table import feature_table
-from fitgap.training.features import extractor
 from fitgap.training.ids import Ids
 
 GRID_POINTS = {1: 400, 2: 121}
@@ -62,21 +62,21 @@ class Inputs:
         made_by = self.ids and self.ids.features(recipe)
         return feature_table(recipe, table, self.used, self.device, self.kept, made_by)
 
-    def sides(self, recipe: Recipe, sides: Sides) -> dict[str, Arrays]:
+    def splits(self, recipe: Recipe, splits: Splits) -> dict[str, Arrays]:
         dataset, made = self.dataset, {}
-        for name, rows in sides.by_name().items():
+        for name, rows in splits.by_name().items():
             in_table = rows if recipe.features == "pixels" else np.searchsorted(self.used, rows)
             made[name] = {"rows": in_table, "labels": np.array(dataset.labels[rows])}
         train = made["train"]
         if recipe.label_noise:
             train["clean_labels"] = train["labels"]
             train["labels"] = noisy_labels(
-                dataset, sides.train, recipe.label_noise, self.noise_seed
+                dataset, splits.train, recipe.label_noise, self.noise_seed
             )
         # A manifest's probabilities are its labels. A generated source's are the true answer,
         # which a model is told only on request.
         if dataset.soft_labels is not None and (dataset.is_images or recipe.soft_labels):
-            train["soft_labels"] = np.array(dataset.soft_labels[sides.train])
+            train["soft_labels"] = np.array(dataset.soft_labels[splits.train])
         return made
 
     def grid_points(self, recipe: Recipe) -> np.ndarray | None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fitgap.learning.batches import Examples, Streamed, room_for_data
-from fitgap.learning.checkpoint import Checkpoint
-from fitgap.learning.fit import Arrays, Learned, fit
-from fitgap.learning.stack import Listener
-from fitgap.settings.recipe import Recipe
+from fitgap.config.recipe import Recipe
+from fitgap.training.batches import Examples, Streamed, room_for_data
+from fitgap.training.checkpoint import Checkpoint
+from fitgap.training.fit import Arrays, Learned, fit
+from fitgap.training.stack import Listener
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Job:
     recipes: list[Recipe]
     # Each side's `rows` in the table of pixels or features, which jobs share, and its `labels`.
     # Training may also have `clean_labels` and `soft_labels`.
-    sides: dict[str, Arrays]
+    splits: dict[str, Arrays]
     classes: int
     seed: int
     last_epoch: int | None = None
@@ -32,7 +32,7 @@ class Job:
     def examples(self, table: np.ndarray, device: str) -> dict[str, Examples]:
         """Sides are held on the device while they fit, and the rest are read as needed."""
         room, examples = room_for_data(torch.device(device)), {}
-        for name, side in self.sides.items():
+        for name, side in self.splits.items():
             rows = side["rows"]
             held = (size := len(rows) * table[0].nbytes) <= room
             room -= size * held
@@ -49,7 +49,7 @@ class Job:
             probes["grid"] = Examples(torch.tensor(self.grid), labels)
         return {
             "recipes": self.recipes,
-            "sides": self.examples(table, device),
+            "splits": self.examples(table, device),
             "classes": self.classes,
             "seed": self.seed,
             "device": device,

@@ -9,9 +9,9 @@ import joblib
 import psutil
 import torch
 
+from fitgap.config.params import RunConfig
 from fitgap.errors import UserError
-from fitgap.settings.params import Run
-from fitgap.text.progress import say
+from fitgap.utils.console import echo
 
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -41,7 +41,7 @@ def gpu_fault() -> str | None:
     return None
 
 
-def choose_device(run: Run) -> str:
+def choose_device(run: RunConfig) -> str:
     if run.device == "mps" and not torch.backends.mps.is_available():
         raise UserError("params.yaml: run.device: mps, but PyTorch finds none. Write auto or cpu.")
     if run.device in ("cpu", "mps"):
@@ -51,7 +51,7 @@ def choose_device(run: Run) -> str:
     if run.device == "cuda":
         raise UserError(f"params.yaml: run.device: cuda, but {fault}. Write auto or cpu.")
     if fault != NO_GPU:
-        say(f"Using the CPU, since {fault}.")
+        echo(f"Using the CPU, since {fault}.")
     return "cpu"
 
 

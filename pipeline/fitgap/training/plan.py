@@ -7,30 +7,29 @@ from functools import cached_property
 
 import numpy as np
 
+from fitgap.config import fingerprints, user_code
+from fitgap.config.params import MOST_TRIALS, SplitConfig, Study
+from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
-from fitgap.project import fingerprints
 from fitgap.results import Role, Trial
-from fitgap.settings import user_code
-from fitgap.settings.params import MOST_TRIALS, Split, Study
-from fitgap.settings.recipe import Recipe
 from fitgap.training.ids import Ids, lockstep
 
 
 @dataclass(frozen=True)
 class Planned:
     trial: Trial
-    sides: Sides
+    splits: Splits
     # Names the images and the last epoch: trials with equal values can share batches.
     lockstep: str
     last_epoch: int | None = None
 
 
 class Planner:
-    def __init__(self, study: Study, dataset: Dataset, sides: Sides, split: Split) -> None:
-        self.study, self.dataset, self.sides, self.split = study, dataset, sides, split
+    def __init__(self, study: Study, dataset: Dataset, splits: Splits, split: SplitConfig) -> None:
+        self.study, self.dataset, self.splits, self.split = study, dataset, splits, split
         self.protocol = study.protocol
         # Of the workers, which tell it before anything is planned.
         self.has_bfloat16 = False
@@ -49,7 +48,7 @@ class Planner:
     @property
     def nested(self) -> bool:
         """With no test images, each fold takes a turn as the test set."""
-        return not len(self.sides.test)
+        return not len(self.splits.test)
 
     @property
     def refits(self) -> bool:
@@ -62,14 +61,14 @@ class Planner:
         """Every row that a trial of the study can train on or be measured on."""
         sizes = [recipe.train_size or len(self.dataset) for recipe in self.study.settings]
         whole = self.refits or self.protocol.cross_validates
-        sides = self.sides if whole else self.cut(self.sides, max(sizes))
-        return np.union1d(sides.non_test, sides.test)
+        splits = self.splits if whole else self.cut(self.splits, max(sizes))
+        return np.union1d(splits.non_test, splits.test)
 
-    def folds(self, within: Sides) -> list[Sides]:
+    def folds(self, within: Splits) -> list[Splits]:
         if self.protocol.folds:
             count = self.protocol.folds
             # Nobody could know how few sets would be found, or be left beside an outer fold.
-            if self.dataset.apart or within is not self.sides:
+            if self.dataset.apart or within is not self.splits:
                 count = max(2, min(count, len(np.unique(self.dataset.split_keys[within.non_test]))))
             return splitting.folds(self.dataset, within, count, self.split)
         count = self.protocol.random_splits or 0
@@ -78,7 +77,7 @@ class Planner:
     def sweep(
         self,
         role: Role,
-        sides: Sides,
+        splits: Splits,
         fold: int | None = None,
         outer_fold: int | None = None,
         recipes: Sequence[Recipe] = (),
@@ -86,7 +85,7 @@ class Planner:
         """Every setting, or else these, with every seed, on one split."""
         seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
         sizes = {recipe.train_size for recipe in recipes or self.study.settings}
-        cut = {size: self.cut(sides, size) for size in sizes}
+        cut = {size: self.cut(splits, size) for size in sizes}
         return [
             self.trial(recipe, role, cut[recipe.train_size], seed, fold, outer_fold)
             for recipe in recipes or self.study.settings
@@ -96,32 +95,32 @@ class Planner:
     def cross_validation(
         self,
         role: Role,
-        within: Sides,
+        within: Splits,
         outer_fold: int | None = None,
         recipes: Sequence[Recipe] = (),
     ) -> list[Planned]:
         folds = enumerate(self.folds(within))
         return [
             one
-            for fold, sides in folds
-            for one in self.sweep(role, sides, fold, outer_fold, recipes)
+            for fold, splits in folds
+            for one in self.sweep(role, splits, fold, outer_fold, recipes)
         ]
 
-    def cut(self, sides: Sides, size: int | None) -> Sides:
-        train = splitting.first_images(self.dataset, sides.train, size, self.split.seed)
-        return dataclasses.replace(sides, train=train)
+    def cut(self, splits: Splits, size: int | None) -> Splits:
+        train = splitting.subsample(self.dataset, splits.train, size, self.split.seed)
+        return dataclasses.replace(splits, train=train)
 
     def trial(
         self,
         recipe: Recipe,
         role: Role,
-        sides: Sides,
+        splits: Splits,
         seed: int,
         fold: int | None = None,
         outer_fold: int | None = None,
         last_epoch: int | None = None,
     ) -> Planned:
-        batches = lockstep(sides, seed, last_epoch)
+        batches = lockstep(splits, seed, last_epoch)
         # The split's seed draws the label noise.
         place = (self.dataset.digest, self.split.seed, role, fold, outer_fold, batches)
         trial = Trial(
@@ -134,10 +133,10 @@ class Planner:
             recipe=recipe,
             encoder=recipe.encoder and self.ids.encoder(recipe.encoder),
         )
-        return Planned(trial, sides, batches, last_epoch)
+        return Planned(trial, splits, batches, last_epoch)
 
-    def outer_splits(self) -> list[Sides]:
-        return [Sides(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.sides)]
+    def outer_splits(self) -> list[Splits]:
+        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.splits)]
 
     def check(self) -> None:
         """Refuses what these data cannot give, before anything trains."""
@@ -166,12 +165,12 @@ class Planner:
                 f"makes {trials:,} trials{' with its nested folds' * self.nested}; the most is "
                 f"{MOST_TRIALS:,}. Use fewer folds, seeds or settings."
             )
-        splits = self.folds(self.sides) or [self.sides]
-        if not all(len(sides.validation) for sides in splits):
+        resamples = self.folds(self.splits) or [self.splits]
+        if not all(len(splits.validation) for splits in resamples):
             raise UserError("there are no validation images. Add folds: 5 to use every image.")
         if self.nested:
-            splits += [inner for outer in self.outer_splits() for inner in self.folds(outer)]
-        fewest = min(len(sides.train) for sides in (self.sides, *splits))
+            resamples += [inner for outer in self.outer_splits() for inner in self.folds(outer)]
+        fewest = min(len(splits.train) for splits in (self.splits, *resamples))
         wanted = max(recipe.train_size or 2 for recipe in self.study.settings)
         if wanted > fewest:
             raise UserError(
@@ -179,7 +178,7 @@ class Planner:
                 "Lower it, or write null for all of them."
             )
         for size in {recipe.train_size for recipe in self.study.settings}:
-            subsets = (self.cut(sides, size).train for sides in splits)
+            subsets = (self.cut(splits, size).train for splits in resamples)
             if any(len(set(self.dataset.labels[rows])) < 2 for rows in subsets):
                 raise UserError(
                     "a training set would hold one class only. Raise train_size, or add images."

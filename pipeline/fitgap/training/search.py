@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fitgap.settings.recipe import Recipe
-from fitgap.settings.search import BOUNDS, STRIDES, WEAKEST_FIRST_DECAY, step_of, value_at
-from fitgap.training.choice import Setting
+from fitgap.analysis.choice import Setting
+from fitgap.config.auto import BOUNDS, STRIDES, WEAKEST_FIRST_DECAY, step_of, value_at
+from fitgap.config.recipe import Recipe
 
 MOST_ROUNDS = 8
 # A smaller change of the loss is not worth a trial.

@@ -3,34 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import nn
 
-from fitgap.learning.exact.lbfgs import MEMORY
-from fitgap.learning.networks import build_network
-from fitgap.learning.objective import output_count
-from fitgap.learning.stack import stack_key
-from fitgap.learning.threads import takes_a_thread
-from fitgap.settings.recipe import ENCODER_SIDE, Recipe
+from fitgap.config.recipe import ENCODER_SIDE, Recipe
+from fitgap.models.networks import build_network, layer_outputs
+from fitgap.models.objective import output_count
+from fitgap.training.exact.lbfgs import MEMORY
+from fitgap.training.member import takes_a_thread
 from fitgap.training.plan import Planned
+from fitgap.training.stack import stack_key
 
 # Beyond this a stack saves no more time, and its first results come later.
 MOST_TRIALS_A_STACK = 32
 # Of a pretrained network, about.
 A_BLOCKS_VALUES_A_PIXEL = 100
-
-
-def layer_outputs(network: nn.Module, shape: tuple[int, ...]) -> list[tuple[nn.Module, int]]:
-    """Each layer with how many numbers it gives for one input."""
-    made = []
-    with ExitStack() as hooks, torch.no_grad():
-        for layer in network.modules():
-            hooks.enter_context(layer.register_forward_hook(lambda *seen: made.append(seen[::2])))
-        network.eval()(torch.zeros(2, shape[-1], *shape[:-1]))
-    return [(own, output.numel() // 2) for own, output in made if torch.is_tensor(output)]
 
 
 def _activations(recipe: Recipe, network: nn.Module, input_shape: tuple[int, ...]) -> int:

@@ -4,21 +4,22 @@ import functools
 import statistics
 from collections.abc import Callable, Sequence
 
-from fitgap.data.splitting import NO_ROWS, Sides
+from fitgap.analysis import choice, held_out
+from fitgap.config.recipe import Recipe
+from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result, Role, StudyResults
-from fitgap.settings.recipe import Recipe
-from fitgap.training import checks, choice, cures, held_out, search
+from fitgap.training import checks, cures, search
 from fitgap.training.plan import Planner
 from fitgap.training.trainer import StackTrainer
 
 
 def run_study(trainer: StackTrainer) -> StudyResults:
     planner = trainer.planner
-    study, dataset, sides = planner.study, planner.dataset, planner.sides
+    study, dataset, splits = planner.study, planner.dataset, planner.splits
 
     def sweep(recipes: Sequence[Recipe], round_: str) -> list[Result]:
-        holdout = planner.sweep("holdout", sides, recipes=recipes)
-        folds = planner.cross_validation("fold", sides, recipes=recipes)
+        holdout = planner.sweep("holdout", splits, recipes=recipes)
+        folds = planner.cross_validation("fold", splits, recipes=recipes)
         return trainer.train(holdout, f"plain split{round_}") + trainer.train(
             folds, f"folds{round_}"
         )
@@ -26,7 +27,7 @@ def run_study(trainer: StackTrainer) -> StudyResults:
     role = choice.selection_role(study.protocol)
     results = _in_rounds(planner, sweep, role)
     if planner.refits:
-        everything = Sides(sides.non_test, NO_ROWS, sides.test)
+        everything = Splits(splits.non_test, NO_ROWS, splits.test)
         barred = choice.diverged_settings(results)
         results += _refit(
             trainer, "refit", [one for one in results if one.trial.role == role], everything, barred
@@ -67,9 +68,9 @@ def run_study(trainer: StackTrainer) -> StudyResults:
 
 
 def _inner_folds(
-    trainer: StackTrainer, outer: Sides, fold: int, recipes: Sequence[Recipe], round_: str
+    trainer: StackTrainer, outer: Splits, fold: int, recipes: Sequence[Recipe], round_: str
 ) -> list[Result]:
-    within = Sides(outer.train, NO_ROWS, NO_ROWS)
+    within = Splits(outer.train, NO_ROWS, NO_ROWS)
     plan = trainer.planner.cross_validation("inner", within, fold, recipes)
     return trainer.train(plan, f"outer fold {fold}{round_}")
 
@@ -102,7 +103,7 @@ def _refit(
     trainer: StackTrainer,
     role: Role,
     evidence: list[Result],
-    sides: Sides,
+    splits: Splits,
     barred: set[str],
     outer_fold: int | None = None,
 ) -> list[Result]:
@@ -117,6 +118,6 @@ def _refit(
         last_epoch = int(statistics.median_high(best.values("epoch")))
     if not planner.refits:
         # The estimate must be of what is delivered, and only a refit outgrows train_size.
-        sides = planner.cut(sides, recipe.train_size)
-    planned = planner.trial(recipe, role, sides, protocol.seed, None, outer_fold, last_epoch)
+        splits = planner.cut(splits, recipe.train_size)
+    planned = planner.trial(recipe, role, splits, protocol.seed, None, outer_fold, last_epoch)
     return trainer.train([planned], "refit" if outer_fold is None else f"outer fold {outer_fold}")

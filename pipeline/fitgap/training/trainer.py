@@ -6,22 +6,21 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
+from fitgap.config import paths, user_code
+from fitgap.config.params import Params, RunConfig
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides
-from fitgap.learning.fit import Learned, fit
-from fitgap.project import paths
-from fitgap.project.cache import TrialCache
+from fitgap.data.splitting import Splits
 from fitgap.results import Arrays, Result, Trial
-from fitgap.settings import user_code
-from fitgap.settings.params import Params, Run
-from fitgap.text.progress import say
-from fitgap.text.wording import count
 from fitgap.training import machine, stacking
+from fitgap.training.cache import TrialCache
+from fitgap.training.fit import Learned, fit
 from fitgap.training.inputs import Inputs
 from fitgap.training.job import Job
 from fitgap.training.plan import Planned, Planner
 from fitgap.training.workers.gpus import one_process_each
 from fitgap.training.workers.local import Task, ThisProcess, Workers
+from fitgap.utils.console import echo
+from fitgap.utils.formatting import count
 
 # Only their models are ever drawn.
 DRAWN_ROLES = ("holdout", "refit")
@@ -30,9 +29,9 @@ DRAWN_ROLES = ("holdout", "refit")
 class Watcher(Protocol):
     """Is told of training as it happens."""
 
-    def epoch(self, trial: Trial, record: dict[str, float]) -> None: ...
+    def log_epoch(self, trial: Trial, record: dict[str, float]) -> None: ...
 
-    def finished(self, result: Result) -> None: ...
+    def log_result(self, result: Result) -> None: ...
 
 
 def _ids(stack: Sequence[Planned]) -> list[str]:
@@ -70,7 +69,7 @@ class StackTrainer:
         fetched = (self._fetch(planned.trial) for planned in plan)
         results = {result.trial.id: result for result in fetched if result}
         if results:
-            say(f"{title}: {count(len(results), 'trial')} kept from before")
+            echo(f"{title}: {count(len(results), 'trial')} kept from before")
         stacks = self._stacks(plan, set(results))
         tasks = []
         for number, stack in enumerate(stacks, 1):
@@ -100,7 +99,7 @@ class StackTrainer:
 
     def _size(self, planned: Planned) -> int:
         recipe = planned.trial.recipe.model_copy(update={"weight_decay": 1})
-        images = sum(map(len, planned.sides.by_name().values()))
+        images = sum(map(len, planned.splits.by_name().values()))
         shape = self.inputs.table(recipe).shape[1:]
         return self._trial_bytes(recipe, shape, images, len(self.dataset.classes))
 
@@ -108,7 +107,7 @@ class StackTrainer:
         first, recipe = stack[0], stack[0].trial.recipe
         job = Job(
             recipes=[planned.trial.recipe for planned in stack],
-            sides=self.inputs.sides(recipe, first.sides),
+            splits=self.inputs.splits(recipe, first.splits),
             classes=len(self.dataset.classes),
             seed=first.trial.seed,
             last_epoch=first.last_epoch,
@@ -119,14 +118,14 @@ class StackTrainer:
 
         def listener(position: int, record: dict[str, float]) -> None:
             if self.watcher:
-                self.watcher.epoch(stack[position].trial, record)
+                self.watcher.log_epoch(stack[position].trial, record)
 
         return Task(title, job, self.inputs.table(recipe), listener)
 
     def _save(self, stack: list[Planned], learned: list[Learned]) -> list[Result]:
         places: dict[str, Arrays] = {
             side: {"row": rows, "identity": self.dataset.identities[rows]}
-            for side, rows in stack[0].sides.by_name().items()
+            for side, rows in stack[0].splits.by_name().items()
         }
         if (points := self.inputs.grid_points(stack[0].trial.recipe)) is not None:
             places["grid"] = {"point": points}
@@ -145,19 +144,19 @@ class StackTrainer:
             )
             self.kept.add(result)
             if self.watcher:
-                self.watcher.finished(result)
+                self.watcher.log_result(result)
             results.append(result)
         return results
 
 
-def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[Workers]:
+def _workers(run: RunConfig, users_code: dict[str, bytes]) -> AbstractContextManager[Workers]:
     if run.ray_address:
         from fitgap.training.workers.cluster import connected
 
         return connected(run, users_code)
     device = machine.choose_device(run)
     if device == "mps":
-        say(machine.ON_MPS)
+        echo(machine.ON_MPS)
     if device == "cuda" and len(cards := machine.cards()) > 1:
         return one_process_each(device, cards, users_code)
     return nullcontext(ThisProcess(device))
@@ -165,12 +164,12 @@ def _workers(run: Run, users_code: dict[str, bytes]) -> AbstractContextManager[W
 
 @contextmanager
 def open_trainer(
-    params: Params, name: str, dataset: Dataset, sides: Sides, watcher: Watcher | None = None
+    params: Params, name: str, dataset: Dataset, splits: Splits, watcher: Watcher | None = None
 ) -> Iterator[StackTrainer]:
     """For one study of a project, on the workers that its `run` section names."""
     machine.use_threads(params.run.workers)
     planners = {
-        study.name: Planner(study, dataset, sides, params.split)
+        study.name: Planner(study, dataset, splits, params.split)
         for study in params.studies.values()
     }
     # All studies, so that a mistake in the last is not found after the others have trained.
@@ -180,5 +179,5 @@ def open_trainer(
             user_code.load_function(reference)
     planner, seconds = planners[name], params.run.checkpoint_seconds
     with _workers(params.run, planner.users_files) as workers:
-        folder, cache = paths.here(paths.MODELS) / name, TrialCache.in_project()
+        folder, cache = paths.in_project(paths.MODELS) / name, TrialCache.in_project()
         yield StackTrainer(planner, folder, workers, cache, seconds, watcher)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fitgap.config import paths
 from fitgap.errors import UserError
-from fitgap.project import paths
-from fitgap.project.files import load_arrays, read_sealed, write_sealed
+from fitgap.utils.files import load_arrays, read_checksummed, write_checksummed
 
 FOLDER = "siblings"
 # Git carries this one, so that a fresh clone draws the same sides.
@@ -19,12 +19,12 @@ REPORTED = paths.REPORTS / "siblings.csv"
 
 
 def _file() -> Path:
-    return paths.workspace() / "sides"
+    return paths.cache_dir() / "sides"
 
 
 def harvest() -> None:
     """Call it before DVC empties the last run's outputs."""
-    split, reported = paths.here(paths.SPLIT) / FOLDER, paths.here(REPORTED)
+    split, reported = paths.in_project(paths.SPLIT) / FOLDER, paths.in_project(REPORTED)
     # What cannot be read is only forgotten.
     with suppress(UserError, OSError, ValueError, KeyError, TypeError, OverflowError):
         if split.is_dir():
@@ -35,7 +35,7 @@ def harvest() -> None:
                 cells = ((row["key"], row["drawn_by"]) for row in csv.DictReader(file))
                 pairs = np.array([[int(key[1:], 16) for key in row] for row in cells], np.uint64)
             pairs = np.concatenate([pairs.reshape(-1, 2), _remembered()])
-        write_sealed(_file(), pairs.tobytes())
+        write_checksummed(_file(), pairs.tobytes())
 
 
 def as_text(key: int) -> str:
@@ -44,7 +44,7 @@ def as_text(key: int) -> str:
 
 
 def _remembered() -> np.ndarray:
-    return np.frombuffer(read_sealed(_file()) or b"", np.uint64).reshape(-1, 2)
+    return np.frombuffer(read_checksummed(_file()) or b"", np.uint64).reshape(-1, 2)
 
 
 def keys_to_draw_by(own: np.ndarray, sets: np.ndarray) -> np.ndarray:

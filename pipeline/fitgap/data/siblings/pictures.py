@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from fitgap.data.images import THUMBNAIL
 from fitgap.data.siblings import alignment, candidates
 from fitgap.data.siblings.texture import freedom, grey_squares, logarithms, shrunk, texture
-from fitgap.text.progress import progress
+from fitgap.utils.console import progress
 
 SMALL, MIDDLE = 14, 28
 # A shared frame or watermark correlates weakly, and no amount of detail makes that sure.
@@ -45,15 +45,15 @@ class Pictures:
     def __init__(self, images: np.ndarray, rows: np.ndarray) -> None:
         """These rows of bytes (n, height, width, channels)."""
         count, full = len(rows), min(THUMBNAIL, max(images.shape[1:3]))
-        self.sides = sorted({min(side, full) for side in (SMALL, MIDDLE, full)})
+        self.sizes = sorted({min(side, full) for side in (SMALL, MIDDLE, full)})
         self.grey = np.empty((count, full, full), np.uint8)
-        self.textures = [np.empty((count, side, side), np.int8) for side in self.sides]
-        self.freedom = np.empty((len(self.sides), count), np.float32)
+        self.textures = [np.empty((count, side, side), np.int8) for side in self.sizes]
+        self.freedom = np.empty((len(self.sizes), count), np.float32)
 
         def describe(part: slice) -> tuple[np.ndarray, np.ndarray]:
             self.grey[part] = grey_squares(images[rows[part]], full)
             levels = logarithms(self.grey[part])
-            for level, side in enumerate(self.sides):
+            for level, side in enumerate(self.sizes):
                 own = texture(shrunk(levels, side))
                 self.textures[level][part] = np.rint(32 * own).clip(-127, 127)
                 self.freedom[level, part] = freedom(own).clip(max=MOST_FREEDOM)

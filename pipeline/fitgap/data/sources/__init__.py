@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from fitgap.config import paths
+from fitgap.config.params import DataConfig, Preprocessing
 from fitgap.data import corrections, images
 from fitgap.data.dataset import Dataset
 from fitgap.data.sources import denoised, generated, own, public
-from fitgap.errors import UserError, listing, suggestion
-from fitgap.project import paths
-from fitgap.project.files import digest, file_digest
-from fitgap.settings.params import Data, Preparation
+from fitgap.errors import UserError, did_you_mean, join_names
+from fitgap.utils.files import digest, file_digest
 
-NAMED_SOURCES: dict[str, Callable[[Data], Dataset]] = {
+NAMED_SOURCES: dict[str, Callable[[DataConfig], Dataset]] = {
     "fashion-mnist-sample": public.fashion_mnist_sample,
     "mnist": public.mnist,
     "fashion-mnist": public.fashion_mnist,
@@ -45,11 +45,11 @@ def source_path(source: str, home: Path) -> Path:
     if not path.exists():
         raise UserError(
             f"data.source: {source} is neither a path nor a known data set. "
-            + suggestion(source, NAMED_SOURCES)
+            + did_you_mean(source, NAMED_SOURCES)
         )
     if not path.is_dir() and not path.name.lower().endswith(own.FILE_SUFFIXES):
         raise UserError(
-            f"data.source: {source} should be a folder, or end in {listing(own.FILE_SUFFIXES)}."
+            f"data.source: {source} should be a folder, or end in {join_names(own.FILE_SUFFIXES)}."
         )
     for output in paths.STAGE_OUTPUTS:
         if path.resolve().is_relative_to(home / output):
@@ -69,17 +69,17 @@ def source_path(source: str, home: Path) -> Path:
     return path
 
 
-def _located(data: Data) -> Path:
+def _located(data: DataConfig) -> Path:
     """In an experiment's own copy, if git or DVC has put the data there."""
-    *copies, _ = paths.versions(paths.home() / Path(data.source).expanduser())
+    *copies, _ = paths.candidates(paths.project_root() / Path(data.source).expanduser())
     for path in copies:
         inside = (one.name.lower() for one in path.rglob("*"))
         if path.is_file() or any(one.endswith(DATA_SUFFIXES) for one in inside):
             return path
-    return source_path(data.source, paths.home())
+    return source_path(data.source, paths.project_root())
 
 
-def _with_settings(data: Data, *content: str) -> str:
+def _with_settings(data: DataConfig, *content: str) -> str:
     # Keys that later releases added count only when they are set.
     settings = data.model_dump(exclude_defaults=True) | data.model_dump(include=FIRST_KEYS)
     # Only the report reads these.
@@ -93,14 +93,14 @@ def _with_settings(data: Data, *content: str) -> str:
     return digest(settings | {"source": _located(data).name}, *content)
 
 
-def fingerprint(data: Data) -> str:
+def fingerprint(data: DataConfig) -> str:
     """Changes when the decoded data would: a named source by its name, a path by its content."""
     if data.source in NAMED_SOURCES:
         return _with_settings(data)
     return _with_settings(data, own.fingerprint(_located(data), data))
 
 
-def check(data: Data) -> list[str]:
+def check(data: DataConfig) -> list[str]:
     """Refuses a layout that cannot be read, and returns what there is to say of one that can."""
     if data.source not in NAMED_SOURCES:
         return own.check(_located(data), data)
@@ -108,18 +108,18 @@ def check(data: Data) -> list[str]:
     return []
 
 
-def require_no_paths(data: Data, title: str) -> None:
+def require_no_paths(data: DataConfig, title: str) -> None:
     for key in ("group", "label", "include", "exclude", "columns"):
         if getattr(data, key):
             raise UserError(f"data.{key} reads file paths, and {title} has none. Remove it.")
 
 
-def read(data: Data, into: Path | None = None) -> Dataset:
+def read(data: DataConfig, into: Path | None = None) -> Dataset:
     """`into` is the folder in which the data set will be saved."""
     if data.source in NAMED_SOURCES:
         check(data)
         dataset = NAMED_SOURCES[data.source](data)
-        dataset = dataclasses.replace(dataset, preparation=Preparation(resize=data.resize))
+        dataset = dataclasses.replace(dataset, preparation=Preprocessing(resize=data.resize))
         if data.classes:
             dataset = dataset.with_classes(data.classes)
         if data.image_size:
@@ -132,7 +132,7 @@ def read(data: Data, into: Path | None = None) -> Dataset:
     return for_task(dataset, data)
 
 
-def for_task(dataset: Dataset, data: Data) -> Dataset:
+def for_task(dataset: Dataset, data: DataConfig) -> Dataset:
     dataset = corrections.corrected(dataset, data)
     if data.task == "denoised":
         _require_images(dataset, "data.task: denoised")
@@ -142,7 +142,7 @@ def for_task(dataset: Dataset, data: Data) -> Dataset:
 
 
 @contextmanager
-def originals(data: Data) -> Iterator[Callable[..., np.ndarray]]:
+def originals(data: DataConfig) -> Iterator[Callable[..., np.ndarray]]:
     """Yields a function from an image's name to its pixels before any resizing.
 
     Its second argument, if any, is the `side` of `images.read`.

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from fitgap.data import images
-from fitgap.data.dataset import SIDES, TEST, TRAIN
+from fitgap.data.dataset import SPLITS, TEST, TRAIN
 from fitgap.data.images import channels_last
 from fitgap.data.sources import archive
 from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, normal
-from fitgap.errors import UserError, listing
+from fitgap.errors import UserError, join_names
 
 IDX_NAME = re.compile(r"[^.].*[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
 PART_WORDS = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
@@ -79,7 +79,7 @@ def _parts(arrays: dict[str, np.ndarray]) -> Parts:
         for part in ("images", "labels"):
             if (side, part) not in parts:
                 raise UserError(
-                    f"data.source: there are no {SIDES[side]} {part} among {listing(arrays)}. Use "
+                    f"data.source: there are no {SPLITS[side]} {part} among {join_names(arrays)}. Use "
                     "names such as x_train and y_train, or train_images and train_labels."
                 )
     return parts
@@ -112,16 +112,16 @@ def label_names(name: str, array: np.ndarray, count: int) -> list[str]:
 
 def collect(arrays: dict[str, np.ndarray]) -> Collection:
     parts = _parts(arrays)
-    sides = sorted({side for side, _ in parts})
-    stacks = {SIDES[side]: stack_of(*parts[side, "images"]) for side in sides}
+    splits = sorted({side for side, _ in parts})
+    stacks = {SPLITS[side]: stack_of(*parts[side, "images"]) for side in splits}
 
     def pixels(name: str) -> np.ndarray:
         side, row = name.split()
         return images.from_array(stacks[side][int(row)])
 
     entries = [
-        Entry(f"{SIDES[side]} {row}", label, side)
-        for side in sides
-        for row, label in enumerate(label_names(*parts[side, "labels"], len(stacks[SIDES[side]])))
+        Entry(f"{SPLITS[side]} {row}", label, side)
+        for side in splits
+        for row, label in enumerate(label_names(*parts[side, "labels"], len(stacks[SPLITS[side]])))
     ]
     return Collection(entries, pixels)

@@ -82,8 +82,8 @@ def params_lines(keys: dict[str, Any]) -> str:
 def side_in(name: str) -> int | None:
     """The side that a folder's or a file's name speaks of, if it speaks of just one."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    sides = {SIDE_WORDS[found[1]] for word in words if (found := SIDE_IN_A_NAME.fullmatch(word))}
-    return sides.pop() if len(sides) == 1 else None
+    splits = {SIDE_WORDS[found[1]] for word in words if (found := SIDE_IN_A_NAME.fullmatch(word))}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def side_of_path(path: str) -> int | None:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from fitgap.config.params import DataConfig
 from fitgap.data.sources.collection import SIDE_WORDS, Unsettled, normal
 from fitgap.data.sources.listing import IMAGE_SUFFIXES
 from fitgap.data.sources.tables import FIRST_ROWS, BadRow, Rows
-from fitgap.errors import UserError, listing, suggestion
-from fitgap.settings.params import Data
+from fitgap.errors import UserError, did_you_mean, join_names
 
 # Without capitals, spaces or underscores. The role's own name always wins.
 USUAL_NAMES = {
@@ -59,7 +59,9 @@ class Columns:
         return [name for name in self.header if name and name not in self.roles.values()]
 
 
-def _header_row(rows: Rows, data: Data, names_files: Callable[[str], bool]) -> tuple[int, bool]:
+def _header_row(
+    rows: Rows, data: DataConfig, names_files: Callable[[str], bool]
+) -> tuple[int, bool]:
     """The table's first row, and whether it is a header. A title may stand above it."""
     wide = [at for at, row in enumerate(rows[:FIRST_ROWS]) if any(row)]
     own = _plain(data.columns.get("path", "path"))
@@ -85,7 +87,7 @@ def _table(rows: Rows, top: int, has_header: bool) -> Columns:
     header = [normal(rows[top][at]) if has_header else str(at + 1) for at in range(width)]
     header = [name.lower() if name.lower() in USUAL_NAMES else name for name in header]
     if twice := {name for name in header if name and header.count(name) > 1}:
-        raise BadRow(top + 1, f"has two columns named {listing(sorted(twice))}")
+        raise BadRow(top + 1, f"has two columns named {join_names(sorted(twice))}")
     table = Columns(header, [])
     for number, row in enumerate(rows[top + has_header :], top + has_header + 1):
         if any(row[width:]):
@@ -97,15 +99,15 @@ def _table(rows: Rows, top: int, has_header: bool) -> Columns:
     return table
 
 
-def _choose(table: Columns, role: str, names: list[str], data: Data) -> None:
+def _choose(table: Columns, role: str, names: list[str], data: DataConfig) -> None:
     if len(names) > 1:
         ways = {
-            f"If it is {name} ({listing(dict.fromkeys(table.cells(name, FIRST_ROWS)), 3)})": {
+            f"If it is {name} ({join_names(dict.fromkeys(table.cells(name, FIRST_ROWS)), 3)})": {
                 "columns": data.columns | {role: name}
             }
             for name in names[:6]
         }
-        raise Unsettled(f"the columns {listing(names)} could each be the {role}", ways)
+        raise Unsettled(f"the columns {join_names(names)} could each be the {role}", ways)
     if names:
         table.roles[role] = names[0]
         table.notes.append(f"The column {names[0]} is read as the {role}.")
@@ -124,7 +126,7 @@ def _path_columns(table: Columns, candidates: Candidates) -> list[str]:
     return names[:1] if all(found[name] == found[names[0]] for name in names) else names
 
 
-def _find_labels(table: Columns, data: Data) -> None:
+def _find_labels(table: Columns, data: DataConfig) -> None:
     others = table.free
     if "label" in table.roles:
         # Beside labels, other columns are notes, unless there is one for each label.
@@ -144,14 +146,14 @@ def _find_labels(table: Columns, data: Data) -> None:
         _choose(table, "label", [one for one in others if _is_usual(one, "label")] or others, data)
 
 
-def find_columns(rows: Rows, data: Data, candidates: Candidates) -> Columns:
+def find_columns(rows: Rows, data: DataConfig, candidates: Candidates) -> Columns:
     top, has_header = _header_row(rows, data, lambda cell: bool(cell and candidates([cell])[0]))
     table = _table(rows, top, has_header)
     by_plain_name = {_plain(name): name for name in table.header}
     for role, name in data.columns.items():
         if _plain(name) not in by_plain_name:
             raise UserError(
-                f"data.columns.{role}: there is no column {name}. {suggestion(name, table.free)}"
+                f"data.columns.{role}: there is no column {name}. {did_you_mean(name, table.free)}"
             )
         table.roles[role] = name if name in table.header else by_plain_name[_plain(name)]
     table.roles = {role: role for role in USUAL_NAMES if role in table.free} | table.roles
@@ -161,8 +163,10 @@ def find_columns(rows: Rows, data: Data, candidates: Candidates) -> Columns:
         raise NoHeader(top + 1, "starts a table in which no column names the images")
     if "split" not in table.roles:
         named = (name for name in table.free if _is_usual(name, "split") or not has_header)
-        sides = [one for one in named if {at.lower() for at in table.cells(one)} <= set(SIDE_WORDS)]
-        _choose(table, "split", sides, data)
+        splits = [
+            one for one in named if {at.lower() for at in table.cells(one)} <= set(SIDE_WORDS)
+        ]
+        _choose(table, "split", splits, data)
     if not data.label:
         _find_labels(table, data)
     if not has_header:

@@ -15,9 +15,9 @@ import platformdirs
 import requests
 import urllib3
 
+from fitgap.config import paths
 from fitgap.errors import UserError
-from fitgap.project import paths
-from fitgap.text.progress import progress, say
+from fitgap.utils.console import echo, progress
 
 TRIES_A_HOST = 3
 FIRST_RETRY_SECONDS = 1.0
@@ -46,7 +46,7 @@ class _Refused(Exception):
 
 def cache_folder() -> Path:
     folder = os.environ.get("FITGAP_CACHE") or platformdirs.user_cache_dir("fitgap")
-    return paths.home() / Path(folder).expanduser()
+    return paths.project_root() / Path(folder).expanduser()
 
 
 def fetch(file: RemoteFile) -> Path:
@@ -82,7 +82,7 @@ def _copy_with_retries(address: str, file: RemoteFile, target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".part-") as scratch:
         part = Path(scratch, file.name)
         for attempt in range(1, TRIES_A_HOST + 1):
-            say(f"Fetching {_without_password(address)}")
+            echo(f"Fetching {_without_password(address)}")
             try:
                 remote = address.startswith(("http://", "https://"))
                 encoding = _from_web(address, part) if remote else _from_disk(address, part)
@@ -121,7 +121,7 @@ def _cause(error: Exception) -> str:
 
 
 def _from_disk(address: str, part: Path) -> str:
-    path = paths.home() / Path(address.removeprefix("file://")).expanduser()
+    path = paths.project_root() / Path(address.removeprefix("file://")).expanduser()
     if not path.is_file():
         raise _Refused("no such file")
     shutil.copyfile(path, part)

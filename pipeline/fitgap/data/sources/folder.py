@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fitgap.data.dataset import SIDES, TRAIN
+from fitgap.config.params import DataConfig
+from fitgap.data.dataset import SPLITS, TRAIN
 from fitgap.data.sources import manifest, parquet, tables
 from fitgap.data.sources.collection import (
     SIDE_WORDS,
@@ -22,9 +23,8 @@ from fitgap.data.sources.collection import (
 )
 from fitgap.data.sources.listing import Folder, Listing, filter_notes, is_clutter
 from fitgap.data.sources.locating import Locator
-from fitgap.errors import UserError, listing
-from fitgap.settings.params import Data
-from fitgap.text.wording import count
+from fitgap.errors import UserError, join_names
+from fitgap.utils.formatting import count
 
 UNLABELLED = re.compile(r"pred|unlabell?ed|infer", re.IGNORECASE)
 # Where a name may hold its label: great_dane_12.jpg, cat_a7f.jpg, 12_t-shirt.jpg, a7f_cat.jpg.
@@ -40,7 +40,7 @@ class Source(NamedTuple):
     files: Listing
     # What the patterns leave of the files.
     top: Folder
-    data: Data
+    data: DataConfig
 
     def without(self, names: Iterable[str]) -> dict[str, list[str]]:
         return {"exclude": [*self.data.exclude, *(f"/{glob.escape(name)}" for name in names)]}
@@ -78,24 +78,24 @@ def _side_folders(top: Folder, source: Source) -> dict[Folder, int | None]:
     folders, wanted = top.with_images(), set(map(normal, source.data.classes or ()))
     if wanted and wanted <= {folder.name for folder in top.subfolders}:
         return {}
-    sides = {one: side_in(one.name) for one in folders}
-    others = [one for one in folders if sides[one] is None and not UNLABELLED.search(one.name)]
-    deep = [one for one in folders if sides[one] == TRAIN and one.subfolders]
+    splits = {one: side_in(one.name) for one in folders}
+    others = [one for one in folders if splits[one] is None and not UNLABELLED.search(one.name)]
+    deep = [one for one in folders if splits[one] == TRAIN and one.subfolders]
     as_classes = {"If they are classes": {"classes": [one.name for one in folders]}}
-    if not others and TRAIN in sides.values() and (deep or len(set(sides.values())) > 1):
-        for side, word in enumerate(SIDES):
-            alike = [one for one in folders if sides[one] == side]
+    if not others and TRAIN in splits.values() and (deep or len(set(splits.values())) > 1):
+        for side, word in enumerate(SPLITS):
+            alike = [one for one in folders if splits[one] == side]
             if len(alike) > 1 and any(one.name.lower() not in SIDE_WORDS for one in alike):
                 ways = {
                     f"If it is {one.path}": source.without(at.path for at in alike if at is not one)
                     for one in alike
                 }
-                names = listing(one.path for one in alike)
+                names = join_names(one.path for one in alike)
                 raise Unsettled(f"{names} could each be the {word} side", ways | as_classes)
-        return sides
+        return splits
     if any(one.name.lower() in SIDE_WORDS for one in deep):
         raise Unsettled(
-            f"beside {deep[0].path} there are images in {listing(one.path for one in others)}",
+            f"beside {deep[0].path} there are images in {join_names(one.path for one in others)}",
             {"If they are no part of the data": source.without(one.path for one in others)}
             | as_classes,
         )
@@ -103,7 +103,7 @@ def _side_folders(top: Folder, source: Source) -> dict[Folder, int | None]:
     doubtful = [one for one in folders if _looks_like_a_side(one)]
     if doubtful and not wanted:
         raise Unsettled(
-            f"{listing(one.name for one in doubtful)} could be a class or a side of a split",
+            f"{join_names(one.name for one in doubtful)} could be a class or a side of a split",
             as_classes | {"To leave it out": source.without(one.path for one in doubtful)},
         )
     return {}
@@ -117,21 +117,21 @@ def _looks_like_a_side(folder: Folder) -> bool:
 
 def _sides_within(classes: list[Folder]) -> bool:
     """As in cat/train/ and cat/test/."""
-    sides = {SIDE_WORDS.get(one.name.lower()) for folder in classes for one in folder.subfolders}
+    splits = {SIDE_WORDS.get(one.name.lower()) for folder in classes for one in folder.subfolders}
     loose = any(folder.images for folder in classes)
-    return not loose and None not in sides and TRAIN in sides and len(sides) > 1
+    return not loose and None not in splits and TRAIN in splits and len(splits) > 1
 
 
 def _by_folders(source: Source) -> Collection | None:
     """CLASS/, SIDE/CLASS/ or CLASS/SIDE/, in any wrapping."""
     top = _unwrapped(source.top)
-    sides = _side_folders(top, source) or {top: TRAIN}
-    trained = [_unwrapped(folder) for folder, side in sides.items() if side == TRAIN]
+    splits = _side_folders(top, source) or {top: TRAIN}
+    trained = [_unwrapped(folder) for folder, side in splits.items() if side == TRAIN]
     known = [one.name.casefold() for folder in trained for one in folder.subfolders]
     if len(known) < 2 or not any(folder.with_images() for folder in trained):
         return None
     entries, classes, notes, aside = [], set(), [], 0
-    for outer, side in sides.items():
+    for outer, side in splits.items():
         folder = _unwrapped(outer, () if side == TRAIN else known)
         if side is None or not folder.with_images():
             notes.append(_set_aside(outer.path, images := len(outer.all_images())))
@@ -146,11 +146,11 @@ def _by_folders(source: Source) -> Collection | None:
         if within:
             notes.append("Each class's folder holds its own sides.")
         elif folder.path.rstrip("/").lower() not in ("", *SIDE_WORDS):
-            role = "the classes" if outer is top else f"the {SIDES[side]} side"
+            role = "the classes" if outer is top else f"the {SPLITS[side]} side"
             notes.append(f"{folder.path} holds {role}.")
     if unused := source.others((".csv", ".tsv", ".xlsx", ".jsonl")):
         notes.append(
-            f"Folders name the classes, so {listing(unused, 3)} is not read. To read such a "
+            f"Folders name the classes, so {join_names(unused, 3)} is not read. To read such a "
             "table instead, make it the data.source."
         )
     loose = len(source.top.all_images()) - len(entries) - aside
@@ -164,16 +164,16 @@ def _by_pattern(source: Source) -> Collection | None:
     if not source.data.label:
         return None
     names, pattern = source.top.all_images(), re.compile(source.data.label)
-    sides = [side_of_path(name.rpartition("/")[0]) for name in names]
-    split = None not in sides and TRAIN in sides
+    splits = [side_of_path(name.rpartition("/")[0]) for name in names]
+    split = None not in splits and TRAIN in splits
     entries = [
         Entry(name, captured(pattern, name), side if split and side else TRAIN)
-        for name, side in zip(names, sides, strict=True)
+        for name, side in zip(names, splits, strict=True)
     ]
     entries, notes = manifest.without_unlabelled_sides(entries)
     if missed := [entry.name for entry in entries if not entry.label]:
         raise UserError(
-            f"data.label: {pattern.pattern} finds no label in {listing(missed, 3)}. Mend it, or "
+            f"data.label: {pattern.pattern} finds no label in {join_names(missed, 3)}. Mend it, or "
             "leave such files out with data.exclude."
         )
     return Collection.of_files(entries, source.files.root, notes=notes)
@@ -188,7 +188,7 @@ def _one_a_side(names: list[str], source: Source, belongs: Callable[[str], str])
                 f"If it is {one}": source.without(other for other in rivals if other != one)
                 for one in rivals[:4]
             }
-            raise Unsettled(f"{listing(rivals)} could each give the labels", ways)
+            raise Unsettled(f"{join_names(rivals)} could each give the labels", ways)
 
 
 def _by_parquet(source: Source) -> Collection | None:
@@ -225,11 +225,13 @@ def _by_tables(source: Source) -> Collection | None:
     entries, notes = manifest.without_unlabelled_sides(
         [one for own, _ in read.values() for one in own]
     )
-    notes = [f"The labels are those of {listing(read)}.", *notes]
+    notes = [f"The labels are those of {join_names(read)}.", *notes]
     notes += [note for _, own in read.values() for note in own]
     named = {entry.name for own, _ in read.values() for entry in own}
     if aside := [name for name in source.top.all_images() if name not in named]:
-        notes.append(f"No row names {count(len(aside), 'image')}, set aside: {listing(aside, 2)}.")
+        notes.append(
+            f"No row names {count(len(aside), 'image')}, set aside: {join_names(aside, 2)}."
+        )
     return manifest.collection(entries, source.files.root, notes)
 
 
@@ -240,7 +242,7 @@ def _by_names(source: Source) -> None:
     for pattern in map(re.compile, LABEL_PATTERNS):
         labels = {captured(pattern, name) for name in names}
         if "" not in labels and 2 <= len(labels) <= len(names) / 2:
-            words = f"For the classes {listing(in_natural_order(labels), 5)}"
+            words = f"For the classes {join_names(in_natural_order(labels), 5)}"
             ways.setdefault(words, {"label": pattern.pattern})
     if ways:
         raise Unsettled("there are no class folders, but the file names may hold the labels", ways)
@@ -249,8 +251,8 @@ def _by_names(source: Source) -> None:
 READINGS = (_by_pattern, _by_folders, _by_parquet, _by_tables, _by_names)
 
 
-def collect(root: Path, wanted: Sequence[str] | None, data: Data | None = None) -> Collection:
-    data = data or Data(source=str(root), classes=tuple(wanted) if wanted else None)
+def collect(root: Path, wanted: Sequence[str] | None, data: DataConfig | None = None) -> Collection:
+    data = data or DataConfig(source=str(root), classes=tuple(wanted) if wanted else None)
     files = Listing(root)
     patterns = data.include or data.exclude
     source = Source(
@@ -258,7 +260,7 @@ def collect(root: Path, wanted: Sequence[str] | None, data: Data | None = None) 
     )
     notes = filter_notes(files.top.all_images(), data) if patterns else []
     if files.loops:
-        notes.append(f"Links back into the source are not followed: {listing(files.loops)}.")
+        notes.append(f"Links back into the source are not followed: {join_names(files.loops)}.")
     # Naming columns says that a table has the labels.
     for reading in (_by_parquet, _by_tables) if data.columns else READINGS:
         if found := reading(source):

@@ -4,21 +4,21 @@ import math
 
 import numpy as np
 
+from fitgap.config.params import DataConfig
 from fitgap.data.dataset import TRAIN, Dataset
 from fitgap.data.identity import identities
-from fitgap.settings.params import Data
 
 GAUSSIAN_DIMENSIONS = 256
 # The classes' means are plus and minus this, then zeros; each coordinate has unit variance.
 GAUSSIAN_MEAN = (0.6, 0.6, 0.6, 0.6)
 
 
-def _uniform(data: Data, dimensions: int) -> np.ndarray:
+def _uniform(data: DataConfig, dimensions: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(-1, 1, (data.samples, dimensions)).astype(np.float32)
 
 
 def _dataset(
-    data: Data,
+    data: DataConfig,
     classes: list[str],
     points: np.ndarray,
     second_class: np.ndarray,
@@ -38,12 +38,12 @@ def _dataset(
     )
 
 
-def xor(data: Data) -> Dataset:
+def xor(data: DataConfig) -> Dataset:
     points = _uniform(data, 2)
     return _dataset(data, ["same", "different"], points, points.prod(1) < 0, [0.5, 0.0])
 
 
-def circle(data: Data) -> Dataset:
+def circle(data: DataConfig) -> Dataset:
     """The circle holds half of the square."""
     points, radius = _uniform(data, 2), math.sqrt(2 / math.pi)
     inside = np.linalg.norm(points, axis=1) < radius
@@ -54,12 +54,12 @@ def circle(data: Data) -> Dataset:
     return _dataset(data, ["outside", "inside"], points, inside, [one_coordinate, 0.0])
 
 
-def bands(data: Data) -> Dataset:
+def bands(data: DataConfig) -> Dataset:
     points = _uniform(data, 1)
     return _dataset(data, ["outer", "middle"], points, abs(points[:, 0]) < 0.5, [0.0])
 
 
-def gaussians(data: Data) -> Dataset:
+def gaussians(data: DataConfig) -> Dataset:
     """The Bayes error is Phi(-|mean|), and the soft labels are the true class probabilities."""
     mean = np.pad(GAUSSIAN_MEAN, (0, GAUSSIAN_DIMENSIONS - len(GAUSSIAN_MEAN)))
     positive = np.random.default_rng(1).random(data.samples) < 0.5

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.sources.collection import normal
-from fitgap.errors import listing
-from fitgap.settings.params import Data
+from fitgap.errors import join_names
 
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 IMAGE_SUFFIXES = tuple(images.SUFFIXES)
@@ -36,17 +36,17 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return bool(patterns and _compiled(tuple(patterns)).match(normal(f"/{name}")))
 
 
-def is_wanted(name: str, data: Data) -> bool:
+def is_wanted(name: str, data: DataConfig) -> bool:
     return not matches(name, data.exclude) and (not data.include or matches(name, data.include))
 
 
-def filter_notes(names: Sequence[str], data: Data) -> list[str]:
+def filter_notes(names: Sequence[str], data: DataConfig) -> list[str]:
     """Of all the images that the source has."""
     patterns = (*data.include, *data.exclude)
     left_out = sum(not is_wanted(name, data) for name in names) if patterns else 0
     idle = [one for one in patterns if not any(matches(name, [one]) for name in names)]
     notes = [f"Images left out by data.include or data.exclude: {left_out:,}."] * bool(left_out)
-    return notes + [f"These patterns match no image: {listing(idle)}."] * bool(idle)
+    return notes + [f"These patterns match no image: {join_names(idle)}."] * bool(idle)
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class Folder:
     def with_images(self) -> list["Folder"]:
         return [folder for folder in self.subfolders if any(one.images for one in folder.walk())]
 
-    def filtered(self, data: Data) -> "Folder | None":
+    def filtered(self, data: DataConfig) -> "Folder | None":
         """None if the patterns leave nothing of it."""
         left = Folder(
             self.path,

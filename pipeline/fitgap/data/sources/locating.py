@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from fitgap.config.params import DataConfig
 from fitgap.data.sources.collection import Unsettled, normal, side_of_path
 from fitgap.data.sources.listing import Listing, is_wanted
-from fitgap.errors import listing
-from fitgap.settings.params import Data
+from fitgap.errors import join_names
 
 
 def _as_on_disk(root: Path, name: str) -> str:
@@ -24,7 +24,7 @@ def _as_on_disk(root: Path, name: str) -> str:
 
 
 class Locator:
-    def __init__(self, root: Path, data: Data, files: Listing | None = None) -> None:
+    def __init__(self, root: Path, data: DataConfig, files: Listing | None = None) -> None:
         self.root, self.data, self._files = root, data, files
         self._by_depth: dict[int, dict[str, list[str]]] = {}
 
@@ -81,5 +81,5 @@ class Locator:
                 f"If it is {one}": {"include": [at]}
                 for one, at in zip(found, kinds[:4], strict=False)
             }
-            raise Unsettled(f"{cell} could be any of {listing(found, 4)}", ways)
+            raise Unsettled(f"{cell} could be any of {join_names(found, 4)}", ways)
         return found[0] if found else posixpath.join(base, cell.replace("\\", "/"))

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fitgap.data.dataset import SIDES, TRAIN
+from fitgap.config.params import DataConfig
+from fitgap.data.dataset import SPLITS, TRAIN
 from fitgap.data.sources import tables
 from fitgap.data.sources.collection import SIDE_WORDS, Collection, Entry, captured, normal, side_in
 from fitgap.data.sources.columns import USUAL_NAMES, Columns, NoHeader, find_columns
 from fitgap.data.sources.listing import filter_notes, is_wanted
 from fitgap.data.sources.locating import Locator
 from fitgap.data.sources.tables import BadRow
-from fitgap.errors import UserError, listing
-from fitgap.settings.params import Data
-from fitgap.text.wording import count
+from fitgap.errors import UserError, join_names
+from fitgap.utils.formatting import count
 
 SUFFIXES = tables.SUFFIXES
 OWN_COLUMNS = tuple(USUAL_NAMES)
@@ -59,7 +59,7 @@ def _probabilities(number: int, cells: Cells, classes: list[str]) -> dict[str, f
     return shares
 
 
-def _entry(number: int, cells: Cells, table: Columns, data: Data, side: int | None) -> Entry:
+def _entry(number: int, cells: Cells, table: Columns, data: DataConfig, side: int | None) -> Entry:
     own = {role: cells[name] for role, name in table.roles.items()}
     for role in ("path", "split", "group"):
         if own.get(role) == "":
@@ -75,7 +75,7 @@ def _entry(number: int, cells: Cells, table: Columns, data: Data, side: int | No
     return Entry(own["path"], normal(own.get("label", likeliest)), side, own.get("group"), soft)
 
 
-def entries_of(table: Columns, data: Data, side: int | None = None) -> list[Entry]:
+def entries_of(table: Columns, data: DataConfig, side: int | None = None) -> list[Entry]:
     """A side other than train may lack labels altogether."""
     entries = [
         _entry(number, dict(zip(table.header, row, strict=True)), table, data, side)
@@ -99,12 +99,12 @@ def without_unlabelled_sides(entries: list[Entry]) -> tuple[list[Entry], list[st
     labelled_sides, notes = {TRAIN, *(entry.side for entry in entries if entry.label)}, []
     for side in sorted({entry.side for entry in entries} - labelled_sides):
         images = count(sum(entry.side == side for entry in entries), "image")
-        notes.append(f"The {SIDES[side]} side has no labels, so it is set aside ({images}).")
+        notes.append(f"The {SPLITS[side]} side has no labels, so it is set aside ({images}).")
     return [entry for entry in entries if entry.side in labelled_sides], notes
 
 
 def labelled(
-    name: str, locator: Locator, data: Data, side: int | None, path: Path | None = None
+    name: str, locator: Locator, data: DataConfig, side: int | None, path: Path | None = None
 ) -> tuple[list[Entry], list[str]]:
     """The entries of the table `name` under the locator's root, and notes on how it was read."""
     base, found, refusal = name[: name.rfind("/") + 1], {}, None
@@ -120,18 +120,18 @@ def labelled(
         # A sheet of notes can name an image by chance, but has no header that says so.
         headed = {key: at for key, at in found.items() if not at.roles["path"].isdigit()}
         found = headed or found
-        sides = {sheet: side_in(sheet) if len(found) > 1 else side for sheet in found}
-        if len(found) > 1 and len(set(sides.values()) - {None}) < len(found):
+        splits = {sheet: side_in(sheet) if len(found) > 1 else side for sheet in found}
+        if len(found) > 1 and len(set(splits.values()) - {None}) < len(found):
             raise UserError(
-                f"{name}: the sheets {listing(found)} could each give the labels. Save one as a "
+                f"{name}: the sheets {join_names(found)} could each give the labels. Save one as a "
                 "file of its own, or name them train, validation and test."
             )
         entries, notes = [], []
         for sheet, table in found.items():
-            own = entries_of(table, data, sides[sheet])
+            own = entries_of(table, data, splits[sheet])
             files = locator.candidates([entry.name for entry in own], base)
             # Only to tell namesakes apart: train.csv by itself is not all one side.
-            hint = side_in(Path(name).stem) if sides[sheet] is None else sides[sheet]
+            hint = side_in(Path(name).stem) if splits[sheet] is None else splits[sheet]
             for entry, namesakes in zip(own, files, strict=True):
                 own_side = entry.side if "split" in table.roles else hint
                 file = locator.only(entry.name, namesakes, base, own_side, entry.label)
@@ -147,9 +147,9 @@ def collection(entries: list[Entry], root: Path, notes: list[str]) -> Collection
     return Collection.of_files(entries, root, declared=classes, notes=notes)
 
 
-def collect(manifest: Path, data: Data | None = None, root: Path | None = None) -> Collection:
+def collect(manifest: Path, data: DataConfig | None = None, root: Path | None = None) -> Collection:
     """Relative paths start at `root`, which is the manifest's folder by default."""
-    data, root = data or Data(source=str(manifest)), root or manifest.parent
+    data, root = data or DataConfig(source=str(manifest)), root or manifest.parent
     entries, notes = labelled(manifest.name, Locator(root, data), data, None, manifest)
     entries, aside = without_unlabelled_sides(entries)
     return collection(entries, root, notes + aside)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.dataset import Caution
 from fitgap.data.sources.collection import Collection, Entry, params_lines
 from fitgap.data.sources.listing import matches
-from fitgap.errors import listing
-from fitgap.settings.params import Data
+from fitgap.errors import join_names
 
 MASK_WORDS = re.compile("masks?|gt|seg|segmentations?|labels?|annotations?|trimaps?|ground.?truth")
 LOOKED_AT, MOST_KINDS = 12, 6
@@ -31,7 +31,7 @@ def _are_flat(entries: list[Entry], collection: Collection, exceptions: int) -> 
     for entry in entries[:: 1 + len(entries) // LOOKED_AT]:
         try:
             exceptions -= not _is_flat(collection.pixels(entry.name))
-        except images.Unreadable:
+        except images.UnreadableImageError:
             exceptions -= 1
         if exceptions < 0:
             return False
@@ -72,11 +72,11 @@ def find(entries: list[Entry], collection: Collection) -> tuple[str | None, list
     return None, []
 
 
-def cautions(entries: list[Entry], collection: Collection, data: Data) -> list[Caution]:
+def cautions(entries: list[Entry], collection: Collection, data: DataConfig) -> list[Caution]:
     pattern, suspects = find(entries, collection)
     text = (
         f"{len(suspects):,} of the {len(entries):,} images look like masks, not photos: "
-        f"{listing((one.name for one in suspects), 2)}. A model that sees masks can read "
+        f"{join_names((one.name for one in suspects), 2)}. A model that sees masks can read "
         "the answer off them. To leave them out, write in params.yaml, under data:"
     )
     lines = params_lines({"exclude": [*data.exclude, pattern]})

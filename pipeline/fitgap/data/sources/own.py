@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
 from fitgap.data import images
-from fitgap.data.dataset import INPUTS, SIDES, TRAIN, Dataset, check_classes
+from fitgap.data.dataset import INPUTS, SPLITS, TRAIN, Dataset, check_classes
 from fitgap.data.identity import key_of
 from fitgap.data.sources import archive, arrays, folder, manifest, masks, parquet, remarks
 from fitgap.data.sources.collection import Collection, Entry, captured, in_natural_order, normal
-from fitgap.data.sources.packing import File, Packer, in_parallel
+from fitgap.data.sources.packing import File, Packer, parallel_map
 from fitgap.data.sources.remembered import unless_changed
-from fitgap.errors import UserError, listing
-from fitgap.project import paths
-from fitgap.project.files import digest, file_digest
-from fitgap.settings.params import Data
+from fitgap.errors import UserError, join_names
+from fitgap.utils.files import digest, file_digest
 
 FILE_SUFFIXES = (*archive.SUFFIXES, *manifest.SUFFIXES, ".npz")
 MOST_NAMED = 100
@@ -34,13 +34,13 @@ def _is_one_file(source: Path) -> bool:
     return source.is_file() and source.suffix.lower() not in manifest.SUFFIXES
 
 
-def _in_folder(root: Path, data: Data) -> Collection:
+def _in_folder(root: Path, data: DataConfig) -> Collection:
     if arrays.idx_files(root):
         return arrays.collect_idx(root)
     return folder.collect(root, data.classes, data)
 
 
-def _in_archive(source: Path, unpacked: Path, data: Data) -> Collection:
+def _in_archive(source: Path, unpacked: Path, data: DataConfig) -> Collection:
     """Names start inside any wrapping folders, as they would in the folder that was packed."""
     inner = archive.unpack(source, unpacked)
     found = _in_folder(inner if arrays.idx_files(inner) else unpacked, data)
@@ -52,11 +52,11 @@ def _in_archive(source: Path, unpacked: Path, data: Data) -> Collection:
     return Collection.of_files(entries, inner, **rest)
 
 
-def _in_table(source: Path, data: Data) -> Collection:
+def _in_table(source: Path, data: DataConfig) -> Collection:
     if source.suffix.lower() == ".parquet" and parquet.image_columns(source):
         return parquet.collect(source.parent, [source.name], data)
     # Git can bring a manifest into an experiment's copy, and leave its images behind.
-    *copies, last = paths.versions(source.parent)
+    *copies, last = paths.candidates(source.parent)
     for root in copies:
         with suppress(UserError):
             found = manifest.collect(source, data, root)
@@ -66,7 +66,7 @@ def _in_table(source: Path, data: Data) -> Collection:
 
 
 @contextmanager
-def opened(source: Path, data: Data) -> Iterator[Collection]:
+def opened(source: Path, data: DataConfig) -> Iterator[Collection]:
     if source.is_dir():
         yield _in_folder(source, data)
     elif not _is_one_file(source):
@@ -74,7 +74,7 @@ def opened(source: Path, data: Data) -> Iterator[Collection]:
     elif source.suffix.lower() == ".npz":
         yield arrays.collect_npz(source)
     else:
-        with tempfile.TemporaryDirectory(dir=paths.scratch()) as unpacked:
+        with tempfile.TemporaryDirectory(dir=paths.scratch_dir()) as unpacked:
             yield _in_archive(source, Path(unpacked), data)
 
 
@@ -86,7 +86,7 @@ def _of_entries(collection: Collection, classes: list[str], digests: Iterable[st
     return digest(classes, list(digests), *collection.notes)
 
 
-def fingerprint(source: Path, data: Data) -> str:
+def fingerprint(source: Path, data: DataConfig) -> str:
     """By names and content. Times and places only say whether those have to be read again."""
     if _is_one_file(source):
         return unless_changed([str(source)], str(source), lambda: file_digest(source))
@@ -102,12 +102,12 @@ def fingerprint(source: Path, data: Data) -> str:
         assert collection.content
         try:
             return digest(entry, hashlib.sha256(collection.content(entry.name)).hexdigest())
-        except images.Unreadable:
+        except images.UnreadableImageError:
             # Decoding names all such files at once.
             return digest(entry)
 
     def by_content() -> str:
-        return _of_entries(collection, classes, in_parallel(of_file, entries, "Fingerprinting"))
+        return _of_entries(collection, classes, parallel_map(of_file, entries, "Fingerprinting"))
 
     root = f"{collection.root}/"
     paths_of = (one.name if one.name.startswith("/") else root + one.name for one in entries)
@@ -115,7 +115,7 @@ def fingerprint(source: Path, data: Data) -> str:
     return unless_changed(paths_of, about, by_content)
 
 
-def check(source: Path, data: Data) -> list[str]:
+def check(source: Path, data: DataConfig) -> list[str]:
     """Refuses what `read` would, short of decoding. Returns the notes and cautions."""
     with opened(source, data) as collection:
         entries = chosen(collection, data)[0]
@@ -123,7 +123,7 @@ def check(source: Path, data: Data) -> list[str]:
         return collection.notes + [one.text for one in masks.cautions(entries, collection, data)]
 
 
-def read(source: Path, data: Data, into: Path | None = None) -> Dataset:
+def read(source: Path, data: DataConfig, into: Path | None = None) -> Dataset:
     title = re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name
     with opened(source, data) as collection:
         dataset = decoded(collection, data, title, into)
@@ -132,7 +132,9 @@ def read(source: Path, data: Data, into: Path | None = None) -> Dataset:
     return dataset
 
 
-def decoded(collection: Collection, data: Data, title: str, into: Path | None = None) -> Dataset:
+def decoded(
+    collection: Collection, data: DataConfig, title: str, into: Path | None = None
+) -> Dataset:
     """`into` is the folder in which it will be saved, so that the pixels are written only there."""
     entries, classes = chosen(collection, data)
     _refuse_missing(title, entries, collection, data)
@@ -185,13 +187,15 @@ def decoded(collection: Collection, data: Data, title: str, into: Path | None = 
     )
 
 
-def _refuse_missing(title: str, entries: list[Entry], collection: Collection, data: Data) -> None:
+def _refuse_missing(
+    title: str, entries: list[Entry], collection: Collection, data: DataConfig
+) -> None:
     if root := collection.root:
         names = (one.name for one in entries if not os.path.exists(os.path.join(root, one.name)))  # noqa: PTH110, PTH118
         _refuse_unreadable(title, dict.fromkeys(names, "No such file"), data)
 
 
-def _refuse_unreadable(title: str, reasons: dict[str, str], data: Data) -> None:
+def _refuse_unreadable(title: str, reasons: dict[str, str], data: DataConfig) -> None:
     if reasons and not data.skip_unreadable:
         lines = [f"\n  {name}: {reason}" for name, reason in reasons.items()]
         more = f"\n  and {len(lines) - MOST_NAMED:,} more" * (len(lines) > MOST_NAMED)
@@ -216,7 +220,7 @@ def _columns(entries: list[Entry], classes: list[str]) -> dict[str, Any]:
     return columns
 
 
-def chosen(collection: Collection, data: Data) -> tuple[list[Entry], list[str]]:
+def chosen(collection: Collection, data: DataConfig) -> tuple[list[Entry], list[str]]:
     """The entries that `data` asks for, with their groups, and the classes in order."""
     present = in_natural_order(collection.declared | {one.label for one in collection.entries})
     classes = [normal(name) for name in data.classes or present]
@@ -240,14 +244,14 @@ def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
     present = {entry.label for entry in entries}
     if empty := [name for name in classes if name not in present]:
         raise UserError(
-            f"data.source: there are no images of {listing(empty)}. Add some, or "
+            f"data.source: there are no images of {join_names(empty)}. Add some, or "
             "leave that out with data.exclude or data.classes."
         )
     trained = {entry.label for entry in entries if entry.side == TRAIN}
     if untrained := [name for name in classes if name not in trained]:
         raise UserError(
-            f"data.source: there is no training image of {listing(untrained)}. Add some, spell the "
-            f"class as the training set does ({listing(in_natural_order(trained))}), or leave it "
+            f"data.source: there is no training image of {join_names(untrained)}. Add some, spell the "
+            f"class as the training set does ({join_names(in_natural_order(trained))}), or leave it "
             "out of data.classes."
         )
 
@@ -264,17 +268,17 @@ def _grouped(entries: Sequence[Entry], pattern: re.Pattern[str]) -> list[Entry]:
 
 
 def _check_groups(entries: Sequence[Entry]) -> None:
-    sides = defaultdict(set)
+    splits = defaultdict(set)
     for entry in entries:
         if entry.group:
-            sides[normal(entry.group)].add(entry.side)
+            splits[normal(entry.group)].add(entry.side)
     crossing = [
-        f"{group} ({' and '.join(SIDES[side] for side in sorted(own))})"
-        for group, own in sides.items()
+        f"{group} ({' and '.join(SPLITS[side] for side in sorted(own))})"
+        for group, own in splits.items()
         if len(own) > 1
     ]
     if crossing:
         raise UserError(
-            f"data.source: its own split parts these groups: {listing(crossing)}. Move each group "
+            f"data.source: its own split parts these groups: {join_names(crossing)}. Move each group "
             "to one side, or give no split and let fitgap draw one."
         )

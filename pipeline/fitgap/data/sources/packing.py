@@ -12,13 +12,13 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from fitgap.config import paths
+from fitgap.config.params import Preprocessing, Resize
 from fitgap.data import depth, images
 from fitgap.data.identity import identity
 from fitgap.data.sources.remembered import SMALLEST_KEPT, KeptImages
-from fitgap.project import paths
-from fitgap.project.files import array_header
-from fitgap.settings.params import Preparation, Resize
-from fitgap.text.progress import progress
+from fitgap.utils.console import progress
+from fitgap.utils.files import array_header
 
 LARGEST_KEPT_SIDE = 64
 # Each thread holds a whole photograph, so more than this would cost gigabytes.
@@ -26,13 +26,13 @@ MOST_THREADS = 16
 ITEMS_A_TASK = 32
 # Decoded images wait in memory up to this, and then in a file.
 BYTES_IN_MEMORY = 2**28
-WHOLE = Preparation(resize="stretch")
+WHOLE = Preprocessing(resize="stretch")
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 
-def in_parallel(work: Callable[[Item], Made], items: Sequence[Item], title: str) -> Iterator[Made]:
+def parallel_map(work: Callable[[Item], Made], items: Sequence[Item], title: str) -> Iterator[Made]:
     """In order, and never far ahead. Pillow and hashlib work outside Python's lock."""
     threads = min(MOST_THREADS, os.cpu_count() or 1)
     size = max(1, min(ITEMS_A_TASK, len(items) // (16 * threads)))
@@ -88,14 +88,14 @@ class Packer:
     ) -> None:
         """With no `size`, larger images are brought down to `most`, or else to a thumbnail's."""
         self.size, self.side = size, size or max(most or 0, LARGEST_KEPT_SIDE)
-        self.preparation = Preparation(resize=resize, pixel_range=pixel_range)
+        self.preparation = Preprocessing(resize=resize, pixel_range=pixel_range)
         # Of each readable image.
         self.decoded: list[Decoded] = []
         # The darkest and brightest values of each image that has more than 8 bits.
         self.extremes = np.empty((0, 2))
 
     def __enter__(self) -> Self:
-        self._waiting = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(paths.scratch()))
+        self._waiting = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(paths.scratch_dir()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -140,12 +140,12 @@ class Packer:
                 if worth_keeping and not isinstance(made, Deep):
                     kept.add(source.checksum, *made)
                 return made
-            except images.Unreadable as reason:
+            except images.UnreadableImageError as reason:
                 return str(reason)
             except MemoryError:
                 return images.NO_MEMORY
 
-        for made in in_parallel(one, names, "Decoding"):
+        for made in parallel_map(one, names, "Decoding"):
             if isinstance(made, Deep | str):
                 yield made
             else:
@@ -207,7 +207,7 @@ class Packer:
         size = sizes.pop() if len(sizes) == 1 else (side, side)
         shape = (*size, max(own[2] for own in shapes))
         # Written, not mapped for writing: a full disk would then crash with no message.
-        with path.open("w+b") if path else tempfile.TemporaryFile(dir=paths.scratch()) as file:
+        with path.open("w+b") if path else tempfile.TemporaryFile(dir=paths.scratch_dir()) as file:
             start = file.write(array_header(np.dtype(np.uint8), (len(order), *shape)))
             for one in map(self.decoded.__getitem__, order):
                 pixels = self._waiting_at(one.start, one.shape)

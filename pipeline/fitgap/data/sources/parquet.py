@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.sources import manifest
 from fitgap.data.sources.collection import Collection, Unsettled, side_of_path
 from fitgap.data.sources.columns import find_columns
 from fitgap.data.sources.listing import is_wanted
 from fitgap.data.sources.tables import Rows, as_rows
-from fitgap.errors import UserError, listing
-from fitgap.project import paths
-from fitgap.settings.params import Data
+from fitgap.errors import UserError, join_names
 
 ROWS_A_READ = 64
 
@@ -38,13 +38,13 @@ def image_columns(path: Path) -> list[str]:
     return [column.name for column in _opened(path).schema_arrow if "binary" in str(column.type)]
 
 
-def _image_column(path: Path, data: Data) -> str:
+def _image_column(path: Path, data: DataConfig) -> str:
     names = image_columns(path)
     if data.columns.get("path") in names:
         return data.columns["path"]
     if len(names) > 1:
         ways = {f"If it is {one}": {"columns": data.columns | {"path": one}} for one in names}
-        raise Unsettled(f"the columns {listing(names)} could each hold the images", ways)
+        raise Unsettled(f"the columns {join_names(names)} could each hold the images", ways)
     return names[0]
 
 
@@ -72,7 +72,7 @@ class _Unpacked:
 
     def __init__(self, root: Path, columns: dict[str, str], names: list[str]) -> None:
         self._root, self._columns, self._names = root, columns, names
-        self._lock, self._scratch = threading.Lock(), paths.scratch()
+        self._lock, self._scratch = threading.Lock(), paths.scratch_dir()
         self._places: dict[str, tuple[int, int]] = {}
 
     @functools.cached_property
@@ -93,7 +93,7 @@ class _Unpacked:
             return file.read(length)
 
 
-def collect(root: Path, names: Sequence[str], data: Data) -> Collection:
+def collect(root: Path, names: Sequence[str], data: DataConfig) -> Collection:
     columns = {name: _image_column(root / name, data) for name in names}
     others = data.model_copy(update={"columns": data.columns | {"path": "path"}})
     entries, notes = [], []

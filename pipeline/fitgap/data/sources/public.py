@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fitgap.config.params import DataConfig
 from fitgap.data.dataset import TEST, TRAIN, Dataset
 from fitgap.data.identity import identities
 from fitgap.data.sources.arrays import read_idx
 from fitgap.data.sources.downloads import RemoteFile, fetch
-from fitgap.settings.params import Data
 
 SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
 IDX_FILES = (
@@ -62,21 +62,21 @@ CIFAR_FILE = RemoteFile(
 )
 
 
-def fashion_mnist_sample(_: Data) -> Dataset:
+def fashion_mnist_sample(_: DataConfig) -> Dataset:
     paths = [SAMPLE_FOLDER / name for name in IDX_FILES]
     return _from_idx("Fashion-MNIST (sample)", FASHION_CLASSES, paths)
 
 
-def fashion_mnist(_: Data) -> Dataset:
+def fashion_mnist(_: DataConfig) -> Dataset:
     paths = _fetch_idx("fashion-mnist", FASHION_HOSTS, FASHION_CHECKSUMS)
     return _from_idx("Fashion-MNIST", FASHION_CLASSES, paths)
 
 
-def mnist(_: Data) -> Dataset:
+def mnist(_: DataConfig) -> Dataset:
     return _from_idx("MNIST", "0123456789", _fetch_idx("mnist", MNIST_HOSTS, MNIST_CHECKSUMS))
 
 
-def cifar10(_: Data) -> Dataset:
+def cifar10(_: DataConfig) -> Dataset:
     # The archive holds pickles, which is safe only because `fetch` has matched its checksum.
     with tarfile.open(fetch(CIFAR_FILE)) as archive:
         parts = {

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from fitgap.config.params import DataConfig, Preprocessing
 from fitgap.data.dataset import Caution
-from fitgap.errors import listing
-from fitgap.settings.params import Data, Preparation
-from fitgap.text.wording import count, percent, value
+from fitgap.errors import join_names
+from fitgap.utils.formatting import count, percent, value
 
 # Less of a picture than this is hardly missed.
 NOTABLE_LOSS = 0.01
@@ -13,13 +13,13 @@ NOTABLE_LOSS = 0.01
 
 def blank(names: list[str]) -> list[Caution]:
     text = (
-        f"Blank images, all of one colour: {len(names):,} ({listing(names, 3)}). They may be masks "
+        f"Blank images, all of one colour: {len(names):,} ({join_names(names, 3)}). They may be masks "
         "or failed captures. Remove them, or leave them out with data.exclude."
     )
     return [Caution("blank", text)] if names else []
 
 
-def cropped(originals: np.ndarray, shape: tuple[int, ...], data: Data) -> list[Caution]:
+def cropped(originals: np.ndarray, shape: tuple[int, ...], data: DataConfig) -> list[Caution]:
     ratios = originals[:, 0] / originals[:, 1] / (shape[0] / shape[1])
     lost = 1 - np.minimum(ratios, 1 / ratios)
     if data.resize != "crop" or lost.max() < NOTABLE_LOSS:
@@ -32,7 +32,7 @@ def cropped(originals: np.ndarray, shape: tuple[int, ...], data: Data) -> list[C
     return [Caution("cropped", text)]
 
 
-def deep(extremes: np.ndarray, preparation: Preparation) -> tuple[list[str], list[Caution]]:
+def deep(extremes: np.ndarray, preparation: Preprocessing) -> tuple[list[str], list[Caution]]:
     if not len(extremes) or not preparation.pixel_range:
         return [], []
     low, high = preparation.pixel_range

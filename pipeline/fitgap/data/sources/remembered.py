@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import PIL
 
-from fitgap.project import fingerprints, paths
-from fitgap.project.files import digest, read_sealed, write_sealed
+from fitgap.config import fingerprints, paths
+from fitgap.utils.files import digest, read_checksummed, write_checksummed
 
 SECOND = 10**9
 # A smaller file is decoded as quickly as it would be fetched.
@@ -38,14 +38,14 @@ def _states(files: Iterable[str]) -> np.ndarray | None:
 
 def unless_changed(files: Iterable[str], about: Any, by_content: Callable[[], str]) -> str:
     """The fingerprint that `by_content` last gave, if the files and `about` are as they were."""
-    states, path = _states(files), paths.workspace() / "fingerprint"
+    states, path = _states(files), paths.cache_dir() / "fingerprint"
     if states is None:
         return by_content()
     key = hashlib.sha256(repr(about).encode(errors="backslashreplace") + states.tobytes()).digest()
-    known = None if paths.is_fresh() else read_sealed(path)
+    known = None if paths.ignores_caches() else read_checksummed(path)
     if known and known.startswith(key):
         return known.removeprefix(key).decode()
-    write_sealed(path, key + (found := by_content()).encode())
+    write_checksummed(path, key + (found := by_content()).encode())
     return found
 
 
@@ -55,10 +55,13 @@ class KeptImages:
     def __init__(self, *settings: Any) -> None:
         code = fingerprints.package_code(fingerprints.STAGE_CODE["download"])
         kind = digest(code, PIL.__version__, settings)
-        self.folder, self.fresh = paths.workspace() / paths.KEPT_IMAGES / kind, paths.is_fresh()
+        self.folder, self.fresh = (
+            paths.cache_dir() / paths.KEPT_IMAGES / kind,
+            paths.ignores_caches(),
+        )
 
     def get(self, checksum: str) -> tuple[bytes, Any] | None:
-        if self.fresh or not (kept := read_sealed(self.folder / checksum)):
+        if self.fresh or not (kept := read_checksummed(self.folder / checksum)):
             return None
         facts, _, pixels = kept.partition(b"\n")
         return pixels, json.loads(facts)
@@ -66,4 +69,4 @@ class KeptImages:
     def add(self, checksum: str, pixels: bytes, facts: Any) -> None:
         # Another thread may be keeping a copy of the same file.
         with suppress(FileNotFoundError):
-            write_sealed(self.folder / checksum, json.dumps(facts).encode() + b"\n" + pixels)
+            write_checksummed(self.folder / checksum, json.dumps(facts).encode() + b"\n" + pixels)

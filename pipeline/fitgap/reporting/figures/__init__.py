@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.reporting.figures import curves, decay, predictions, sweeps, weights
 from fitgap.reporting.figures.style import CaptionedFigure
-from fitgap.reporting.study import StudyView
 
-Kind = Callable[[StudyView], Iterator[CaptionedFigure]]
+Kind = Callable[[StudyAnalysis], Iterator[CaptionedFigure]]
 
 SWEEP, TEST = "Across the settings", "On the test images"
 SECTIONS: dict[str, tuple[Kind, ...]] = {
@@ -23,12 +23,12 @@ SECTIONS: dict[str, tuple[Kind, ...]] = {
 }
 
 
-def kinds(view: StudyView) -> Iterator[tuple[str, Kind]]:
+def kinds(view: StudyAnalysis) -> Iterator[tuple[str, Kind]]:
     for section, own in SECTIONS.items():
         if view.chosen and (view.test_predictions or section != TEST):
             yield from ((section, kind) for kind in own)
 
 
-def study_figures(view: StudyView) -> Iterator[tuple[str, CaptionedFigure]]:
+def study_figures(view: StudyAnalysis) -> Iterator[tuple[str, CaptionedFigure]]:
     """Each figure with the title of its section."""
     return ((section, drawing) for section, kind in kinds(view) for drawing in kind(view))

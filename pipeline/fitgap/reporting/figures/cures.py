@@ -9,11 +9,11 @@ from matplotlib.ticker import MaxNLocator
 from fitgap.analysis import more_data
 from fitgap.analysis.cures import DECAY
 from fitgap.analysis.evidence import Evidence
-from fitgap.errors import listing
+from fitgap.errors import join_names
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import GREEN, GREY, INK, LINES, ORANGE, CaptionedFigure
-from fitgap.text import wording
-from fitgap.text.wording import percent, signed
+from fitgap.utils import formatting
+from fitgap.utils.formatting import percent, signed
 
 LOOKS: dict[str, dict[str, Any]] = {
     "helps": {"color": GREEN, "marker": "o"},
@@ -47,11 +47,13 @@ def effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
     axes.grid(axis="x")
 
     named = {at: [one.cure for one in rows if one.change.verdict == at] for at in LOOKS}
-    caption = f"Measurably better: {listing(named['helps']) or 'none'}."
-    caption += f" Worse: {listing(named['hurts'])}." * bool(named["hurts"])
+    caption = f"Measurably better: {join_names(named['helps']) or 'none'}."
+    caption += f" Worse: {join_names(named['hurts'])}." * bool(named["hurts"])
     if evidence.weakest:
         axes.axhline(0.5, color=GREY, linewidth=0.5, linestyle=":")
-        decays = (wording.value(at.recipe.weight_decay) for at in (rows[0].after, rows[0].before))
+        decays = (
+            formatting.value(at.recipe.weight_decay) for at in (rows[0].after, rows[0].before)
+        )
         caption += f" The first row sets the decay {' against the weakest, '.join(decays)}."
     caption += (
         f" A cure is set against the chosen model's {percent(evidence.chosen.validation.error)}, "

@@ -6,11 +6,11 @@ from typing import Any
 
 from matplotlib import ticker
 
-from fitgap.reporting.figures import sides, style
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.reporting.figures import splits, style
 from fitgap.reporting.figures.style import CaptionedFigure
-from fitgap.reporting.study import StudyView
 from fitgap.results import Result
-from fitgap.text import wording
+from fitgap.utils import formatting
 
 MOST_MARKED_POINTS = 12
 CAPTIONS = {
@@ -21,22 +21,22 @@ CAPTIONS = {
 }
 
 
-def _in_this_run(view: StudyView, trial: Result, kind: str, step: str) -> str:
-    last, lines = trial.history[-1], sides.measures(view, kind, False)
+def _in_this_run(view: StudyAnalysis, trial: Result, kind: str, step: str) -> str:
+    last, lines = trial.history[-1], splits.measures(view, kind, False)
     if kind == "error":
-        train, other = (wording.percent(last[lines[at]]) for at in ("train", view.judged_side))
+        train, other = (formatting.percent(last[lines[at]]) for at in ("train", view.judged_side))
         return (
-            f"After {wording.count(int(last['epoch']), step)} the {view.metric_words} is {train} "
+            f"After {formatting.count(int(last['epoch']), step)} the {view.metric_words} is {train} "
             f"on train and {other} on {view.judged_side}."
         )
     lowest = min(trial.history, key=lambda record: record[lines["validation"]])
-    least, end = (wording.number(one[lines["validation"]]) for one in (lowest, last))
+    least, end = (formatting.number(one[lines["validation"]]) for one in (lowest, last))
     return (
         f"Validation loss is lowest, {least}, at {step} {lowest['epoch']:.0f}, and ends at {end}."
     )
 
 
-def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
+def against_epoch(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     assert view.chosen
     shown = {"chosen": view.chosen}
     if view.weakest and view.weakest is not view.chosen:
@@ -45,12 +45,12 @@ def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
     exact = recipe.optimizer == "exact"
     step = "iteration" if exact else "epoch"
     for kind in ("error", "loss"):
-        lines = sides.measures(view, kind, bool(recipe.label_noise))
+        lines = splits.measures(view, kind, bool(recipe.label_noise))
         records = [record for one in shown.values() for record in one.results[0].history]
         values = [record[measure] for record in records for measure in lines.values()]
         highest = max(filter(math.isfinite, values))
         for role, setting in shown.items():
-            trial, decay = setting.results[0], wording.value(setting.recipe.weight_decay)
+            trial, decay = setting.results[0], formatting.value(setting.recipe.weight_decay)
             figure, axes = style.chart(f"{kind.capitalize()} by {step}: decay {decay} ({role})")
             steps = [record["epoch"] for record in trial.history]
             bare: dict[str, Any] = {"marker": ""} if len(steps) > MOST_MARKED_POINTS else {}
@@ -59,9 +59,9 @@ def against_epoch(view: StudyView) -> Iterator[CaptionedFigure]:
                 axes.plot(steps, heights, label=name, **(style.LINES[name] | bare))
             if kind == "error":
                 style.error_axis(axes, view.metric_words, 1.1 * highest or 0.01)
-                style.level_lines(axes, sides.levels(view, setting))
+                style.level_lines(axes, splits.levels(view, setting))
             else:
-                sides.loss_axis(axes, recipe.loss, highest)
+                splits.loss_axis(axes, recipe.loss, highest)
             axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
             axes.set_xlabel(step)
             if exact and steps[-1] > MOST_MARKED_POINTS:

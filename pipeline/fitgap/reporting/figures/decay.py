@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.axes import Axes
 
+from fitgap.analysis.choice import Setting
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.sides import draw_errors, draw_lines, levels, loss_axis
+from fitgap.reporting.figures.splits import draw_errors, draw_lines, levels, loss_axis
 from fitgap.reporting.figures.style import CaptionedFigure
-from fitgap.reporting.study import StudyView
-from fitgap.text import wording
-from fitgap.training.choice import Setting
+from fitgap.utils import formatting
 
 MOST_DECAY_LINES = 4
 NOISE_FLOOR = (
@@ -19,20 +19,20 @@ NOISE_FLOOR = (
 )
 
 
-def draw_decay_errors(axes: Axes, view: StudyView, line: Sequence[Setting]) -> None:
+def draw_decay_errors(axes: Axes, view: StudyAnalysis, line: Sequence[Setting]) -> None:
     draw_errors(axes, view, style.decay_axis(axes, [one.recipe.weight_decay for one in line]), line)
 
 
-def sides_at(view: StudyView, setting: Setting) -> str:
+def sides_at(view: StudyAnalysis, setting: Setting) -> str:
     train, other = (
-        wording.percent(setting.mean(f"{side}_{view.protocol.metric}"))
+        formatting.percent(setting.mean(f"{side}_{view.protocol.metric}"))
         for side in ("train", view.judged_side)
     )
-    decay = wording.value(setting.recipe.weight_decay)
+    decay = formatting.value(setting.recipe.weight_decay)
     return f"{train} on train and {other} on {view.judged_side} at decay {decay}"
 
 
-def _error_caption(view: StudyView, line: Sequence[Setting]) -> str:
+def _error_caption(view: StudyAnalysis, line: Sequence[Setting]) -> str:
     sound = [one for one in line if not one.diverged]
     named = dict.fromkeys([sound[0], view.chosen if view.chosen in sound else sound[0], sound[-1]])
     told = "; ".join(sides_at(view, one) for one in named if one)
@@ -42,7 +42,7 @@ def _error_caption(view: StudyView, line: Sequence[Setting]) -> str:
     return words + NOISE_FLOOR * bool(sound[0].recipe.label_noise)
 
 
-def decay_lines(view: StudyView) -> list[list[Setting]]:
+def decay_lines(view: StudyAnalysis) -> list[list[Setting]]:
     """The chosen setting's line first, then the others if they are few."""
     if not view.chosen or len(view.values("weight_decay")) < 2:
         return []
@@ -55,11 +55,11 @@ def decay_lines(view: StudyView) -> list[list[Setting]]:
     return [view.decay_line(view.chosen), *sound]
 
 
-def line_name(view: StudyView, line: Sequence[Setting]) -> str:
-    return wording.setting(line[0].recipe, (key for key in view.swept if key != "weight_decay"))
+def line_name(view: StudyAnalysis, line: Sequence[Setting]) -> str:
+    return formatting.setting(line[0].recipe, (key for key in view.swept if key != "weight_decay"))
 
 
-def against_decay(view: StudyView) -> Iterator[CaptionedFigure]:
+def against_decay(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     names = [line_name(view, line) for line in lines]
     charts = [
@@ -86,9 +86,9 @@ def against_decay(view: StudyView) -> Iterator[CaptionedFigure]:
         weakest, lowest = sound_ones[0], min(sound_ones, key=lambda one: one.validation.loss)
         caption = (
             "The loss, without the penalty, rises with confident mistakes. On validation it is "
-            f"{wording.number(weakest.validation.loss)} with the weakest decay, and lowest, "
-            f"{wording.number(lowest.validation.loss)}, at "
-            f"{wording.value(lowest.recipe.weight_decay)}."
+            f"{formatting.number(weakest.validation.loss)} with the weakest decay, and lowest, "
+            f"{formatting.number(lowest.validation.loss)}, at "
+            f"{formatting.value(lowest.recipe.weight_decay)}."
         )
         caption += f" This is with {names[0]}." if names[0] else ""
         yield CaptionedFigure("loss-by-decay", figure, caption)

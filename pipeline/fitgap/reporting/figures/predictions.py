@@ -8,13 +8,13 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from fitgap.analysis.classes import class_errors
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import wilson
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.mistakes import commonest
-from fitgap.reporting.study import StudyView
 from fitgap.results import Result
-from fitgap.text import wording
+from fitgap.utils import formatting
 
 CLASS_LOOKS = (("#8E4A78", "#F1DDEA", "o"), ("#9A6A00", "#FBEBC6", "^"))
 MOST_BOUNDARIES = 4
@@ -22,7 +22,7 @@ MOST_POINTS = 400
 MOST_CONFUSED_CLASSES = 15
 
 
-def boundaries(view: StudyView) -> Iterator[CaptionedFigure]:
+def boundaries(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     """For one- and two-dimensional data: the best model with each swept value, if they are few."""
     assert view.chosen
     key = next((key for key in view.swept if key != "weight_decay"), None)
@@ -32,13 +32,13 @@ def boundaries(view: StudyView) -> Iterator[CaptionedFigure]:
     drawable = [trial for trial in trials if trial.predictions("grid")][:MOST_BOUNDARIES]
     for number, trial in enumerate(drawable, 1):
         caption = (
-            f"With {view.label(trial.recipe)}, {wording.percent(trial.measure('train_error'))} of "
+            f"With {view.label(trial.recipe)}, {formatting.percent(trial.measure('train_error'))} of "
             "the training points (the marks) lie on the wrong side. Shading is the answer."
         )
         yield CaptionedFigure(f"boundary-{number}", _boundary(view, trial), caption)
 
 
-def _boundary(view: StudyView, trial: Result) -> Figure:
+def _boundary(view: StudyAnalysis, trial: Result) -> Figure:
     grid, train = trial.predictions("grid"), trial.predictions("train")
     points, shown = grid["point"], train["label"][:MOST_POINTS]
     data = view.dataset.inputs[train["row"][:MOST_POINTS], : points.shape[1]]
@@ -69,7 +69,7 @@ def _boundary(view: StudyView, trial: Result) -> Figure:
     return figure
 
 
-def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
+def confusion(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     counts, names = view.confusion, view.dataset.classes
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     caption = f"Counts of tested images, shaded by their share of the row. {commonest(view)}"
@@ -104,7 +104,7 @@ def confusion(view: StudyView) -> Iterator[CaptionedFigure]:
     yield CaptionedFigure("confusion", figure, caption)
 
 
-def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
+def calibration(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     if not view.gives_probabilities:
         return
     bins = view.calibration()
@@ -126,13 +126,13 @@ def calibration(view: StudyView) -> Iterator[CaptionedFigure]:
     lean = "too sure: the curve lies below" if excess > 0 else "too unsure: the curve lies above"
     caption = (
         "Answers grouped by their stated probability, against how often they were right. The two "
-        f"are {wording.points(bins.expected_error)} apart on average."
+        f"are {formatting.points(bins.expected_error)} apart on average."
         + f" The model is mostly {lean} the diagonal."
         * (abs(excess) > bins.expected_error / 2)
     )
     if view.calibrated:
         caption += (
-            f" It was off by {wording.points(before.expected_error)} before its scores were "
+            f" It was off by {formatting.points(before.expected_error)} before its scores were "
             f"divided by a temperature of {view.stored.temperature:.3g}, fitted on validation."
         )
     yield CaptionedFigure("calibration", figure, caption)

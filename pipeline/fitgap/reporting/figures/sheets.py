@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Sides, first_images
+from fitgap.data.splitting import Splits, subsample
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import CaptionedFigure
 
@@ -48,10 +48,10 @@ def sheet(title: str, dataset: Dataset, groups: Sequence[Any], names: Sequence[s
     return figure
 
 
-def samples(dataset: Dataset, sides: Sides) -> Iterator[CaptionedFigure]:
-    names, labels = dataset.classes[:MOST_CLASSES], dataset.labels[sides.train]
+def samples(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFigure]:
+    names, labels = dataset.classes[:MOST_CLASSES], dataset.labels[splits.train]
     picks = [
-        first_images(dataset, sides.train[labels == number], IMAGES_A_CLASS, 0)
+        subsample(dataset, splits.train[labels == number], IMAGES_A_CLASS, 0)
         for number in range(len(names))
     ]
     height, width = dataset.inputs.shape[1:3]

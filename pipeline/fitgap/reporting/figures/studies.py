@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fitgap.errors import listing
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.errors import join_names
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.decay import NOISE_FLOOR, decay_lines, draw_decay_errors, sides_at
-from fitgap.reporting.figures.sides import DOTS, levels
+from fitgap.reporting.figures.splits import DOTS, levels
 from fitgap.reporting.figures.style import LINES, CaptionedFigure
-from fitgap.reporting.study import StudyView
-from fitgap.text.wording import percent
+from fitgap.utils.formatting import percent
 
 MOST_OVERVIEW_PANELS = 6
 
 
-def overview(views: Sequence[StudyView]) -> CaptionedFigure:
+def overview(views: Sequence[StudyAnalysis]) -> CaptionedFigure:
     """Every decay sweep side by side or, with none, each study's errors."""
     swept = [view for view in views if decay_lines(view)][:MOST_OVERVIEW_PANELS]
     if not swept:
@@ -44,7 +44,7 @@ def overview(views: Sequence[StudyView]) -> CaptionedFigure:
     return CaptionedFigure("overview", figure, caption + NOISE_FLOOR * noisy)
 
 
-def studies_compared(views: Sequence[StudyView], name: str = "studies") -> CaptionedFigure:
+def studies_compared(views: Sequence[StudyAnalysis], name: str = "studies") -> CaptionedFigure:
     figure, axes = style.chart("The delivered models", (style.SIZE[0], 1.5 + 0.35 * len(views)))
     places = np.arange(len(views))
     lines = {
@@ -66,5 +66,5 @@ def studies_compared(views: Sequence[StudyView], name: str = "studies") -> Capti
     axes.grid(axis="x")
     style.legend(figure, axes)
     claims = (f"{one.name} {percent(at)}" for one, at in zip(views, lines["test"], strict=True))
-    caption = f"The claimed errors, with their 95% intervals as bars: {listing(claims, 6)}."
+    caption = f"The claimed errors, with their 95% intervals as bars: {join_names(claims, 6)}."
     return CaptionedFigure(name, figure, caption)

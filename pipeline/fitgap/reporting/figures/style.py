@@ -13,8 +13,8 @@ from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitgap.text import wording
-from fitgap.text.logs import errors_only
+from fitgap.utils import formatting
+from fitgap.utils.console import quiet_loggers
 
 # From Okabe and Ito's colour-blind-safe palette. Line styles differ too, for print.
 BLUE, SKY, GREEN, ORANGE, GREY, INK = "#0072B2", "#56B4E9", "#009E73", "#D55E00", "#6B6B6B", "#222"
@@ -97,7 +97,11 @@ def _fonts_for(texts: Iterable[str]) -> list[str]:
 
 @contextmanager
 def house_style(names: Iterable[str] = ()) -> Iterator[None]:
-    with matplotlib.rc_context(), warnings.catch_warnings(), errors_only("matplotlib.font_manager"):
+    with (
+        matplotlib.rc_context(),
+        warnings.catch_warnings(),
+        quiet_loggers("matplotlib.font_manager"),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(STYLE | {"font.family": ["sans-serif", *_fonts_for(names)]})
@@ -145,7 +149,7 @@ def plain_log_axis(axis: matplotlib.axis.Axis) -> None:
     axis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
     if high < 3 * low:
         axis.set_major_locator(ticker.MaxNLocator(5))
-    axis.set_major_formatter(lambda amount, _: wording.value(float(f"{amount:.3g}")))
+    axis.set_major_formatter(lambda amount, _: formatting.value(float(f"{amount:.3g}")))
     axis.set_minor_locator(ticker.NullLocator())
 
 
@@ -172,7 +176,9 @@ def value_axis(axes: Axes, places: np.ndarray, names: Sequence[str], label: str)
 
 def decay_axis(axes: Axes, decays: Sequence[float]) -> np.ndarray:
     places = log_positions(decays)
-    value_axis(axes, places, [wording.value(decay) for decay in decays], "weight decay (log scale)")
+    value_axis(
+        axes, places, [formatting.value(decay) for decay in decays], "weight decay (log scale)"
+    )
     if decays[0] == 0 and len(decays) > 1:
         blank = {"facecolor": "white", "linewidth": 0, "pad": 0}
         mark = axes.text(places[:2].mean(), 0, "//", ha="center", va="center", size=8, bbox=blank)
@@ -184,7 +190,7 @@ def decay_axis(axes: Axes, decays: Sequence[float]) -> np.ndarray:
 def level_lines(axes: Axes, levels: dict[str, float]) -> None:
     """Reference errors. Those above the chart are named in its corner, not squeezed in."""
     bottom, top = axes.get_ylim()
-    above = [f"{name} {wording.percent(level)}" for name, level in levels.items() if level > top]
+    above = [f"{name} {formatting.percent(level)}" for name, level in levels.items() if level > top]
     merged: dict[float, list[str]] = {}
     for name, level in levels.items():
         if level <= top:

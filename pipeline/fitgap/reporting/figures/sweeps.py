@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.sides import draw_errors, means
+from fitgap.reporting.figures.splits import draw_errors, means
 from fitgap.reporting.figures.style import GREY, INK, CaptionedFigure
-from fitgap.reporting.study import StudyView
-from fitgap.settings.recipe import PROBLEM_KEYS
-from fitgap.text import wording
+from fitgap.utils import formatting
 
 LOG_KEYS = ("train_size", "dimensions", "width", "learning_rate", "batch_size", "epochs")
 
 
-def ordered_values(view: StudyView, key: str) -> list[Any]:
+def ordered_values(view: StudyAnalysis, key: str) -> list[Any]:
     values = view.values(key)
     if all(type(one) in (int, float) or (one is None and key in PROBLEM_KEYS) for one in values):
         return sorted(values, key=lambda one: math.inf if one is None else one)
     return values
 
 
-def _amount(view: StudyView, key: str, setting: Any) -> Any:
+def _amount(view: StudyAnalysis, key: str, setting: Any) -> Any:
     """What null stands for, where it means all there is."""
     if setting is None and key == "train_size":
         assert view.chosen
@@ -32,22 +32,22 @@ def _amount(view: StudyView, key: str, setting: Any) -> Any:
     return view.dataset.inputs.shape[1] if setting is None and key == "dimensions" else setting
 
 
-def _range(view: StudyView, errors: np.ndarray, names: list[str]) -> str:
+def _range(view: StudyAnalysis, errors: np.ndarray, names: list[str]) -> str:
     low, high = np.nanargmin(errors), np.nanargmax(errors)
     return (
-        f"Validation {view.metric_words} runs from {wording.percent(errors[low])}, with "
-        f"{names[low]}, to {wording.percent(errors[high])}, with {names[high]}."
+        f"Validation {view.metric_words} runs from {formatting.percent(errors[low])}, with "
+        f"{names[low]}, to {formatting.percent(errors[high])}, with {names[high]}."
     )
 
 
-def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
+def against_other_keys(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     for key in view.swept:
         values = ordered_values(view, key)
         if key == "weight_decay" or len(values) < 2:
             continue
         settings = [view.best_with(**{key: one}) for one in values]
         amounts = [_amount(view, key, one) for one in values]
-        names, label = [wording.value(amount) for amount in amounts], key
+        names, label = [formatting.value(amount) for amount in amounts], key
         if key in ("channels", "hidden") and all(settings):
             settings.sort(key=lambda one: one.results[0].parameters if one else 0)
             amounts = [one.results[0].parameters for one in settings if one]
@@ -82,7 +82,7 @@ def against_other_keys(view: StudyView) -> Iterator[CaptionedFigure]:
         yield CaptionedFigure(f"error-by-{key.replace('_', '-')}", figure, caption)
 
 
-def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
+def heat_map(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     keys = [key for key in view.swept if len(view.values(key)) > 1]
     if len(keys) < 2:
         return
@@ -94,7 +94,9 @@ def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
     image = axes.imshow(100 * errors, cmap="Purples", aspect="auto")
     for axis, key, values in ((axes.xaxis, across, columns), (axes.yaxis, down, rows)):
         shown = range(0, len(values), math.ceil(len(values) / style.MOST_TICKS))
-        names = [style.shortened(wording.value(_amount(view, key, values[at])), 16) for at in shown]
+        names = [
+            style.shortened(formatting.value(_amount(view, key, values[at])), 16) for at in shown
+        ]
         axis.set_ticks(shown, names)
         axis.set_label_text(key)
         if axis is axes.xaxis and max(map(len, names)) * len(names) > 36:
@@ -113,8 +115,6 @@ def heat_map(view: StudyView) -> Iterator[CaptionedFigure]:
             text = "×" * bool(cells[y][x]) if math.isnan(error) else f"{100 * error:.1f}"
             axes.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     blank = " Blank cells diverged" + " or were not tried" * bool(view.stored.searched) + "."
-    told = [
-        wording.setting(one.recipe, (across, down)) if one else "" for row in cells for one in row
-    ]
+    told = [one.recipe.describe((across, down)) if one else "" for row in cells for one in row]
     caption = f"{_range(view, errors.ravel(), told)} The chosen setting is outlined."
     yield CaptionedFigure("heat-map", figure, caption + blank * bool(np.isnan(errors).any()))

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib import colormaps
 
-from fitgap.reporting.figures import sides, style
+from fitgap.analysis.choice import Setting
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.reporting.figures import splits, style
 from fitgap.reporting.figures.decay import decay_lines, line_name
 from fitgap.reporting.figures.style import CaptionedFigure
-from fitgap.reporting.study import StudyView
 from fitgap.results import Result
-from fitgap.text import wording
-from fitgap.training.choice import Setting
+from fitgap.utils import formatting
 
 MOST_CLASS_PICTURES = 10
 MOST_DECAY_ROWS = 8
@@ -54,7 +54,7 @@ def _mosaic(rows: list[list[np.ndarray]]) -> np.ndarray:
     return sheet
 
 
-def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
+def class_pictures(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     assert view.chosen
     recipe, classes = view.chosen.recipe, view.dataset.classes
     if not (recipe.model == "linear" and recipe.features == "pixels" and view.dataset.is_images):
@@ -68,7 +68,8 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     names = classes[1:] if len(rows[0]) == 1 else classes[:MOST_CLASS_PICTURES]
     names = style.distinct(names, 11)
     decays = [
-        wording.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen) for one in line
+        formatting.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen)
+        for one in line
     ]
     across, down = names, decays
     if len(names) < 4:
@@ -83,8 +84,8 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
     caption = (
-        f"What the model looks for in each class, at {wording.count(len(line), 'decay')}; "
-        f"{wording.value(recipe.weight_decay)} is chosen. {COLOUR_KEY[channels]} Speckle is "
+        f"What the model looks for in each class, at {formatting.count(len(line), 'decay')}; "
+        f"{formatting.value(recipe.weight_decay)} is chosen. {COLOUR_KEY[channels]} Speckle is "
         "memorised noise. Each picture has its own scale."
     )
     if len(classes) > MOST_CLASS_PICTURES:
@@ -92,7 +93,7 @@ def class_pictures(view: StudyView) -> Iterator[CaptionedFigure]:
     yield CaptionedFigure("weights", figure, caption)
 
 
-def filters(view: StudyView) -> Iterator[CaptionedFigure]:
+def filters(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     assert view.delivered
     recipe = view.delivered.recipe
     learns_from_pixels = recipe.features == "pixels" and view.dataset.is_images
@@ -122,7 +123,7 @@ def _logs(line: list[Setting]) -> np.ndarray:
     return np.log10([one.recipe.weight_decay or 1e-99 for one in line])
 
 
-def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
+def sizes(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     charts = {"weight_norm": "Weight norm"} if lines else {}
     if any(line[-1].recipe.l1 for line in lines):
@@ -134,8 +135,8 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
             name = style.shortened(line_name(view, line), 26)
             # A search gives each line decays of its own.
             own = np.interp(_logs(line), _logs(lines[0]), places, np.nan, np.nan)
-            axes.plot(own, sides.means(line, measure), color=colour, marker=marker, label=name)
-        sides.mark(axes, view, places, lines[0])
+            axes.plot(own, splits.means(line, measure), color=colour, marker=marker, label=name)
+        splits.mark(axes, view, places, lines[0])
         if measure == "sparsity":
             style.error_axis(axes, "share of the weights", 1.3)
             axes.set_yticks(np.linspace(0, 1, 6))
@@ -148,7 +149,7 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
         if len(lines) > 1:
             style.legend(figure, axes, columns=2)
         sound = [one for one in lines[0] if not one.diverged]
-        shown = wording.percent if measure == "sparsity" else wording.number
+        shown = formatting.percent if measure == "sparsity" else formatting.number
         first, last = (shown(one.mean(measure)) for one in (sound[0], sound[-1]))
         meaning = "The weight norm is the length of all the weights as one vector, without biases."
         if lines[0][0].recipe.fine_tunes:
@@ -161,7 +162,7 @@ def sizes(view: StudyView) -> Iterator[CaptionedFigure]:
         yield CaptionedFigure(measure.replace("_", "-"), figure, caption)
 
 
-def margins(view: StudyView) -> Iterator[CaptionedFigure]:
+def margins(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
     lines = decay_lines(view)
     if not lines or lines[0][0].recipe.model != "linear":
         return
@@ -182,12 +183,12 @@ def margins(view: StudyView) -> Iterator[CaptionedFigure]:
     if two_classes:
         axes.plot(places, reaches, color=style.INK, marker="x", label="the margin, 1 / norm")
     axes.set_ylabel("distance from the boundary" if two_classes else "lead in score / weight norm")
-    sides.mark(axes, view, places, lines[0])
+    splits.mark(axes, view, places, lines[0])
     style.legend(figure, axes)
     middle = quantiles[[one is view.chosen for one in lines[0]].index(True), 1]
     caption = (
         "An image's margin is how far it lies on the right side of the boundary; a mistake's is "
-        f"below zero. With the chosen decay the median is {wording.number(middle)}. The band holds "
+        f"below zero. With the chosen decay the median is {formatting.number(middle)}. The band holds "
         "the middle 80% of the images."
     )
     yield CaptionedFigure("margins", figure, caption)

@@ -12,13 +12,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fitgap.config import fingerprints
+from fitgap.config.params import RunConfig
+from fitgap.config.user_code import StoredCode
 from fitgap.errors import UserError
-from fitgap.learning.fit import Learned, fit
-from fitgap.learning.sgd.optimizers import has_bfloat16
-from fitgap.project import fingerprints
-from fitgap.settings.params import Run
-from fitgap.settings.user_code import StoredCode
+from fitgap.models.devices import has_bfloat16
 from fitgap.training import machine
+from fitgap.training.fit import Learned, fit
 from fitgap.training.job import Job
 from fitgap.training.workers.local import Finished, Task, Work, as_they_finish
 
@@ -39,7 +39,7 @@ class Briefing:
 def _train(
     work: Work, number: int, job: Job, table: np.ndarray, briefing: Briefing
 ) -> list[Learned]:
-    if fingerprints.package_code(fingerprints.LEARNING_CODE) != briefing.fitgap_code:
+    if fingerprints.package_code(fingerprints.TRAINING_CODE) != briefing.fitgap_code:
         raise UserError("A Ray node has another version of fitgap. Install the same on every node.")
     machine.use_threads(briefing.threads)
     with StoredCode(briefing.users_code).imported():
@@ -48,7 +48,7 @@ def _train(
 
 
 class Cluster:
-    def __init__(self, run: Run, users_code: dict[str, bytes]) -> None:
+    def __init__(self, run: RunConfig, users_code: dict[str, bytes]) -> None:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         offers = [node["Resources"] for node in nodes]
         on_gpu = run.device != "cpu" and any(offer.get("GPU") for offer in offers)
@@ -65,7 +65,9 @@ class Cluster:
                 f"params.yaml: run.workers: no node of the Ray cluster has {threads} CPUs for a "
                 "stack. Lower it, or add a node."
             )
-        self.device = machine.choose_device(Run(device="cpu" if run.device == "cpu" else "auto"))
+        self.device = machine.choose_device(
+            RunConfig(device="cpu" if run.device == "cpu" else "auto")
+        )
         self.slots = sum(at_once)
         asked = ray.remote(**self._needs)(has_bfloat16)
         self.has_bfloat16 = on_gpu and ray.get(asked.remote("cuda"))
@@ -77,7 +79,7 @@ class Cluster:
         head = next(one for one in nodes if "node:__internal_head__" in one["Resources"])
         on_head = NodeAffinitySchedulingStrategy(head["NodeID"], soft=False)
         records = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": on_head})
-        code = fingerprints.package_code(fingerprints.LEARNING_CODE)
+        code = fingerprints.package_code(fingerprints.TRAINING_CODE)
         self._briefing = Briefing("cuda" if on_gpu else "cpu", threads, code, users_code, records)
         # Ray copies an object to a node once, and the node's workers share it.
         self._sent: dict[int, Any] = {}
@@ -107,7 +109,7 @@ class Cluster:
 
 
 @contextmanager
-def connected(run: Run, users_code: dict[str, bytes]) -> Iterator[Cluster]:
+def connected(run: RunConfig, users_code: dict[str, bytes]) -> Iterator[Cluster]:
     try:
         ray.init(run.ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RayError, RuntimeError, ValueError) as error:

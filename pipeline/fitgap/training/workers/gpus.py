@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fitgap.config import paths
+from fitgap.config.user_code import StoredCode
 from fitgap.errors import UserError
-from fitgap.learning.fit import Learned, fit
-from fitgap.learning.sgd.optimizers import has_bfloat16
-from fitgap.project import paths
-from fitgap.settings.user_code import StoredCode
+from fitgap.models.devices import has_bfloat16
 from fitgap.training import machine
+from fitgap.training.fit import Learned, fit
 from fitgap.training.job import Job
 from fitgap.training.workers.local import Finished, Task, Work, as_they_finish
 
@@ -56,7 +56,7 @@ class Processes:
         self._pool, self._records, self.has_bfloat16 = pool, records, has_bfloat16(device)
 
     def run(self, tasks: Sequence[Task], work: Work = fit) -> Finished:
-        with tempfile.TemporaryDirectory(dir=paths.scratch()) as shared:
+        with tempfile.TemporaryDirectory(dir=paths.scratch_dir()) as shared:
             futures = []
             for number, task in enumerate(tasks):
                 table = Path(shared, f"{id(task.table)}.npy")

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fitgap.learning.fit import Learned, fit
-from fitgap.learning.sgd.optimizers import has_bfloat16
-from fitgap.learning.stack import Listener
-from fitgap.text.progress import progress, say
-from fitgap.text.wording import count
+from fitgap.models.devices import has_bfloat16
 from fitgap.training import machine
+from fitgap.training.fit import Learned, fit
 from fitgap.training.job import Job
+from fitgap.training.stack import Listener
+from fitgap.utils.console import echo, progress
+from fitgap.utils.formatting import count
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,11 @@ class Task:
     listener: Listener
 
     def announce(self, where: str) -> None:
-        trials, images = count(len(self.job.recipes), "trial"), len(self.job.sides["train"]["rows"])
-        say(f"{self.title}: {trials} on {images:,} images ({where})")
+        trials, images = (
+            count(len(self.job.recipes), "trial"),
+            len(self.job.splits["train"]["rows"]),
+        )
+        echo(f"{self.title}: {trials} on {images:,} images ({where})")
 
 
 # Is called with a job's arguments, wherever the job runs.

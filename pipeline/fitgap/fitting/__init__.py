@@ -1,1 +1,0 @@
-"""`fitgap fit`: looks at the images, writes a project that suits them, and runs it."""

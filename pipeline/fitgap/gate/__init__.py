@@ -1,1 +1,0 @@
-"""Decides whether a newly trained model replaces the champion in MLflow's registry."""

@@ -1,1 +1,0 @@
-"""What `fitgap.api` needs to take data, functions and settings from a running program."""

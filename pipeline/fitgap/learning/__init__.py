@@ -1,1 +1,0 @@
-"""Networks, objectives and their training. Needs only torch, Lightning, NumPy and pydantic."""

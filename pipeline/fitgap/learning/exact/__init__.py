@@ -1,1 +1,0 @@
-"""Solving linear models, with a certificate of how near the optimum they came."""

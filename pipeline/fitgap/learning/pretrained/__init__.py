@@ -1,1 +1,0 @@
-"""Networks that timm publishes: as frozen encoders, and with their last blocks trained."""

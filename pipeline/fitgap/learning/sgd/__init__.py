@@ -1,1 +1,0 @@
-"""Training by SGD or AdamW."""

@@ -1,0 +1,1 @@
+"""Networks, features and the objective. Nothing here trains."""

@@ -1,1 +1,0 @@
-"""What fitgap prints and writes for people to read."""

@@ -18,6 +18,15 @@ CELLS_A_PASS = 4_000_000
 MOST_RESAMPLED = 2000
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A measured number and the ends of its interval."""
+
+    value: float
+    low: float
+    high: float
+
+
 def wilson(error: float, count: float, z: float = Z) -> tuple[float, float]:
     error = min(1.0, max(0.0, error))
     centre = error + z**2 / (2 * count)

@@ -7,18 +7,27 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fitgap.analysis.summary import ProjectSummary
 from fitgap.utils import formatting
 from fitgap.utils.files import read_json
 from fitgap.utils.formatting import percent
 
 
-def print_results(reports: Path) -> None:
-    verdicts = read_json(reports / "verdicts.json")["studies"]
+def print_results(summary: ProjectSummary | Path, reports: Path = Path("reports")) -> None:
+    if isinstance(summary, Path):  # SHIM print_results(reports) -> print_results(summary, reports)
+        reports, path = summary, summary / "summary.json"
+        verdicts = read_json(reports / "verdicts.json")["studies"]
+        numbers = read_json(reports / "metrics.json")
+        cautions = [each["text"] for each in read_json(path)["cautions"]] if path.is_file() else []
+    else:
+        verdicts = {name: study._verdict for name, study in summary.studies.items()}
+        numbers = {name: study._metrics for name, study in summary.studies.items()}
+        cautions = [text for _, text in summary._cautions]
     table = Table("study", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in ("decay", "train error", "claimed error", "95% interval"):
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("verdict")
-    for study, metrics in read_json(reports / "metrics.json").items():
+    for study, metrics in numbers.items():
         decay, verdict = metrics["weight_decay"], verdicts[study]["headline"]
         # The reports of format 1 have no claim of their own.
         name = (
@@ -33,9 +42,8 @@ def print_results(reports: Path) -> None:
             verdict + " (errors are balanced)" * (verdicts[study]["metric"] != "error"),
         )
     Console(width=shutil.get_terminal_size((120, 24)).columns).print(table)
-    summary = reports / "summary.json"
-    for caution in read_json(summary)["cautions"] if summary.is_file() else ():
-        print(f"Caution: {caution['text']}\n")
+    for caution in cautions:
+        print(f"Caution: {caution}\n")
     for study, told in verdicts.items():
         if (step := told.get("next")) and step["key"] in ("cure", "no_cure"):
             print(f"{study}: {step['headline']}. {step['text']}\n")

@@ -1,11 +1,16 @@
 """Writes everything under reports/."""
 
+import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fitgap.analysis.claim import Claim
 from fitgap.analysis.cures import DOUBTFUL
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.summary import ProjectSummary, StudySummary
+from fitgap.analysis.uncertainty import Estimate
 from fitgap.config.params import BEST, Params, SplitConfig
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Splits
@@ -112,3 +117,37 @@ def write_report(
     with style.house_style(dataset.classes), ThumbnailCache(folder, dataset, data) as darkroom:
         write_pages(folder, described(judged, lead, len(among) > 1, cautions, labels, darkroom))
     return views
+
+
+def summarize(
+    studies: Sequence[StudyResults], copies: Copies, splits: Splits, params: Params
+) -> ProjectSummary:
+    dataset = copies.dataset
+    views = [StudyAnalysis(one, dataset, splits, copies, params.data.positive) for one in studies]
+    judged = [_judged(*pair, params) for pair in zip(views, verdict.judge_all(views), strict=True)]
+    among = views if params.deliver == BEST else views[:1]
+    lead, labels = comparison.best(among), Labels.judged_by_the_best(views)
+    named = {"positive_class": dataset.classes[lead.positive]} if len(dataset.classes) == 2 else {}
+    cautions = summary.cautions(views, lead, judged[views.index(lead)].further, labels, among)
+    summaries = {}
+    for one in judged:
+        view, metric, claim = one.view, one.view.protocol.metric, None
+        if view.claimed_predictions:
+            error = Estimate(*(view.metrics[f"claimed_error{e}"] for e in ("", "_low", "_high")))
+            images = len(view.claimed_predictions["row"])
+            claim = Claim(metric, error, images, view.nested, view.left_out)
+        records = [view.metrics | one.further | named, _stored_verdict(view, one.verdict)]
+        summaries[view.name] = StudySummary(
+            view.name,
+            metric,
+            claim,
+            view.metrics[f"train_{metric}"],
+            view.chosen.validation.mistakes.error if view.chosen else math.nan,
+            view.delivered.recipe.weight_decay if view.delivered else None,
+            view.delivered.trial.id if view.delivered else None,
+            tuple(sorted(view.selected)),
+            {name: setting.id for name, setting in view.cured.items()},
+            *json.loads(json.dumps(records), parse_constant=lambda _: None),
+        )
+    names = tuple(view.name for view in among)
+    return ProjectSummary(summaries, lead.name, names, [(c.kind, c.text) for c in cautions])

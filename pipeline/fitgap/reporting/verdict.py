@@ -13,6 +13,7 @@ from fitgap.analysis.choice import Judge
 from fitgap.analysis.evidence import Evidence, Finding
 from fitgap.analysis.standing import cost_of_the_gap
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.summary import StudySummary
 from fitgap.analysis.uncertainty import Comparison, compare
 from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.reporting import cures, siblings
@@ -250,3 +251,16 @@ def between_studies(views: list[StudyAnalysis]) -> list[list[str]]:
             ]
         )
     return rows
+
+
+@dataclass(frozen=True)
+class VerdictText:
+    headline: str
+    claim_sentence: str
+    paragraphs: list[str]
+    markdown: str
+
+
+def describe_verdict(study: StudySummary) -> VerdictText:
+    record = study._verdict
+    return VerdictText(*(record[key] for key in ("headline", "claim", "paragraphs", "markdown")))

@@ -1,12 +1,12 @@
-"""Images large enough to judge, with their names as text that can be searched and copied."""
+"""Galleries of the data set's images, large enough to judge, with their names as text."""
 
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL.Image import Resampling
@@ -17,19 +17,23 @@ from fitgap.data.dataset import Dataset
 from fitgap.data.sources.collection import in_natural_order
 from fitgap.errors import UserError
 
-SIDE = 224
+THUMBNAIL_SIZE = 224
+# An image that is enlarged more than this shows its pixels as squares.
+MAX_SMOOTH_SCALE = 3
 FOLDER = "figures/photos"
 
 
 @dataclass(frozen=True)
 class Photo:
+    # The thumbnail's path, relative to the reports.
     path: str
-    # Its name in the source.
+    # The image's name in the source.
     name: str
     caption: str
     label: str = ""
-    # The class that a model takes it for.
-    said: str = ""
+    predicted: str = ""
+
+    said = property(lambda self: self.predicted)  # SHIM Photo.said -> Photo.predicted
 
 
 @dataclass(frozen=True)
@@ -43,51 +47,85 @@ class Gallery:
         return in_natural_order({photo.label for photo in self.photos})
 
 
-def varied(dataset: Dataset, rows: np.ndarray, most: int) -> list[int]:
-    """Positions in `rows`: one of each set of siblings, and each class in turn, in their order."""
+def pick_varied(dataset: Dataset, rows: np.ndarray, count: int) -> list[int]:
+    """Returns up to `count` positions in `rows`, which are ordered by priority.
+
+    It takes only the first of each set of siblings or copies, and takes from each class in turn.
+    """
     keys = np.where(dataset.has_siblings, dataset.split_keys, dataset.identities)[rows]
-    distinct = np.sort(np.unique(keys, return_index=True)[1]).tolist()
-    turns: Counter[int] = Counter()
+    _, first_positions = np.unique(keys, return_index=True)
+    class_counts: Counter[int] = Counter()
+    rank_in_class = {}
+    for position in sorted(first_positions.tolist()):
+        label = dataset.labels[rows[position]]
+        class_counts[label] += 1
+        rank_in_class[position] = class_counts[label]
+    return sorted(rank_in_class, key=lambda position: rank_in_class[position])[:count]
 
-    def turn(at: int) -> int:
-        turns[label := dataset.labels[rows[at]]] += 1
-        return turns[label]
 
-    return sorted(distinct, key=turn)[:most]
+class ThumbnailCache:
+    """Makes thumbnails of a data set's images, and holds their files in memory.
 
+    Use it as a context manager: it opens the source to read images that the data set has resized.
+    `data` is None for images that came from Python.
+    """
 
-class ThumbnailCache(ExitStack):
-    """Makes pictures of a data set's images: from the source, where that shows more."""
-
-    def __init__(self, reports: Path, dataset: Dataset, data: DataConfig | None = None) -> None:
-        super().__init__()
-        self.reports, self.dataset, self.data = reports, dataset, data
-        # By their paths. The page holds them all, and only those that README.md shows are saved.
+    def __init__(self, dataset: Dataset, data: DataConfig | None = None, *old: object) -> None:
+        if not isinstance(dataset, Dataset):  # SHIM ThumbnailCache(reports, ...) -> no `reports`
+            self.reports, dataset, data = dataset, data, old[0]  # SHIM, and `*old` above
+        self.dataset = dataset
+        self.data = data
+        # By path. report.html embeds them all, and only those that README.md shows are saved.
         self.files: dict[str, bytes] = {}
+        self._open_sources = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open_sources.close()
+
+    def add(self, row: int, caption: str, predicted: str = "") -> Photo:
+        """Makes the thumbnail of an image, and returns its entry for a gallery."""
+        image = images.as_image(self._read_pixels(row))
+        scale = THUMBNAIL_SIZE / max(image.size)
+        size = [max(1, round(length * scale)) for length in image.size]
+        if scale > MAX_SMOOTH_SCALE:
+            resampling, file_format = Resampling.NEAREST, "png"
+        else:
+            resampling, file_format = Resampling.LANCZOS, "jpeg"
+        buffer = io.BytesIO()
+        image.resize(size, resampling).save(buffer, file_format)
+        path = f"{FOLDER}/{row}.{file_format}"
+        self.files[path] = buffer.getvalue()
+        label = self.dataset.classes[self.dataset.labels[row]]
+        return Photo(path, self.dataset.names[row], caption, label, predicted)
+
+    photo = add  # SHIM ThumbnailCache.photo -> ThumbnailCache.add
+
+    def _read_pixels(self, row: int) -> np.ndarray:
+        """Returns the source's image if the data set's is resized, or else the data set's."""
+        dataset = self.dataset
+        pixels = np.asarray(dataset.inputs[row])
+        if dataset.originals is None or tuple(dataset.originals[row, :2]) == pixels.shape[:2]:
+            return pixels
+        if self._read_original is None:
+            return pixels
+        try:
+            original = self._read_original(dataset.names[row], THUMBNAIL_SIZE)
+            return images.as_bytes(original, dataset.preparation.pixel_range)
+        except images.UnreadableImageError:
+            return pixels
 
     @cached_property
-    def _originals(self) -> Callable[..., np.ndarray] | None:
-        # Images from Python have no source.
-        with suppress(UserError):
-            return self.enter_context(sources.originals(self.data)) if self.data else None
-        return None
+    def _read_original(self) -> Callable[..., np.ndarray] | None:
+        """A function that reads an image from the source, or None if that cannot be opened."""
+        if self.data is None:
+            return None
+        try:
+            return self._open_sources.enter_context(sources.originals(self.data))
+        except UserError:
+            return None
 
-    def _pixels(self, row: int) -> np.ndarray:
-        dataset, pixels = self.dataset, np.asarray(self.dataset.inputs[row])
-        sizes = dataset.originals
-        if sizes is not None and tuple(sizes[row, :2]) != pixels.shape[:2] and self._originals:
-            with suppress(images.UnreadableImageError):
-                original = self._originals(dataset.names[row], SIDE)
-                return images.as_bytes(original, dataset.preparation.pixel_range)
-        return pixels
 
-    def photo(self, row: int, caption: str, said: str = "") -> Photo:
-        dataset, image = self.dataset, images.as_image(self._pixels(row))
-        scale = SIDE / max(image.size)
-        size = [max(1, round(side * scale)) for side in image.size]
-        # A small image shows its pixels as squares, which PNG keeps sharp.
-        sharp = scale > 3
-        way, suffix = (Resampling.NEAREST, "png") if sharp else (Resampling.LANCZOS, "jpeg")
-        image.resize(size, way).save(file := io.BytesIO(), suffix)
-        self.files[path := f"{FOLDER}/{row}.{suffix}"] = file.getvalue()
-        return Photo(path, dataset.names[row], caption, dataset.classes[dataset.labels[row]], said)
+varied = pick_varied  # SHIM varied -> pick_varied

@@ -1,34 +1,120 @@
-"""The report's figures. Each function yields those of its kind that a study's results allow."""
+"""The report's figures: which there are, and where they are saved.
 
-from collections.abc import Callable, Iterator
+Each `plot_*` function in `SECTIONS` is a generator, and yields nothing when a study's results do
+not allow its figure. Call everything here inside `style.figure_style()`.
+"""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fitgap.analysis.evidence import Evidence
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.reporting.figures import curves, decay, predictions, sweeps, weights
+from fitgap.reporting.figures import overview, predictions, style, sweeps, training, weights
 from fitgap.reporting.figures.style import CaptionedFigure
 
-Kind = Callable[[StudyAnalysis], Iterator[CaptionedFigure]]
+FOLDER = "figures"
+SWEEP_SECTION = "Across the settings"
+TEST_SECTION = "On the test images"
 
-SWEEP, TEST = "Across the settings", "On the test images"
-SECTIONS: dict[str, tuple[Kind, ...]] = {
-    SWEEP: (decay.against_decay, sweeps.against_other_keys, sweeps.heat_map),
-    "During training": (curves.against_epoch,),
-    "What the model learned": (
-        predictions.boundaries,
-        weights.sizes,
-        weights.margins,
-        weights.filters,
-        weights.class_pictures,
+PlotFunction = Callable[[StudyAnalysis], Iterator[CaptionedFigure]]
+
+SECTIONS: dict[str, tuple[PlotFunction, ...]] = {
+    SWEEP_SECTION: (
+        sweeps.plot_error_by_decay,
+        sweeps.plot_loss_by_decay,
+        sweeps.plot_error_by_other_keys,
+        sweeps.plot_heat_map,
     ),
-    TEST: (predictions.confusion, predictions.calibration),
+    "During training": (training.plot_training_curves,),
+    "What the model learned": (
+        predictions.plot_decision_boundaries,
+        weights.plot_weight_norm,
+        weights.plot_sparsity,
+        weights.plot_margins,
+        weights.plot_filters,
+        weights.plot_class_weights,
+    ),
+    TEST_SECTION: (predictions.plot_confusion_matrix, predictions.plot_calibration),
 }
 
 
-def kinds(view: StudyAnalysis) -> Iterator[tuple[str, Kind]]:
-    for section, own in SECTIONS.items():
-        if view.chosen and (view.test_predictions or section != TEST):
-            yield from ((section, kind) for kind in own)
+@dataclass(frozen=True)
+class SavedFigure:
+    """What a page needs to show a figure. `path` is the SVG's, relative to the reports."""
+
+    path: str
+    title: str
+    caption: str
+    wide: bool
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).stem
 
 
-def study_figures(view: StudyAnalysis) -> Iterator[tuple[str, CaptionedFigure]]:
-    """Each figure with the title of its section."""
-    return ((section, drawing) for section, kind in kinds(view) for drawing in kind(view))
+@dataclass(frozen=True)
+class ProjectFigures:
+    """The figures that belong to no single study."""
+
+    overview: SavedFigure
+    comparison: SavedFigure
+    # Empty if the data are points and not images.
+    samples: list[SavedFigure]
+
+
+def study_figures(analysis: StudyAnalysis) -> Iterator[tuple[str, CaptionedFigure]]:
+    """Draws a study's figures, and yields each with the title of its section."""
+    if not analysis.chosen:
+        return
+    for section, plot_functions in SECTIONS.items():
+        if section == TEST_SECTION and not analysis.test_predictions:
+            continue
+        for plot in plot_functions:
+            for figure in plot(analysis):
+                yield section, figure
+
+
+def save_project_figures(analyses: Sequence[StudyAnalysis], reports: Path) -> ProjectFigures:
+    samples = overview.plot_sample_images(analyses[0].dataset, analyses[0].splits)
+    return ProjectFigures(
+        overview=_save(overview.plot_overview(analyses), reports),
+        comparison=_save(overview.plot_claims(analyses), reports),
+        samples=[_save(figure, reports) for figure in samples],
+    )
+
+
+def save_study_figures(analysis: StudyAnalysis, reports: Path) -> dict[str, list[SavedFigure]]:
+    """Saves a study's figures, and returns them by section."""
+    by_section: dict[str, list[SavedFigure]] = {section: [] for section in SECTIONS}
+    for section, figure in study_figures(analysis):
+        by_section[section].append(_save(figure, reports, analysis.name))
+    return by_section
+
+
+def save_cure_figures(evidence: Evidence, study: str, reports: Path) -> list[SavedFigure]:
+    return [_save(figure, reports, study) for figure in training.plot_cure_effects(evidence)]
+
+
+def save_learning_curve(evidence: Evidence, study: str, reports: Path) -> list[SavedFigure]:
+    return [_save(figure, reports, study) for figure in training.plot_learning_curve(evidence)]
+
+
+def _save(captioned: CaptionedFigure, reports: Path, study: str | None = None) -> SavedFigure:
+    folder = f"{FOLDER}/{study}" if study else FOLDER
+    captioned.save(reports / folder)
+    return SavedFigure(
+        path=f"{folder}/{captioned.name}.svg",
+        title=captioned.title or captioned.figure.get_suptitle(),
+        caption=captioned.caption,
+        wide=captioned.figure.get_figwidth() > 1.3 * style.WIDTH,
+    )
+
+
+SWEEP, TEST = SWEEP_SECTION, TEST_SECTION  # SHIM SWEEP, TEST -> SWEEP_SECTION, TEST_SECTION
+
+
+def kinds(analysis: StudyAnalysis) -> Iterator[tuple[str, PlotFunction]]:  # SHIM kinds -> none
+    for section, plot_functions in SECTIONS.items():
+        if analysis.chosen and (analysis.test_predictions or section != TEST_SECTION):
+            yield from ((section, plot) for plot in plot_functions)

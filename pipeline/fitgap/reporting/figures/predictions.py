@@ -1,9 +1,10 @@
-"""What the delivered model predicts: boundaries, confusion and calibration."""
+"""What a model predicts: decision boundaries, the confusion matrix and calibration."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
@@ -11,128 +12,184 @@ from fitgap.analysis.classes import class_errors
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import wilson
 from fitgap.reporting.figures import style
-from fitgap.reporting.figures.style import CaptionedFigure
+from fitgap.reporting.figures.style import BLACK, GREY, ORANGE, CaptionedFigure
 from fitgap.reporting.mistakes import commonest
 from fitgap.results import Result
 from fitgap.utils import formatting
 
-CLASS_LOOKS = (("#8E4A78", "#F1DDEA", "o"), ("#9A6A00", "#FBEBC6", "^"))
-MOST_BOUNDARIES = 4
-MOST_POINTS = 400
-MOST_CONFUSED_CLASSES = 15
+MAX_BOUNDARIES = 4
+MAX_TRAINING_POINTS = 400
+MAX_CONFUSION_CLASSES = 15
+# For the two classes on either side of a decision boundary.
+POINT_COLOURS = ("#8E4A78", "#9A6A00")
+POINT_MARKERS = ("o", "^")
+REGION_COLOURS = ("#F1DDEA", "#FBEBC6")
 
 
-def boundaries(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    """For one- and two-dimensional data: the best model with each swept value, if they are few."""
-    assert view.chosen
-    key = next((key for key in view.swept if key != "weight_decay"), None)
-    rivals = [view.best_with(**{key: one}) for one in view.values(key)] if key else [view.weakest]
-    settings = [one for one in dict.fromkeys([view.chosen, *rivals]) if one]
-    trials = [view.first_trial(one) for one in settings]
-    drawable = [trial for trial in trials if trial.predictions("grid")][:MOST_BOUNDARIES]
-    for number, trial in enumerate(drawable, 1):
-        caption = (
-            f"With {view.label(trial.recipe)}, {formatting.percent(trial.measure('train_error'))} of "
-            "the training points (the marks) lie on the wrong side. Shading is the answer."
-        )
-        yield CaptionedFigure(f"boundary-{number}", _boundary(view, trial), caption)
-
-
-def _boundary(view: StudyAnalysis, trial: Result) -> Figure:
-    grid, train = trial.predictions("grid"), trial.predictions("train")
-    points, shown = grid["point"], train["label"][:MOST_POINTS]
-    data = view.dataset.inputs[train["row"][:MOST_POINTS], : points.shape[1]]
-    # The grid's label is the first class, so its margin is that class's lead.
-    lead = -grid["margin"]
-    figure, axes = style.chart(f"Boundary: {view.label(trial.recipe)}")
-    if points.shape[1] == 2:
-        x, y, z = (part.reshape(math.isqrt(len(lead)), -1) for part in (*points.T, lead))
-        shades = ListedColormap([shade for _, shade, _ in CLASS_LOOKS])
-        axes.contourf(x, y, z, [-abs(z).max() - 1, 0, abs(z).max() + 1], cmap=shades)
-        if z.min() < 0 < z.max():
-            axes.contour(x, y, z, [0], colors=style.INK, linewidths=1)
-        axes.set(ylabel="second coordinate", aspect="equal")
-        heights = data[:, 1]
+def plot_decision_boundaries(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields the boundaries of the chosen model and a few others, for data of 1 or 2 dimensions."""
+    other_keys = [key for key in analysis.swept if key != "weight_decay"]
+    if other_keys:
+        key = other_keys[0]
+        others = [analysis.best_with(**{key: value}) for value in analysis.values(key)]
     else:
-        for side, (_, shade, _) in zip((lead <= 0, lead > 0), CLASS_LOOKS, strict=True):
-            whole = axes.get_xaxis_transform()
-            axes.fill_between(points[:, 0], 0, 1, where=side, color=shade, transform=whole, lw=0)
-        axes.plot(points[:, 0], lead, color=style.INK)
-        axes.axhline(0, color=style.GREY, linewidth=0.8)
-        axes.set(ylabel="the second class's lead in score", xmargin=0)
-        heights = (2 * shown - 1) * 0.1 * abs(lead).max()
-    for number, (colour, _, marker) in enumerate(CLASS_LOOKS):
-        own, name = shown == number, view.dataset.classes[number]
-        axes.plot(data[own, 0], heights[own], marker, color=colour, markersize=2.2, label=name)
+        others = [analysis.weakest]
+    settings = [setting for setting in dict.fromkeys([analysis.chosen, *others]) if setting]
+    results = [analysis.first_trial(setting) for setting in settings]
+    # Only trials on such data have predicted a grid of points.
+    results = [result for result in results if result.predictions("grid")]
+    for number, result in enumerate(results[:MAX_BOUNDARIES], 1):
+        train_error = formatting.percent(result.measure("train_error"))
+        caption = (
+            f"With {analysis.label(result.recipe)}, {train_error} of the training points (the "
+            "marks) lie on the wrong side. Shading is the answer."
+        )
+        yield CaptionedFigure(f"boundary-{number}", _plot_boundary(analysis, result), caption)
+
+
+def _plot_boundary(analysis: StudyAnalysis, result: Result) -> Figure:
+    grid, train = result.predictions("grid"), result.predictions("train")
+    # Grid points are labelled as the first class, so this is the second class's lead in score.
+    scores = -grid["margin"]
+    points = analysis.dataset.inputs[train["row"][:MAX_TRAINING_POINTS]]
+    labels = train["label"][:MAX_TRAINING_POINTS]
+
+    figure, axes = style.new_figure(f"Boundary: {analysis.label(result.recipe)}")
+    if grid["point"].shape[1] == 2:
+        _draw_regions_2d(axes, grid["point"], scores)
+        y = points[:, 1]
+    else:
+        _draw_regions_1d(axes, grid["point"][:, 0], scores)
+        # One class is drawn just below the axis, and the other just above it.
+        y = (2 * labels - 1) * 0.1 * abs(scores).max()
+    for label in (0, 1):
+        in_class = labels == label
+        axes.plot(
+            points[in_class, 0],
+            y[in_class],
+            POINT_MARKERS[label],
+            color=POINT_COLOURS[label],
+            markersize=2.2,
+            label=analysis.dataset.classes[label],
+        )
     axes.set_xlabel("first coordinate")
-    style.legend(figure, axes)
+    style.add_legend(figure, axes)
     return figure
 
 
-def confusion(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    counts, names = view.confusion, view.dataset.classes
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
-    caption = f"Counts of tested images, shaded by their share of the row. {commonest(view)}"
-    shown = np.arange(len(names))
-    if len(names) > MOST_CONFUSED_CLASSES:
-        mixed = (shares + shares.T) * (1 - np.eye(len(names)))
-        shown = np.sort(np.argsort(-mixed.max(1), kind="stable")[:MOST_CONFUSED_CLASSES])
-        caption += f" Only the {len(shown)} most confused of the {len(names)} classes are shown."
-    counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    short = style.distinct([names[at] for at in shown], 22)
-    room = max(0, max(map(len, short)) - 12) * 0.06
-    figure, axes = style.chart(
-        "Confusion matrix", (style.SIZE[0] + room, room + (4.4 if len(shown) > 5 else 3.4))
+def _draw_regions_2d(axes: Axes, grid: np.ndarray, scores: np.ndarray) -> None:
+    """Shades each class's region of a square grid (points, 2), and draws the boundary."""
+    size = math.isqrt(len(scores))
+    x, y = grid[:, 0].reshape(size, size), grid[:, 1].reshape(size, size)
+    scores = scores.reshape(size, size)
+    limit = abs(scores).max() + 1
+    axes.contourf(x, y, scores, [-limit, 0, limit], cmap=ListedColormap(list(REGION_COLOURS)))
+    if scores.min() < 0 < scores.max():
+        axes.contour(x, y, scores, [0], colors=BLACK, linewidths=1)
+    axes.set(ylabel="second coordinate", aspect="equal")
+
+
+def _draw_regions_1d(axes: Axes, x: np.ndarray, scores: np.ndarray) -> None:
+    """Shades each class's stretch of the x axis, and draws the score."""
+    full_height = axes.get_xaxis_transform()
+    for region, colour in zip((scores <= 0, scores > 0), REGION_COLOURS, strict=True):
+        axes.fill_between(x, 0, 1, where=region, color=colour, transform=full_height, lw=0)
+    axes.plot(x, scores, color=BLACK)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.set(ylabel="the second class's lead in score", xmargin=0)
+
+
+def plot_confusion_matrix(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    counts, classes = analysis.confusion, analysis.dataset.classes
+    fractions = counts / counts.sum(1, keepdims=True).clip(1)
+    caption = f"Counts of tested images, shaded by their share of the row. {commonest(analysis)}"
+    shown = np.arange(len(classes))
+    if len(classes) > MAX_CONFUSION_CLASSES:
+        shown = _find_most_confused(fractions)
+        caption += f" Only the {len(shown)} most confused of the {len(classes)} classes are shown."
+    counts, fractions = counts[np.ix_(shown, shown)], fractions[np.ix_(shown, shown)]
+
+    names = style.shorten_distinct([classes[label] for label in shown], 22)
+    room_for_names = max(0, max(map(len, names)) - 12) * 0.06
+    height = 4.4 if len(shown) > 5 else style.HEIGHT
+    figure, axes = style.new_figure(
+        "Confusion matrix", style.WIDTH + room_for_names, height + room_for_names
     )
-    axes.imshow(np.sqrt(shares), cmap="Greys", vmin=0, vmax=1.15, aspect="auto")
-    slanted = max(map(len, short)) * len(short) > 36
-    axes.set_xticks(
-        range(len(short)), short, rotation=45 * slanted, ha="right" if slanted else "center"
-    )
-    axes.set_yticks(range(len(short)), short)
+    # The square root makes rare mistakes visible.
+    axes.imshow(np.sqrt(fractions), cmap="Greys", vmin=0, vmax=1.15, aspect="auto")
+    style.set_category_ticks(axes, range(len(names)), names, max_chars=36, rotation=45)
+    axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="predicted", ylabel="true")
-    if np.nanmax(errors := class_errors(view.confusion)):
-        for at in np.flatnonzero(shown == np.nanargmax(errors)):
-            axes.get_yticklabels()[at].set(weight="bold", color=style.ORANGE)
-    size = 9 if len(short) <= 5 else 7.5 if len(short) <= 10 else 6
-    for row, column in np.argwhere(counts):
-        colour = "white" if shares[row, column] > 0.4 else style.INK
-        count = str(counts[row, column])
-        axes.text(
-            column, row, count, ha="center", va="center", size=size, color=colour, in_layout=False
-        )
+
+    errors = class_errors(analysis.confusion)
+    worst_class = np.nanargmax(errors)
+    for label, tick_label in zip(shown, axes.get_yticklabels(), strict=True):
+        if label == worst_class and errors[worst_class] > 0:
+            tick_label.set(weight="bold", color=ORANGE)
+    _write_counts(axes, counts, fractions)
     yield CaptionedFigure("confusion", figure, caption)
 
 
-def calibration(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    if not view.gives_probabilities:
+def _find_most_confused(fractions: np.ndarray) -> np.ndarray:
+    """Returns the labels of the classes that are most often mixed up with another, in order."""
+    pairwise = fractions + fractions.T
+    np.fill_diagonal(pairwise, 0)
+    return np.sort(np.argsort(-pairwise.max(1), kind="stable")[:MAX_CONFUSION_CLASSES])
+
+
+def _write_counts(axes: Axes, counts: np.ndarray, fractions: np.ndarray) -> None:
+    font_size = 6.0
+    if len(counts) <= 5:
+        font_size = 9
+    elif len(counts) <= 10:
+        font_size = 7.5
+    for row, column in np.argwhere(counts):
+        axes.text(
+            column,
+            row,
+            str(counts[row, column]),
+            ha="center",
+            va="center",
+            size=font_size,
+            color="white" if fractions[row, column] > 0.4 else BLACK,
+            in_layout=False,
+        )
+
+
+def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields a reliability diagram: accuracy against confidence on the test images."""
+    if not analysis.gives_probabilities:
         return
-    bins = view.calibration()
-    figure, axes = style.chart("Calibration")
-    axes.plot([0, 1], [0, 1], color=style.GREY, linewidth=0.8, label="perfect")
-    if view.calibrated:
-        before = view.calibration("uncalibrated")
+    bins = analysis.calibration()
+    before = analysis.calibration("uncalibrated") if analysis.calibrated else None
+
+    figure, axes = style.new_figure("Calibration")
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
+    if before:
         axes.plot(before.confidence, before.accuracy, ":o", color=style.SKY, label="before")
-    name = "calibrated" if view.calibrated else "test"
-    axes.plot(bins.confidence, bins.accuracy, label=name, **style.LINES["test"])
-    if view.dataset.groups is None:
+    label = "calibrated" if before else "test"
+    axes.plot(bins.confidence, bins.accuracy, label=label, **style.SPLIT_STYLES["test"])
+    # A bin's interval assumes independent images.
+    if analysis.dataset.groups is None:
         low, high = zip(*map(wilson, bins.accuracy, bins.counts), strict=True)
-        axes.vlines(bins.confidence, low, high, color=style.ORANGE, linewidth=1)
-    style.error_axis(axes, "share that were right", 1.02)
-    axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+        axes.vlines(bins.confidence, low, high, color=ORANGE, linewidth=1)
+    style.set_percent_axis(axes, "share that were right", 1.02)
+    axes.xaxis.set_major_formatter(lambda probability, _: f"{probability:.0%}")
     axes.set(xlabel="probability given to the answer", xlim=(0, 1.02))
-    style.legend(figure, axes)
-    excess = float(np.average(bins.confidence - bins.accuracy, weights=bins.weights))
-    lean = "too sure: the curve lies below" if excess > 0 else "too unsure: the curve lies above"
+    style.add_legend(figure, axes)
+
     caption = (
         "Answers grouped by their stated probability, against how often they were right. The two "
         f"are {formatting.points(bins.expected_error)} apart on average."
-        + f" The model is mostly {lean} the diagonal."
-        * (abs(excess) > bins.expected_error / 2)
     )
-    if view.calibrated:
+    overconfidence = np.average(bins.confidence - bins.accuracy, weights=bins.weights)
+    if overconfidence > bins.expected_error / 2:
+        caption += " The model is mostly too sure: the curve lies below the diagonal."
+    elif overconfidence < -bins.expected_error / 2:
+        caption += " The model is mostly too unsure: the curve lies above the diagonal."
+    if before:
         caption += (
             f" It was off by {formatting.points(before.expected_error)} before its scores were "
-            f"divided by a temperature of {view.stored.temperature:.3g}, fitted on validation."
+            f"divided by a temperature of {analysis.stored.temperature:.3g}, fitted on validation."
         )
     yield CaptionedFigure("calibration", figure, caption)

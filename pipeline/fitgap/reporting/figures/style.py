@@ -1,4 +1,4 @@
-"""One look for every figure, and the same bytes every time."""
+"""The look that all figures share: colours, fonts, axes and labels."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,28 +11,50 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from fitgap.utils import formatting
 from fitgap.utils.console import quiet_loggers
 
-# From Okabe and Ito's colour-blind-safe palette. Line styles differ too, for print.
-BLUE, SKY, GREEN, ORANGE, GREY, INK = "#0072B2", "#56B4E9", "#009E73", "#D55E00", "#6B6B6B", "#222"
-LINES: dict[str, dict[str, Any]] = {
+# From Okabe and Ito's colour-blind-safe palette.
+BLUE = "#0072B2"
+SKY = "#56B4E9"
+GREEN = "#009E73"
+ORANGE = "#D55E00"
+GREY = "#6B6B6B"
+BLACK = "#222"
+
+# The dashes and markers differ too, so that the lines can be told apart in print.
+SPLIT_STYLES: dict[str, dict[str, Any]] = {
     "train": {"color": BLUE, "linestyle": "-", "marker": "o"},
     "validation": {"color": GREEN, "linestyle": ":", "marker": "^"},
     "test": {"color": ORANGE, "linestyle": "--", "marker": "s"},
     "train, true labels": {"color": SKY, "linestyle": "-.", "marker": "D"},
 }
-SIZE = (4.8, 3.4)
-WIDE = 8.0
-MOST_TICKS = 9
+# For lines that do not stand for a split.
+OTHER_STYLES: list[dict[str, Any]] = [
+    {"color": "#222222", "marker": "o"},
+    {"color": "#CC79A7", "marker": "s"},
+    {"color": "#E69F00", "marker": "^"},
+    {"color": "#888888", "marker": "D"},
+]
+MARKERS_ONLY: dict[str, Any] = {"linestyle": "none", "markersize": 6}
 
-STYLE: dict[Any, Any] = {
+# In inches.
+WIDTH = 4.8
+HEIGHT = 3.4
+MAX_WIDTH = 8.0
+
+TITLE_STYLE: dict[str, Any] = {"x": 0.02, "ha": "left", "size": 10.5, "weight": "bold"}
+TITLE_CHARS_PER_INCH = 10.5
+TICK_CHARS_PER_AXIS = 38
+
+RC_PARAMS: dict[Any, Any] = {
     "font.size": 10,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
-    "text.color": INK,
-    # Class and file names are text: a $ in one must not start a formula.
+    "text.color": BLACK,
+    # A $ in a class or file name must not start a formula.
     "text.parse_math": False,
     "axes.titlesize": 10.5,
     "axes.titlelocation": "left",
@@ -52,8 +74,9 @@ STYLE: dict[Any, Any] = {
     "legend.handletextpad": 0.5,
     "image.interpolation": "none",
     "savefig.dpi": 130,
-    # The viewer's fonts then draw the text, in any script, and it stays editable in slides.
+    # Text stays text: the viewer's fonts draw any script, and it can be edited in slides.
     "svg.fonttype": "none",
+    # An SVG's ids are random without a fixed salt.
     "svg.hashsalt": "fitgap",
 }
 
@@ -65,38 +88,28 @@ class CaptionedFigure:
     name: str
     figure: Figure
     caption: str
+    # The alternative text of a figure that has no title drawn on it.
+    title: str = ""
 
     def save(self, folder: Path) -> None:
+        """Writes a PNG and an SVG. They hold no date or version, so their bytes repeat."""
         folder.mkdir(parents=True, exist_ok=True)
-        # Once for both files, and without the drawing that savefig would do for it.
-        if engine := self.figure.get_layout_engine():
+        # Lay out once for both files: otherwise each savefig draws the figure an extra time.
+        engine = self.figure.get_layout_engine()
+        if engine:
             engine.execute(self.figure)
         self.figure.set_layout_engine(None)
-        quickly: dict[str, Any] = {
-            "pil_kwargs": {"compress_level": 3},
-            "metadata": {"Software": None},
-        }
-        self.figure.savefig(folder / f"{self.name}.png", **quickly)
+        self.figure.savefig(
+            folder / f"{self.name}.png",
+            metadata={"Software": None},
+            pil_kwargs={"compress_level": 3},
+        )
         self.figure.savefig(folder / f"{self.name}.svg", metadata={"Date": None, "Creator": None})
 
 
-def _fonts_for(texts: Iterable[str]) -> list[str]:
-    """Installed fonts that have the characters which matplotlib's own font lacks."""
-    own = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
-    missing = {ord(letter) for letter in set("".join(texts)) if letter.isprintable()} - own.keys()
-    families = []
-    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
-        if not missing:
-            break
-        found = missing & font_manager.get_font(font.fname).get_charmap().keys()
-        if found and not font.name.startswith("Last Resort"):
-            families.append(font.name)
-            missing -= found
-    return families
-
-
 @contextmanager
-def house_style(names: Iterable[str] = ()) -> Iterator[None]:
+def figure_style(class_names: Iterable[str] = ()) -> Iterator[None]:
+    """Applies fitgap's matplotlib settings, with fonts that can draw these class names."""
     with (
         matplotlib.rc_context(),
         warnings.catch_warnings(),
@@ -104,105 +117,168 @@ def house_style(names: Iterable[str] = ()) -> Iterator[None]:
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         matplotlib.rcdefaults()
-        matplotlib.rcParams.update(STYLE | {"font.family": ["sans-serif", *_fonts_for(names)]})
+        matplotlib.rcParams.update(RC_PARAMS)
+        matplotlib.rcParams["font.family"] = ["sans-serif", *_find_fallback_fonts(class_names)]
         yield
 
 
-def shortened(text: str, most: int) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+def _find_fallback_fonts(texts: Iterable[str]) -> list[str]:
+    """Returns installed fonts that have the characters which matplotlib's own font lacks."""
+    default_font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    needed = {ord(char) for char in "".join(texts) if char.isprintable()}
+    missing = needed - default_font.get_charmap().keys()
+    families = []
+    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
+        if not missing:
+            break
+        covered = missing & font_manager.get_font(font.fname).get_charmap().keys()
+        # "Last Resort" covers every character, but only with a placeholder.
+        if covered and not font.name.startswith("Last Resort"):
+            families.append(font.name)
+            missing -= covered
+    return families
 
 
-def distinct(names: Sequence[str], most: int) -> list[str]:
-    """Shortened, unless that would make two of them alike."""
-    for room in (most, 2 * most):
-        if len(set(short := [shortened(name, room) for name in names])) == len(set(names)):
-            return short
-    return [f"{name} ({number})" for number, name in enumerate(short, 1)]
+def shorten(text: str, max_length: int) -> str:
+    """Replaces the middle of a long text with an ellipsis, and control characters with spaces."""
+    text = "".join(char if char.isprintable() else " " for char in text)
+    if len(text) <= max_length:
+        return text
+    head, tail = max_length // 2, (max_length - 1) // 2
+    return f"{text[:head]}…{text[-tail:]}"
 
 
-def chart(title: str, size: tuple[float, float] = SIZE) -> tuple[Figure, Axes]:
-    figure = Figure(size, layout="constrained")
+def shorten_distinct(names: Sequence[str], max_length: int) -> list[str]:
+    """Shortens names. If two would become equal, allows twice the length, and then numbers them."""
+    for length in (max_length, 2 * max_length):
+        short_names = [shorten(name, length) for name in names]
+        if len(set(short_names)) == len(set(names)):
+            return short_names
+    return [f"{name} ({number})" for number, name in enumerate(short_names, 1)]
+
+
+def new_figure(title: str, width: float = WIDTH, height: float = HEIGHT) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
     axes = figure.subplots()
-    figure.suptitle(
-        shortened(title, int(size[0] * 10.5)), x=0.02, ha="left", size=10.5, weight="bold"
-    )
+    figure.suptitle(shorten(title, int(width * TITLE_CHARS_PER_INCH)), **TITLE_STYLE)
     return figure, axes
 
 
-def legend(figure: Figure, axes: Axes, columns: int = 4) -> None:
-    handles, names = axes.get_legend_handles_labels()
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, handlelength=2)
+def add_legend(figure: Figure, axes: Axes, columns: int = 4) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=2)
 
 
-def error_axis(axes: Axes, label: str, top: float) -> None:
+def format_percent_tick(fraction: float, _position: int) -> str:
+    return f"{100 * fraction:.3g}%"
+
+
+def set_percent_axis(axes: Axes, label: str, top: float) -> None:
+    """Shows fractions from 0 to `top` as percentages on the y axis."""
     axes.set_ylim(-0.02 * top, top)
     axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    axes.yaxis.set_major_formatter(format_percent_tick)
     axes.set_ylabel(label)
     axes.grid(axis="y")
 
 
-def plain_log_axis(axis: matplotlib.axis.Axis) -> None:
-    """Plain numbers in place of powers, which would need mathtext."""
+def set_loss_axis(axes: Axes, loss_name: str, max_loss: float) -> None:
+    axes.set_ylim(-0.02 * max_loss, 1.2 * max_loss or 1)
+    axes.set_ylabel(loss_name.replace("cross_", "cross-").replace("_", " ") + " loss")
+    axes.grid(axis="y")
+
+
+def set_log_ticks(axis: Axis) -> None:
+    """Labels a log axis with plain numbers, since powers of ten would need mathtext."""
     low, high = axis.get_view_interval()
-    axis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
     if high < 3 * low:
         axis.set_major_locator(ticker.MaxNLocator(5))
-    axis.set_major_formatter(lambda amount, _: formatting.value(float(f"{amount:.3g}")))
+    elif high > 100 * low:
+        axis.set_major_locator(ticker.LogLocator(subs=(1,)))
+    else:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(lambda value, _: formatting.value(float(f"{value:.3g}")))
     axis.set_minor_locator(ticker.NullLocator())
 
 
 def log_positions(values: Sequence[float]) -> np.ndarray:
-    """Places on a log axis, for rising values. Zero stands a little to the left of the rest."""
-    logs = np.log10([amount for amount in values if amount > 0] or [1])
-    zero = [logs[0] - max(0.6, 0.2 * np.ptp(logs))] if values[0] == 0 else []
-    return np.concatenate([zero, logs])[: len(values)]
+    """Returns the log10 of ascending values. A zero is placed a little left of the rest."""
+    if values[0] > 0:
+        return np.log10(values)
+    logs = np.log10([value for value in values if value > 0] or [1])
+    zero_position = logs[0] - max(0.6, 0.2 * np.ptp(logs))
+    return np.concatenate([[zero_position], logs])[: len(values)]
 
 
-def value_axis(axes: Axes, places: np.ndarray, names: Sequence[str], label: str) -> None:
-    """Ticks at the swept values, leaving out those whose names would touch."""
-    span = np.ptp(places) or 1
-    kept = [0]
-    for at in range(1, len(places)):
-        room = (len(names[at]) + len(names[kept[-1]])) / 2 + 1
-        if (places[at] - places[kept[-1]]) / span * 38 >= room:
-            kept.append(at)
-    axes.set_xticks(places[kept], [names[at] for at in kept])
-    axes.set_xticks(places, minor=True)
-    axes.set_xlim(places[0] - 0.06 * span, places[-1] + 0.06 * span)
+def set_value_axis(axes: Axes, positions: np.ndarray, names: Sequence[str], label: str) -> None:
+    """Puts an x tick at each position, and names those whose names would not overlap."""
+    span = np.ptp(positions) or 1
+    named = [0]
+    for index in range(1, len(positions)):
+        previous = named[-1]
+        chars_needed = (len(names[index]) + len(names[previous])) / 2 + 1
+        chars_available = (positions[index] - positions[previous]) / span * TICK_CHARS_PER_AXIS
+        if chars_available >= chars_needed:
+            named.append(index)
+    axes.set_xticks(positions[named], [names[index] for index in named])
+    axes.set_xticks(positions, minor=True)
+    axes.set_xlim(positions[0] - 0.06 * span, positions[-1] + 0.06 * span)
     axes.set_xlabel(label)
 
 
-def decay_axis(axes: Axes, decays: Sequence[float]) -> np.ndarray:
-    places = log_positions(decays)
-    value_axis(
-        axes, places, [formatting.value(decay) for decay in decays], "weight decay (log scale)"
-    )
+def set_decay_axis(axes: Axes, decays: Sequence[float]) -> np.ndarray:
+    """Puts ascending decays on a log x axis, with a break after zero. Returns their positions."""
+    positions = log_positions(decays)
+    names = [formatting.value(decay) for decay in decays]
+    set_value_axis(axes, positions, names, "weight decay (log scale)")
     if decays[0] == 0 and len(decays) > 1:
-        blank = {"facecolor": "white", "linewidth": 0, "pad": 0}
-        mark = axes.text(places[:2].mean(), 0, "//", ha="center", va="center", size=8, bbox=blank)
-        mark.set(transform=axes.get_xaxis_transform(), color=GREY, zorder=1.9)
-        axes.spines["bottom"].set_zorder(1)
-    return places
-
-
-def level_lines(axes: Axes, levels: dict[str, float]) -> None:
-    """Reference errors. Those above the chart are named in its corner, not squeezed in."""
-    bottom, top = axes.get_ylim()
-    above = [f"{name} {formatting.percent(level)}" for name, level in levels.items() if level > top]
-    merged: dict[float, list[str]] = {}
-    for name, level in levels.items():
-        if level <= top:
-            near = (other for other in merged if abs(other - level) < 0.05 * (top - bottom))
-            merged.setdefault(next(near, level), []).append(name)
-            axes.axhline(level, color=GREY, linewidth=0.8, zorder=1)
-    for level, names in merged.items():
-        # In the margin, where no curve can run through it.
-        words = ",\n".join(name.replace(" ", "\n") for name in names)
-        beside = axes.get_yaxis_transform()
-        axes.text(1.01, level, words, transform=beside, color=GREY, size=8, va="center")
-    if above:
-        axes.set_title(
-            "↑ " + ", ".join(above), loc="right", color=GREY, size=8, weight="normal", pad=3
+        axes.text(
+            positions[:2].mean(),
+            0,
+            "//",
+            transform=axes.get_xaxis_transform(),
+            ha="center",
+            va="center",
+            size=8,
+            color=GREY,
+            bbox={"facecolor": "white", "linewidth": 0, "pad": 0},
+            zorder=1.9,
         )
+        axes.spines["bottom"].set_zorder(1)
+    return positions
+
+
+def set_category_ticks(
+    axes: Axes, positions: Iterable[float], names: Sequence[str], max_chars: int, rotation: int
+) -> None:
+    """Names the x ticks, and rotates the names if they need more than `max_chars` in all."""
+    if max(map(len, names)) * len(names) > max_chars:
+        axes.set_xticks(list(positions), names, rotation=rotation, ha="right")
+    else:
+        axes.set_xticks(list(positions), names)
+
+
+def draw_reference_lines(axes: Axes, errors: dict[str, float]) -> None:
+    """Draws a horizontal line at each named error. Those above the chart are listed over it."""
+    bottom, top = axes.get_ylim()
+    too_high = []
+    names_by_height: dict[float, list[str]] = {}
+    for name, error in errors.items():
+        if error > top:
+            too_high.append(f"{name} {formatting.percent(error)}")
+        elif error <= top:  # False for NaN.
+            axes.axhline(error, color=GREY, linewidth=0.8, zorder=1)
+            # Lines that are close share a label, so that their names do not overlap.
+            close = [y for y in names_by_height if abs(y - error) < 0.05 * (top - bottom)]
+            names_by_height.setdefault(close[0] if close else error, []).append(name)
+    right_margin = axes.get_yaxis_transform()
+    for height, names in names_by_height.items():
+        label = ",\n".join(name.replace(" ", "\n") for name in names)
+        axes.text(1.01, height, label, transform=right_margin, color=GREY, size=8, va="center")
+    if too_high:
+        label = "↑ " + ", ".join(too_high)
+        axes.set_title(label, loc="right", color=GREY, size=8, weight="normal", pad=3)
+
+
+house_style = figure_style  # SHIM house_style -> figure_style
+distinct = shorten_distinct  # SHIM distinct -> shorten_distinct

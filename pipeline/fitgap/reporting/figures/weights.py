@@ -1,194 +1,250 @@
-"""What the models learned: weights as pictures, their size, and the margins."""
+"""What the models learned: the size of their weights, their margins, and weights as pictures."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from fitgap.analysis.choice import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.reporting.figures import splits, style
-from fitgap.reporting.figures.decay import decay_lines, line_name
+from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.results import Result
 from fitgap.utils import formatting
 
-MOST_CLASS_PICTURES = 10
-MOST_DECAY_ROWS = 8
-MOST_FILTERS = 32
-LARGEST_PICTURE = 64
-# Lines that are neither train nor test keep clear of those colours.
-OTHER_LINES = (("#222222", "o"), ("#CC79A7", "s"), ("#E69F00", "^"), ("#888888", "D"))
-COLOUR_KEY = {
+MAX_PICTURED_CLASSES = 10
+MAX_PICTURED_DECAYS = 8
+MAX_FILTERS = 32
+MAX_PICTURE_PIXELS = 64
+# By the number of channels.
+COLOUR_NOTES = {
     1: "Red pixels raise the score and blue ones lower it.",
     3: "Grey is zero, and a colour raises the score where the image has it.",
 }
 
 
-def _first_layer(result: Result) -> np.ndarray:
-    weights = result.weights()
-    layers = [name for name in weights if name.startswith("network.") and weights[name].ndim > 1]
-    return weights[min(layers, key=lambda name: [part.zfill(6) for part in name.split(".")])]
-
-
-def _picture(weights: np.ndarray) -> np.ndarray:
-    """Weights (channels, height, width) as RGB, scaled by their own size."""
-    stride = math.ceil(max(weights.shape[1:]) / LARGEST_PICTURE)
-    scale = np.quantile(abs(weights), 0.995) or abs(weights).max() or 1
-    shades = (weights[:, ::stride, ::stride] / scale / 2 + 0.5).clip(0, 1)
-    return (
-        colormaps["RdBu_r"](shades[0])[..., :3] if len(shades) == 1 else shades.transpose(1, 2, 0)
-    )
-
-
-def _mosaic(rows: list[list[np.ndarray]]) -> np.ndarray:
-    """Pictures side by side, with white between them."""
-    height, width = rows[0][0].shape[:2]
-    gap = max(1, height // 14)
-    sheet = np.ones((len(rows) * (height + gap), len(rows[0]) * (width + gap), 3))
-    for down, row in enumerate(rows):
-        for across, picture in enumerate(row):
-            top, left = down * (height + gap), across * (width + gap)
-            sheet[top : top + height, left : left + width] = picture
-    return sheet
-
-
-def class_pictures(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    assert view.chosen
-    recipe, classes = view.chosen.recipe, view.dataset.classes
-    if not (recipe.model == "linear" and recipe.features == "pixels" and view.dataset.is_images):
+def plot_weight_norm(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    lines = sweeps.find_decay_lines(analysis)
+    if not lines:
         return
-    line = [one for one in view.decay_line(view.chosen) if one.id not in view.barred]
-    spaced = {line[round(at)] for at in np.linspace(0, len(line) - 1, MOST_DECAY_ROWS)}
-    line = [one for one in line if one in spaced or one is view.chosen]
-    height, width, channels = recipe.input_shape(view.dataset.inputs.shape[1:])
-    layers = [_first_layer(view.first_trial(one))[:MOST_CLASS_PICTURES] for one in line]
-    rows = [[_picture(row.reshape(channels, height, width)) for row in layer] for layer in layers]
-    names = classes[1:] if len(rows[0]) == 1 else classes[:MOST_CLASS_PICTURES]
-    names = style.distinct(names, 11)
-    decays = [
-        formatting.value(one.recipe.weight_decay) + "\nchosen" * (one is view.chosen)
-        for one in line
-    ]
-    across, down = names, decays
-    if len(names) < 4:
-        rows, across, down = [list(row) for row in zip(*rows, strict=True)], decays, names
-    cell = min(1.2, (style.WIDE - 1) / len(across))
-    size = (max(style.SIZE[0], 1 + cell * len(across)), 0.9 + cell * len(down))
-    figure, axes = style.chart("Each class's weights, by weight decay", size)
-    axes.imshow(_mosaic(rows), extent=(-0.5, len(across) - 0.5, len(down) - 0.5, -0.5))
-    long = max(map(len, across)) > 12
-    axes.set_xticks(range(len(across)), across, size=8, rotation=30 * long)
-    axes.set_yticks(range(len(down)), down)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
+    figure, axes = _plot_measure_by_decay("Weight norm", analysis, lines, "weight_norm")
+    axes.set_ylabel("Euclidean norm")
+    axes.grid(axis="y")
+    if axes.dataLim.ymin > 0:
+        axes.set(yscale="log", ylabel="Euclidean norm (log scale)")
+        style.set_log_ticks(axes.yaxis)
+    if lines[0][0].recipe.fine_tunes:
+        meaning = "Here the weight norm is how far fine-tuning has moved from where it began."
+    else:
+        meaning = "The weight norm is the length of all the weights as one vector, without biases."
+    trend = _format_trend(lines[0], "weight_norm", formatting.number)
+    yield CaptionedFigure("weight-norm", figure, f"{meaning} {trend}")
+
+
+def plot_sparsity(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields the fraction of weights that are zero, if any decay line has an L1 penalty."""
+    lines = sweeps.find_decay_lines(analysis)
+    if not any(line[-1].recipe.l1 for line in lines):
+        return
+    title = "Weights that are exactly zero"
+    figure, axes = _plot_measure_by_decay(title, analysis, lines, "sparsity")
+    # The room above 100% is for the label of the chosen decay.
+    style.set_percent_axis(axes, "share of the weights", 1.3)
+    axes.set_yticks(np.linspace(0, 1, 6))
+    trend = _format_trend(lines[0], "sparsity", formatting.percent)
+    yield CaptionedFigure("sparsity", figure, f"L1 sets a share of the weights to zero. {trend}")
+
+
+def _plot_measure_by_decay(
+    title: str, analysis: StudyAnalysis, lines: Sequence[Sequence[Setting]], measure: str
+) -> tuple[Figure, Axes]:
+    """Plots a measure along each decay line, on the axis of the first."""
+    figure, axes = style.new_figure(title)
+    positions = sweeps.set_decay_line_axis(axes, lines[0])
+    for line, line_style in zip(lines, style.OTHER_STYLES, strict=False):
+        # After a search each line has decays of its own. Those beyond the axis are left out.
+        x = np.interp(
+            _log_decays(line), _log_decays(lines[0]), positions, left=np.nan, right=np.nan
+        )
+        label = style.shorten(sweeps.name_decay_line(analysis, line), 26)
+        axes.plot(x, sweeps.mean_per_setting(line, measure), label=label, **line_style)
+    sweeps.mark_chosen_and_diverged(axes, analysis, positions, lines[0])
+    if len(lines) > 1:
+        style.add_legend(figure, axes, columns=2)
+    return figure, axes
+
+
+def _log_decays(line: Sequence[Setting]) -> np.ndarray:
+    # A decay of zero has no logarithm, so a tiny one stands in.
+    return np.log10([setting.recipe.weight_decay or 1e-99 for setting in line])
+
+
+def _format_trend(
+    line: Sequence[Setting], measure: str, format_value: Callable[[float], str]
+) -> str:
+    finished = sweeps.drop_diverged(line)
+    first, last = format_value(finished[0].mean(measure)), format_value(finished[-1].mean(measure))
+    return f"From the weakest decay to the strongest it goes from {first} to {last}."
+
+
+def plot_margins(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields the geometric margins of a linear model's training images, against decay."""
+    lines = sweeps.find_decay_lines(analysis)
+    if not lines or lines[0][0].recipe.model != "linear":
+        return
+    line = lines[0]
+    low, median, high, inverse_norm = np.full((4, len(line)), np.nan)
+    for index, setting in enumerate(line):
+        result = analysis.first_trial(setting)
+        weights = _first_layer(result)
+        # With two outputs, the boundary's normal is the difference of their weights.
+        norm = np.linalg.norm(weights[1] - weights[0] if len(weights) == 2 else weights)
+        if not result.diverged and norm:
+            distances = result.predictions("train")["margin"] / norm
+            low[index], median[index], high[index] = np.quantile(distances, [0.1, 0.5, 0.9])
+            inverse_norm[index] = 1 / norm
+
+    figure, axes = style.new_figure("Margins of the training images")
+    positions = sweeps.set_decay_line_axis(axes, line)
+    axes.plot(positions, median, label="median image", **style.SPLIT_STYLES["train"])
+    axes.fill_between(positions, low, high, color=style.BLUE, alpha=0.15, lw=0)
+    axes.axhline(0, color=style.GREY, linewidth=0.8)
+    if len(analysis.dataset.classes) == 2:
+        label = "the margin, 1 / norm"
+        axes.plot(positions, inverse_norm, color=style.BLACK, marker="x", label=label)
+        axes.set_ylabel("distance from the boundary")
+    else:
+        axes.set_ylabel("lead in score / weight norm")
+    sweeps.mark_chosen_and_diverged(axes, analysis, positions, line)
+    style.add_legend(figure, axes)
+
+    assert analysis.chosen
+    chosen_median = formatting.number(median[line.index(analysis.chosen)])
     caption = (
-        f"What the model looks for in each class, at {formatting.count(len(line), 'decay')}; "
-        f"{formatting.value(recipe.weight_decay)} is chosen. {COLOUR_KEY[channels]} Speckle is "
+        "An image's margin is how far it lies on the right side of the boundary; a mistake's is "
+        f"below zero. With the chosen decay the median is {chosen_median}. The band holds the "
+        "middle 80% of the images."
+    )
+    yield CaptionedFigure("margins", figure, caption)
+
+
+def plot_filters(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields the first layer's strongest filters, for a network that learns from pixels."""
+    assert analysis.delivered
+    recipe = analysis.delivered.recipe
+    learns_from_pixels = recipe.features == "pixels" and analysis.dataset.is_images
+    if recipe.model == "linear" or recipe.fine_tunes or not learns_from_pixels:
+        return
+    height, width, channels = recipe.input_shape(analysis.dataset.inputs.shape[1:])
+    filters = _first_layer(analysis.delivered)
+    if filters.shape[1:] == (channels * height * width,):
+        # Each unit of a dense layer has a weight for every pixel.
+        filters = filters.reshape(-1, channels, height, width)
+    if filters.ndim != 4 or filters.shape[1] != channels:
+        return
+    strongest = np.argsort(-np.square(filters).sum((1, 2, 3)), kind="stable")[:MAX_FILTERS]
+    pictures = [_weights_to_rgb(filters[index]) for index in strongest]
+    columns = min(8, math.ceil(math.sqrt(2 * len(pictures))))
+    rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
+
+    figure, axes = style.new_figure("First-layer filters")
+    axes.imshow(_tile(rows))
+    axes.set_axis_off()
+    caption = (
+        f"The patterns that the first layer looks for: {len(pictures)} of its {len(filters)}, the "
+        f"strongest first, each on its own scale. {COLOUR_NOTES[channels]}"
+    )
+    yield CaptionedFigure("filters", figure, caption)
+
+
+def plot_class_weights(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields a linear model's weights as a grid of pictures, by class and decay."""
+    assert analysis.chosen
+    recipe, dataset = analysis.chosen.recipe, analysis.dataset
+    if not (recipe.model == "linear" and recipe.features == "pixels" and dataset.is_images):
+        return
+    height, width, channels = recipe.input_shape(dataset.inputs.shape[1:])
+    settings = _pick_decays(analysis, analysis.chosen)
+    rows, decay_names = [], []
+    for setting in settings:
+        weights = _first_layer(analysis.first_trial(setting))[:MAX_PICTURED_CLASSES]
+        rows.append([_weights_to_rgb(row.reshape(channels, height, width)) for row in weights])
+        decay = formatting.value(setting.recipe.weight_decay)
+        decay_names.append(f"{decay}\nchosen" if setting is analysis.chosen else decay)
+    # A two-class model with one output scores the second class.
+    classes = dataset.classes[1:] if len(rows[0]) == 1 else dataset.classes[:MAX_PICTURED_CLASSES]
+    class_names = style.shorten_distinct(classes, 11)
+
+    if len(class_names) >= 4:
+        figure = _plot_picture_grid(rows, column_names=class_names, row_names=decay_names)
+    else:
+        transposed = [list(column) for column in zip(*rows, strict=True)]
+        figure = _plot_picture_grid(transposed, column_names=decay_names, row_names=class_names)
+    caption = (
+        f"What the model looks for in each class, at {formatting.count(len(settings), 'decay')}; "
+        f"{formatting.value(recipe.weight_decay)} is chosen. {COLOUR_NOTES[channels]} Speckle is "
         "memorised noise. Each picture has its own scale."
     )
-    if len(classes) > MOST_CLASS_PICTURES:
-        caption += f" These are the first {MOST_CLASS_PICTURES} of {len(classes)} classes."
+    if len(dataset.classes) > MAX_PICTURED_CLASSES:
+        caption += f" These are the first {len(classes)} of {len(dataset.classes)} classes."
     yield CaptionedFigure("weights", figure, caption)
 
 
-def filters(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    assert view.delivered
-    recipe = view.delivered.recipe
-    learns_from_pixels = recipe.features == "pixels" and view.dataset.is_images
-    if recipe.model == "linear" or recipe.fine_tunes or not learns_from_pixels:
-        return
-    height, width, channels = recipe.input_shape(view.dataset.inputs.shape[1:])
-    layer = _first_layer(view.delivered)
-    if layer.shape[1:] == (channels * height * width,):
-        layer = layer.reshape(-1, channels, height, width)
-    if layer.ndim != 4 or layer.shape[1] != channels:
-        return
-    strongest = np.argsort(-np.square(layer).sum((1, 2, 3)), kind="stable")[:MOST_FILTERS]
-    pictures = [_picture(layer[at]) for at in strongest]
-    columns = min(8, math.ceil(math.sqrt(2 * len(pictures))))
-    rows = [pictures[at : at + columns] for at in range(0, len(pictures), columns)]
-    figure, axes = style.chart("First-layer filters")
-    axes.imshow(_mosaic(rows))
-    axes.set_axis_off()
-    caption = (
-        f"The patterns that the first layer looks for: {len(pictures)} of its {len(layer)}, the "
-        "strongest first, each on its own scale."
+def _pick_decays(analysis: StudyAnalysis, chosen: Setting) -> list[Setting]:
+    """Returns evenly spaced settings of the chosen decay line, and the chosen one."""
+    line = [setting for setting in analysis.decay_line(chosen) if setting.id not in analysis.barred]
+    spaced = {round(index) for index in np.linspace(0, len(line) - 1, MAX_PICTURED_DECAYS)}
+    return [setting for index, setting in enumerate(line) if index in spaced or setting is chosen]
+
+
+def _plot_picture_grid(
+    rows: list[list[np.ndarray]], column_names: Sequence[str], row_names: Sequence[str]
+) -> Figure:
+    num_columns, num_rows = len(column_names), len(row_names)
+    cell_inches = min(1.2, (style.MAX_WIDTH - 1) / num_columns)
+    figure, axes = style.new_figure(
+        "Each class's weights, by weight decay",
+        width=max(style.WIDTH, 1 + cell_inches * num_columns),
+        height=0.9 + cell_inches * num_rows,
     )
-    yield CaptionedFigure("filters", figure, f"{caption} {COLOUR_KEY[channels]}")
+    axes.imshow(_tile(rows), extent=(-0.5, num_columns - 0.5, num_rows - 0.5, -0.5))
+    rotation = 30 if max(map(len, column_names)) > 12 else 0
+    axes.set_xticks(range(num_columns), column_names, size=8, rotation=rotation)
+    axes.set_yticks(range(num_rows), row_names)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    return figure
 
 
-def _logs(line: list[Setting]) -> np.ndarray:
-    return np.log10([one.recipe.weight_decay or 1e-99 for one in line])
+def _first_layer(result: Result) -> np.ndarray:
+    """Returns the weights of the network's first dense or convolutional layer."""
+    weights = result.weights()
+    names = [name for name in weights if name.startswith("network.") and weights[name].ndim > 1]
+    # Padding with zeros sorts "network.2" before "network.10".
+    return weights[min(names, key=lambda name: [part.zfill(6) for part in name.split(".")])]
 
 
-def sizes(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    lines = decay_lines(view)
-    charts = {"weight_norm": "Weight norm"} if lines else {}
-    if any(line[-1].recipe.l1 for line in lines):
-        charts["sparsity"] = "Weights that are exactly zero"
-    for measure, title in charts.items():
-        figure, axes = style.chart(title)
-        places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
-        for line, (colour, marker) in zip(lines, OTHER_LINES, strict=False):
-            name = style.shortened(line_name(view, line), 26)
-            # A search gives each line decays of its own.
-            own = np.interp(_logs(line), _logs(lines[0]), places, np.nan, np.nan)
-            axes.plot(own, splits.means(line, measure), color=colour, marker=marker, label=name)
-        splits.mark(axes, view, places, lines[0])
-        if measure == "sparsity":
-            style.error_axis(axes, "share of the weights", 1.3)
-            axes.set_yticks(np.linspace(0, 1, 6))
-        else:
-            axes.set_ylabel("Euclidean norm")
-            axes.grid(axis="y")
-            if axes.dataLim.ymin > 0:
-                axes.set(yscale="log", ylabel="Euclidean norm (log scale)")
-                style.plain_log_axis(axes.yaxis)
-        if len(lines) > 1:
-            style.legend(figure, axes, columns=2)
-        sound = [one for one in lines[0] if not one.diverged]
-        shown = formatting.percent if measure == "sparsity" else formatting.number
-        first, last = (shown(one.mean(measure)) for one in (sound[0], sound[-1]))
-        meaning = "The weight norm is the length of all the weights as one vector, without biases."
-        if lines[0][0].recipe.fine_tunes:
-            meaning = "Here the weight norm is how far fine-tuning has moved from where it began."
-        if measure == "sparsity":
-            meaning = "L1 sets a share of the weights to zero."
-        caption = (
-            f"{meaning} From the weakest decay to the strongest it goes from {first} to {last}."
-        )
-        yield CaptionedFigure(measure.replace("_", "-"), figure, caption)
+def _weights_to_rgb(weights: np.ndarray) -> np.ndarray:
+    """Turns weights (channels, height, width) into a picture (height, width, 3) in [0, 1]."""
+    stride = math.ceil(max(weights.shape[1:]) / MAX_PICTURE_PIXELS)
+    # A quantile keeps a few large weights from washing out the rest. It can be zero under L1.
+    scale = np.quantile(abs(weights), 0.995) or abs(weights).max() or 1
+    shades = (weights[:, ::stride, ::stride] / scale / 2 + 0.5).clip(0, 1)
+    if len(shades) == 1:
+        return colormaps["RdBu_r"](shades[0])[..., :3]
+    return shades.transpose(1, 2, 0)
 
 
-def margins(view: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    lines = decay_lines(view)
-    if not lines or lines[0][0].recipe.model != "linear":
-        return
-    two_classes = len(view.dataset.classes) == 2
-    quantiles, reaches = np.full((len(lines[0]), 3), np.nan), np.full(len(lines[0]), np.nan)
-    for at, setting in enumerate(lines[0]):
-        trial = view.first_trial(setting)
-        weights = _first_layer(trial)
-        norm = np.linalg.norm(weights[1] - weights[0] if len(weights) == 2 else weights)
-        if not trial.diverged and norm:
-            distances = trial.predictions("train")["margin"] / norm
-            quantiles[at], reaches[at] = np.quantile(distances, [0.1, 0.5, 0.9]), 1 / norm
-    figure, axes = style.chart("Margins of the training images")
-    places = style.decay_axis(axes, [one.recipe.weight_decay for one in lines[0]])
-    axes.plot(places, quantiles[:, 1], label="median image", **style.LINES["train"])
-    axes.fill_between(places, quantiles[:, 0], quantiles[:, 2], color=style.BLUE, alpha=0.15, lw=0)
-    axes.axhline(0, color=style.GREY, linewidth=0.8)
-    if two_classes:
-        axes.plot(places, reaches, color=style.INK, marker="x", label="the margin, 1 / norm")
-    axes.set_ylabel("distance from the boundary" if two_classes else "lead in score / weight norm")
-    splits.mark(axes, view, places, lines[0])
-    style.legend(figure, axes)
-    middle = quantiles[[one is view.chosen for one in lines[0]].index(True), 1]
-    caption = (
-        "An image's margin is how far it lies on the right side of the boundary; a mistake's is "
-        f"below zero. With the chosen decay the median is {formatting.number(middle)}. The band holds "
-        "the middle 80% of the images."
-    )
-    yield CaptionedFigure("margins", figure, caption)
+def _tile(rows: list[list[np.ndarray]]) -> np.ndarray:
+    """Joins rows of equally sized pictures into one, with white between them."""
+    height, width = rows[0][0].shape[:2]
+    gap = max(1, height // 14)
+    grid = np.ones((len(rows) * (height + gap), len(rows[0]) * (width + gap), 3))
+    for row, pictures in enumerate(rows):
+        for column, picture in enumerate(pictures):
+            top, left = row * (height + gap), column * (width + gap)
+            grid[top : top + height, left : left + width] = picture
+    return grid

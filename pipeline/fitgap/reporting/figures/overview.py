@@ -1,0 +1,151 @@
+"""Figures of the whole project: the studies side by side, and a sample of the images."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.data.dataset import Dataset
+from fitgap.data.splitting import Splits, subsample
+from fitgap.errors import join_names
+from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures.style import MARKERS_ONLY, SPLIT_STYLES, CaptionedFigure
+from fitgap.utils import formatting
+
+MAX_PANELS = 6
+PANELS_PER_ROW = 3
+
+MAX_SAMPLE_CLASSES = 10
+SAMPLES_PER_CLASS = 8
+MAX_SAMPLE_PIXELS = 96
+SAMPLE_ROW_INCHES = 0.46
+RESIZE_DESCRIPTIONS = {
+    "stretch": "stretched to fill the frame",
+    "pad": "scaled to fit the frame, on black",
+    "crop": "scaled to cover the frame, and its middle is kept",
+}
+
+
+def plot_overview(analyses: Sequence[StudyAnalysis]) -> CaptionedFigure:
+    """Plots each study's error against decay or, if none sweeps decay, the claims."""
+    swept = [analysis for analysis in analyses if sweeps.find_decay_lines(analysis)][:MAX_PANELS]
+    if not swept:
+        return plot_claims(analyses, name="overview")
+
+    columns = min(PANELS_PER_ROW, len(swept))
+    rows = math.ceil(len(swept) / columns)
+    figure = Figure((max(style.WIDTH, 4 * columns), 3.3 * rows + 0.2), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(swept))]
+    for axes, analysis in zip(panels, swept, strict=True):
+        line = sweeps.find_decay_lines(analysis)[0]
+        sweeps.draw_errors(axes, analysis, sweeps.set_decay_line_axis(axes, line), line)
+
+    top = max(axes.get_ylim()[1] for axes in panels)
+    chosen_errors = []
+    label_noise = False
+    for axes, analysis in zip(panels, swept, strict=True):
+        assert analysis.chosen
+        style.set_percent_axis(axes, analysis.metric_words, top)
+        references = sweeps.reference_errors(analysis, analysis.chosen)
+        visible = {name: error for name, error in references.items() if error < top}
+        style.draw_reference_lines(axes, visible)
+        axes.set_title(style.shorten(analysis.name, 36))
+        errors = sweeps.format_errors(analysis, analysis.chosen)
+        chosen_errors.append(f"{analysis.name} has {errors}")
+        if analysis.chosen.recipe.label_noise:
+            label_noise = True
+    panel_with_most_lines = max(panels, key=lambda axes: len(axes.get_legend_handles_labels()[0]))
+    style.add_legend(figure, panel_with_most_lines)
+
+    caption = (
+        "Decay grows to the right, and the upright line is the one that validation chose. There, "
+        f"{'; '.join(chosen_errors)}. The band is a 95% interval."
+    )
+    if label_noise:
+        caption += sweeps.NOISE_FLOOR_NOTE
+    return CaptionedFigure("overview", figure, caption, title=sweeps.DECAY_TITLE)
+
+
+def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> CaptionedFigure:
+    """Plots each delivered model's train, validation and claimed error, a row for each study."""
+    figure, axes = style.new_figure("The delivered models", height=1.5 + 0.35 * len(analyses))
+    rows = np.arange(len(analyses))
+    train = [analysis.metrics[f"train_{analysis.protocol.metric}"] for analysis in analyses]
+    validation = [
+        analysis.chosen.validation.mistakes.error if analysis.chosen else math.nan
+        for analysis in analyses
+    ]
+    claimed = [analysis.metrics["claimed_error"] for analysis in analyses]
+    low = [analysis.metrics["claimed_error_low"] for analysis in analyses]
+    high = [analysis.metrics["claimed_error_high"] for analysis in analyses]
+    axes.plot(train, rows, label="train", **(SPLIT_STYLES["train"] | MARKERS_ONLY))
+    axes.plot(validation, rows, label="validation", **(SPLIT_STYLES["validation"] | MARKERS_ONLY))
+    axes.plot(claimed, rows, label="claimed", **(SPLIT_STYLES["test"] | MARKERS_ONLY))
+    axes.hlines(rows, low, high, color=style.ORANGE, linewidth=1.2)
+
+    names = [analysis.name for analysis in analyses]
+    axes.set_yticks(rows, style.shorten_distinct(names, 22))
+    axes.set_ylim(len(analyses) - 0.5, -0.5)
+    axes.set_xlabel(" or ".join(dict.fromkeys(analysis.metric_words for analysis in analyses)))
+    axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
+    axes.xaxis.set_major_formatter(style.format_percent_tick)
+    axes.grid(axis="x")
+    style.add_legend(figure, axes)
+
+    claims = [
+        f"{study} {formatting.percent(error)}" for study, error in zip(names, claimed, strict=True)
+    ]
+    caption = f"The claimed errors, with their 95% intervals as bars: {join_names(claims, 6)}."
+    return CaptionedFigure(name, figure, caption)
+
+
+def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFigure]:
+    """Yields a grid of random training images, a row for each class."""
+    if not dataset.is_images:
+        return
+    classes = dataset.classes[:MAX_SAMPLE_CLASSES]
+    train_labels = dataset.labels[splits.train]
+    samples = [
+        subsample(dataset, splits.train[train_labels == label], SAMPLES_PER_CLASS, seed=0)
+        for label in range(len(classes))
+    ]
+    grid = _make_image_grid(dataset, samples)
+
+    # The axes are placed by hand, so that the class names fit to their left.
+    names = style.shorten_distinct(classes, 20)
+    inches_high = 0.4 + SAMPLE_ROW_INCHES * len(classes)
+    left, margin = min(0.6, 0.04 + max(map(len, names)) / 62), 0.05 / inches_high
+    figure = Figure((style.WIDTH, inches_high))
+    figure.suptitle("The images as the model sees them", y=1 - margin, **style.TITLE_STYLE)
+    axes = figure.add_axes((left, margin, 0.98 - left, 1 - 0.4 / inches_high), anchor="NW")
+    axes.imshow(grid)
+    axes.set_axis_off()
+    row_height = len(grid) // len(classes)
+    for row, name in enumerate(names):
+        axes.text(-2, (row + 0.45) * row_height, name, ha="right", va="center", size=8.5)
+
+    height, width = dataset.inputs.shape[1:3]
+    caption = (
+        f"Random training images, at {width} × {height} pixels. One of another shape is "
+        f"{RESIZE_DESCRIPTIONS[dataset.preparation.resize]}."
+    )
+    if len(classes) < len(dataset.classes):
+        caption += f" These are the first {len(classes)} of {len(dataset.classes)} classes."
+    yield CaptionedFigure("images", figure, caption)
+
+
+def _make_image_grid(dataset: Dataset, samples: Sequence[np.ndarray]) -> np.ndarray:
+    """Tiles images on white, a row for each array of indices. Returns (height, width, 3) bytes."""
+    stride = math.ceil(max(dataset.inputs.shape[1:3]) / MAX_SAMPLE_PIXELS)
+    images = dataset.inputs[:, ::stride, ::stride]
+    height, width = images.shape[1:3]
+    cell_height, cell_width = height + max(1, height // 14), width + max(1, width // 14)
+    shape = (len(samples) * cell_height, max(map(len, samples)) * cell_width, 3)
+    grid = np.full(shape, 255, np.uint8)
+    for row, indices in enumerate(samples):
+        for column, index in enumerate(indices):
+            top, left = row * cell_height, column * cell_width
+            grid[top : top + height, left : left + width] = images[index]
+    return grid

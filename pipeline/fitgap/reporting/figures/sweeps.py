@@ -196,9 +196,8 @@ def _write_cell_errors(axes: Axes, cells: Sequence[Settings], errors: np.ndarray
     lowest, highest = np.nanmin(errors), np.nanmax(errors)
     dark_threshold = lowest + 0.6 * (highest - lowest)
     for (y, x), error in np.ndenumerate(errors):
-        if not math.isnan(error):
-            text = f"{100 * error:.1f}"
-        else:
+        text = f"{100 * error:.1f}"
+        if math.isnan(error):
             text = "×" if cells[y][x] else ""
         colour = "white" if error > dark_threshold else BLACK
         axes.text(x, y, text, ha="center", va="center", size=8, color=colour)

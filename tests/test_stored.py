@@ -1,4 +1,7 @@
-"""A project as each format stored it, which every later version must open. Never remake one."""
+"""Projects that earlier versions stored, which every later version must open and run again.
+
+Never remake an archive in tests/stored/: its worth is that older code wrote it.
+"""
 
 import csv
 import io
@@ -17,25 +20,58 @@ from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
 from fitgap.stages import report, track
-from projects import Project
+from projects import Project, run_stages
 from support import REPOSITORY
 
+FIRST_RELEASE = "format-1"
+SECOND_RELEASE = "85f1cf0"
+# format-2 was stored between the two releases.
+ARCHIVES = (FIRST_RELEASE, "format-2", SECOND_RELEASE)
 
-@pytest.fixture
-def project(request):
-    version = getattr(request, "param", 1)
-    shutil.unpack_archive(REPOSITORY / f"tests/stored/format-{version}.tar.xz", filter="data")
+
+def unpack(archive):
+    shutil.unpack_archive(REPOSITORY / f"tests/stored/{archive}.tar.xz", filter="data")
     return Project(Path.cwd())
 
 
-def predictions(text):
+def parse_predictions(text):
+    """Returns the labels and the probabilities in the output of `fitgap predict`."""
     rows = list(csv.DictReader(io.StringIO(text)))
     return [row["label"] for row in rows], [float(row["probability"]) for row in rows]
 
 
+def stored_predictions():
+    return parse_predictions(Path("predicted.csv").read_text())
+
+
+def current_predictions():
+    output = io.StringIO()
+    predict(Path("models/convnet"), [Path("photos/test")], output)
+    return parse_predictions(output.getvalue())
+
+
+def champion(project):
+    return project.client.get_model_version_by_alias("fitgap-convnet", "champion")
+
+
+def champion_labels(project):
+    files = sorted(Path("photos/test").glob("*/*"), key=Path.as_posix)
+    model = mlflow.pyfunc.load_model(champion(project).source)
+    return list(model.predict([file.read_bytes() for file in files]).label)
+
+
+def images_by_split():
+    identities = np.load("data/decoded/identities.npy")
+    return {
+        split: sorted(identities[np.load(f"data/split/{split}.npy")].tolist())
+        for split in ("train", "validation", "test")
+    }
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("project", [1, 2], indirect=True)
-def test_its_results_runs_and_champion_open_whole(project):
+@pytest.mark.parametrize("archive", ARCHIVES)
+def test_its_results_runs_and_champion_open_whole(archive):
+    project = unpack(archive)
     trials, metrics, curves = project.trials(), project.metrics(), project.curves()
     report.run(load_params())
     track.run(load_params())
@@ -45,32 +81,54 @@ def test_its_results_runs_and_champion_open_whole(project):
         assert {key: project.metrics()[study][key] for key in old} == pytest.approx(old)
     assert curves.items() <= project.curves().items()
 
-    labels, probabilities = predictions(Path("predicted.csv").read_text())
-    predict(Path("models/convnet"), [Path("photos/test")], out := io.StringIO())
-    assert predictions(out.getvalue()) == (labels, pytest.approx(probabilities, abs=1e-4))
-    champion = project.client.get_model_version_by_alias("fitgap-convnet", "champion")
-    files = sorted(Path("photos/test").glob("*/*"), key=Path.as_posix)
-    said = mlflow.pyfunc.load_model(champion.source).predict([one.read_bytes() for one in files])
-    assert list(said.label) == labels
+    labels, probabilities = stored_predictions()
+    assert current_predictions() == (labels, pytest.approx(probabilities, abs=1e-4))
+    assert champion_labels(project) == labels
 
 
-def test_its_models_keep_their_crop_and_their_digests_and_say_that_they_lack_scores(project):
-    before = project.files("models")
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", [FIRST_RELEASE, SECOND_RELEASE])
+def test_it_runs_again_and_keeps_its_splits_runs_and_champion(archive):
+    project = unpack(archive)
+    splits, curves, version = images_by_split(), project.curves(), champion(project).version
+    run_ids = {run.info.run_id for run in project.runs()}
+
+    if archive == SECOND_RELEASE:
+        project.run("git", "init")
+        assert project.repro() == {"download", "split", "train@linear", "train@convnet", "report"}
+    else:
+        # Its archive holds no dvc.yaml.
+        run_stages()
+
+    assert images_by_split() == splits
+    assert run_ids <= {run.info.run_id for run in project.runs()}
+    assert curves.items() <= project.curves().items()
+    assert champion(project).version == version
+    old_labels, _ = stored_predictions()
+    assert champion_labels(project) == old_labels
+    # The convnet was trained again, perhaps with other rounding.
+    new_labels, _ = current_predictions()
+    assert np.mean(np.array(new_labels) == old_labels) >= 0.9
+
+
+def test_format_1_models_keep_their_crop_and_their_digests_and_have_no_scores():
+    project = unpack(FIRST_RELEASE)
+    files_before = project.files("models")
     study = StudyResults.load(Path("models/convnet"))
     logged = {run.data.tags["fitgap.result"] for run in project.runs()}
     assert {result.digest for result in study.results} <= logged
     assert study.delivered.scores("test") is None
-    square = np.asarray(
-        Image.open(next(Path("photos/test").glob("*/*"))).resize(study.input_shape[:2])
-    )
-    said = fitgap.load("models/convnet").predict(
-        [square, np.pad(square, ((0, 0), (20, 20)), mode="wrap")]
-    )
-    assert said.probability[0] == pytest.approx(said.probability[1])
-    assert project.files("models") == before
+
+    photo = Image.open(next(Path("photos/test").glob("*/*")))
+    square = np.asarray(photo.resize(study.input_shape[:2]))
+    wide = np.pad(square, ((0, 0), (20, 20)), mode="wrap")
+    probability = fitgap.load("models/convnet").predict([square, wide]).probability
+    assert probability[0] == pytest.approx(probability[1])
+    assert project.files("models") == files_before
 
 
-def test_a_newer_format_is_refused_by_name(project):
+def test_a_newer_format_is_refused_by_name():
+    unpack(FIRST_RELEASE)
     path = Path("models/linear/study.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match=r"study\.json has format version 99, from a newer fitgap"):

@@ -197,11 +197,11 @@ def test_a_function_is_known_by_all_that_it_refers_to():
     def closure(scale):
         return lambda images: images * scale
 
-    first = functions.reference(defined())
-    assert functions.reference(defined(remark='"""Says why."""  # And how.')) == first
-    assert first not in map(functions.reference, (defined(hidden=5), defined(sign="-")))
+    first = functions.register(defined())
+    assert functions.register(defined(remark='"""Says why."""  # And how.')) == first
+    assert first not in map(functions.register, (defined(hidden=5), defined(sign="-")))
     scales = (torch.ones(2), torch.ones(2), torch.zeros(2))
-    assert len({functions.reference(closure(scale)) for scale in scales}) == 2
+    assert len({functions.register(closure(scale)) for scale in scales}) == 2
 
 
 @pytest.mark.slow
@@ -221,7 +221,7 @@ def test_a_folder_keeps_trials_logs_runs_and_retrains_a_redefined_function(capsy
         assert fitgap.load(folder).predict(X).equals(third.model.predict(X))
     assert not first.model.predict(X).equals(third.model.predict(X))
     # This function has no source, so another session cannot make it again.
-    monkeypatch.setattr(user_code, "GIVEN", {})
+    monkeypatch.setattr(user_code, "SESSION_FUNCTIONS", {})
     with pytest.raises(fitgap.UserError, match=r"Give it to fitgap\.study again"):
         fitgap.load("kept")
 

@@ -98,7 +98,7 @@ def test_settings_are_the_product_of_the_lists():
 
 
 def test_keys_that_nothing_reads_are_noticed():
-    assert study("optimizer: exact, epochs: 5, hidden: [4], loss: squared").idle == (
+    assert study("optimizer: exact, epochs: 5, hidden: [4], loss: squared").unused_keys == (
         "epochs",
         "hidden",
     )
@@ -122,7 +122,7 @@ def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, gpu, automatic):
 
 
 def test_the_docs_describe_every_key():
-    page = (REPOSITORY / "docs/params.md").read_text()
+    page = (REPOSITORY / "docs/reference/params.md").read_text()
     keys = [
         key
         for section in (DataConfig, SplitConfig, RunConfig, Protocol, Recipe)

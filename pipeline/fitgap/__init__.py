@@ -23,7 +23,7 @@ for _name, _value in NO_TELEMETRY.items():
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that `import fitgap` is immediate."""
+    """Imports the public names on first use, so that `import fitgap` does not import torch."""
     if name in __all__:
         return getattr(importlib.import_module("fitgap.api"), name)
     raise AttributeError(f"module 'fitgap' has no attribute {name!r}")

@@ -1,108 +1,194 @@
-"""A study's trials as files under models/STUDY/. docs/outputs.md describes the format."""
+"""A study's trained trials, and their files under models/STUDY/.
+
+    models/STUDY/
+        study.json                  lists the trials, and names the delivered one
+        code/                       the user's own modules, as they were at training
+        TRIAL_ID/
+            trial.json              the recipe, role, status and final measures
+            weights.safetensors
+            history.csv             a row for each measured epoch
+            predictions.safetensors
+            scores.safetensors
+
+Every file is checked against a checksum when its study is loaded. docs/reference/outputs.md
+describes the format. Every later version must be able to read it.
+"""
 
 import csv
 import dataclasses
 import math
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
-from fitgap.config.params import CROPPED, Preprocessing, Protocol
+from fitgap.config import paths
+from fitgap.config.params import FORMAT_1_PREPROCESSING, Params, Preprocessing, Protocol
 from fitgap.config.recipe import PROBLEM_KEYS, Recipe
 from fitgap.errors import DamagedFileError, MissingFileError, NewerFormatError, UserError
-from fitgap.utils.files import checked, digest, file_digest, read_json, write_checked_json
+from fitgap.utils.files import digest, file_digest, read_json, verify_checksum, write_checked_json
 
 FORMAT_VERSION = 2
-# The folder that holds the user's own modules, as they were at training.
-CODE = "code"
-SCORES = "scores.safetensors"
+STUDY_FILE = "study.json"
+CODE_FOLDER = "code"
+TRIAL_FILE = "trial.json"
+WEIGHTS_FILE = "weights.safetensors"
+HISTORY_FILE = "history.csv"
+PREDICTIONS_FILE = "predictions.safetensors"
+SCORES_FILE = "scores.safetensors"
 
-# `inner` and `outer` are the trials of nested cross-validation.
-# `doubt` and `mixed` are those of `StudyResults.checks`.
-# `cure`, `screen` and `curve` are those of `StudyResults.cures`.
+# Why a trial was trained, which also says on what images.
 Role = Literal[
-    "holdout", "fold", "refit", "inner", "outer", "doubt", "mixed", "cure", "screen", "curve"
+    # In `StudyResults.results`:
+    "holdout",  # a setting of the sweep, on the plain train, validation and test split
+    "fold",  # a setting of the sweep, on one cross-validation fold or random split
+    "refit",  # the winner, trained again on all non-test images
+    "inner",  # nested cross-validation: a setting, on an inner fold of one outer fold
+    "outer",  # nested cross-validation: those inner folds' winner, tested on the outer fold
+    # In `StudyResults.checks`:
+    "doubt",  # the delivered setting on a fold, whose held-out predictions point to wrong labels
+    "mixed",  # the delivered setting on a split that ignores siblings, to measure what they leak
+    # In `StudyResults.cures`:
+    "cure",  # the winner with one cure applied
+    "screen",  # the winner on a fold of the training images, to find the labels that a cure drops
+    "curve",  # the winner on fewer training images: a point of the learning curve
 ]
+# `unconverged` means that the exact solver ran out of iterations.
+Status = Literal["finished", "unconverged", "diverged"]
 Arrays = dict[str, np.ndarray]
 
 
 class Trial(BaseModel):
-    """What is known of a trial before it trains."""
+    """One setting, with one seed, on one split of the images: what is known before it trains."""
 
     model_config = ConfigDict(frozen=True)
 
+    # A digest of all that decides the result.
     id: str
+    # A digest of the recipe, shared by the trials that repeat it on other seeds or folds.
     setting: str
     role: Role
     fold: int | None
+    # Set in nested cross-validation only.
     outer_fold: int | None
     seed: int
     recipe: Recipe
-    # The checksum of its encoder's weights.
+    # The checksum of its encoder's weights, if it has an encoder.
     encoder: str | None = None
-    # The cure that it tries.
+    # The name of the cure that it tries, if any.
     cure: str | None = None
 
     @property
     def problem(self) -> tuple[Any, ...]:
+        """The values of `PROBLEM_KEYS`. Only trials of the same problem compete."""
         return tuple(getattr(self.recipe, key) for key in PROBLEM_KEYS)
 
 
-def _from_format_1(name: str, stored: dict[str, Any]) -> dict[str, Any]:
-    """Its images were always cropped. Its trials lack scores, which `Result.scores` allows for."""
-    if name == "study.json":
-        added = {"checks": [], "searched": [], "temperature": 1.0}
-        return stored | added | {"preparation": {"resize": "crop", "pixel_range": None}}
-    return stored | {"trial": stored["trial"] | {"encoder": None}}
+class _TrialFile(TypedDict):
+    """The content of trial.json."""
+
+    trial: dict[str, Any]
+    status: str
+    parameters: int
+    # A measure that is not finite is stored as null.
+    measures: Mapping[str, float | None]
+    # The checksum of each of the trial's other files.
+    files: dict[str, str]
+
+
+class _StudyFile(TypedDict):
+    """The content of study.json: the fields of `StudyResults`, with trials by their ids."""
+
+    name: str
+    protocol: dict[str, Any]
+    swept: list[str]
+    classes: list[str]
+    data_digest: str
+    input_shape: list[int]
+    preparation: dict[str, Any]
+    trials: list[str]
+    searched: list[str]
+    temperature: float
+    checks: list[str]
+    # Format 1 and the earliest files of format 2 lack these two.
+    cures: NotRequired[list[str]]
+    untried: NotRequired[dict[str, str]]
+    delivered: str | None
+    # The checksum of each file in code/.
+    code: dict[str, str]
+
+
+def _migrate_format_1(file_name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """Adds what format 2 introduced, apart from the scores: see `Result.scores`."""
+    if file_name == TRIAL_FILE:
+        return content | {"trial": content["trial"] | {"encoder": None}}
+    return content | {
+        "checks": [],
+        "searched": [],
+        "temperature": 1.0,
+        "preparation": FORMAT_1_PREPROCESSING.model_dump(),
+    }
 
 
 # Each takes a file's content to the next format, in memory: a user's files are never rewritten.
-MIGRATIONS = {1: _from_format_1}
+MIGRATIONS = {1: _migrate_format_1}
 
 
-def _write_versioned(path: Path, content: dict[str, Any]) -> None:
+def _write_versioned(path: Path, content: _TrialFile | _StudyFile) -> None:
     write_checked_json(path, {"format_version": FORMAT_VERSION, **content})
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
+def _read_versioned(path: Path) -> Any:
+    """Reads trial.json or study.json, checks it, and migrates it to the current format."""
     if not path.is_file():
         raise MissingFileError(path)
-    stored = read_json(path)
-    version = stored.get("format_version") if isinstance(stored, dict) else None
+    content = read_json(path)
+    # The version comes first, since a newer format may compute its checksum differently.
+    version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise NewerFormatError(
             f"{path} has format version {version}, from a newer fitgap; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade fitgap."
         )
-    stored = checked(path, stored)
-    for older in range(stored.pop("format_version"), FORMAT_VERSION):
-        stored = MIGRATIONS[older](path.name, stored)
-    return stored
+    content = verify_checksum(path, content)
+    for old_version in range(content.pop("format_version"), FORMAT_VERSION):
+        content = MIGRATIONS[old_version](path.name, content)
+    return content
 
 
-def _check_files(folder: Path, checksums: dict[str, str]) -> None:
-    """DVC trusts what lies in its cache, and a wrong number is worse than none."""
+def _verify_files(folder: Path, checksums: dict[str, str]) -> None:
     for name, checksum in checksums.items():
-        if not (folder / name).is_file() or file_digest(folder / name) != checksum:
-            raise DamagedFileError(folder / name)
+        path = folder / name
+        if not path.is_file() or file_digest(path) != checksum:
+            raise DamagedFileError(path)
+
+
+def _write_history(path: Path, history: list[dict[str, float]]) -> None:
+    columns = list(history[0]) if history else ["epoch"]
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(history)
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A trained trial. Its larger files are read when asked for."""
+    """A trained trial. Its weights, history and predictions are read when asked for."""
 
     folder: Path
     trial: Trial
-    status: str
+    status: Status
+    # How many parameters its network has.
     parameters: int
+    # The final values of the history's columns, such as `validation_error`.
     measures: dict[str, float]
-    # Stands for the weights, history and predictions: one MLflow run for each distinct digest.
+    # Identifies the status, weights, history and predictions. MLflow has a run for each digest.
     digest: str
 
     @classmethod
@@ -119,47 +205,55 @@ class Result:
         predictions: dict[str, Arrays],
         scores: Arrays | None = None,
     ) -> Self:
+        """Writes a trial's folder. `predictions` and `scores` have an entry for each split."""
         folder = study_folder / trial.id
         folder.mkdir(parents=True, exist_ok=True)
-        flat = {
-            f"{side}.{key}": row for side in predictions for key, row in predictions[side].items()
+        flat_predictions = {
+            f"{split}.{name}": array
+            for split, arrays in predictions.items()
+            for name, array in arrays.items()
         }
-        (folder / "weights.safetensors").write_bytes(save(weights))
-        (folder / "predictions.safetensors").write_bytes(save(flat))
-        (folder / SCORES).write_bytes(save(scores or {}))
-        with (folder / "history.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, history[0] if history else ["epoch"], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(history)
-        names = ("weights.safetensors", "predictions.safetensors", "history.csv", SCORES)
-        stored = {
-            "trial": trial.model_dump(mode="json"),
-            "status": status,
-            "parameters": parameters,
-            "measures": measures,
-            "files": {name: file_digest(folder / name) for name in names},
-        }
-        _write_versioned(folder / "trial.json", stored)
+        (folder / WEIGHTS_FILE).write_bytes(save(weights))
+        (folder / PREDICTIONS_FILE).write_bytes(save(flat_predictions))
+        (folder / SCORES_FILE).write_bytes(save(scores or {}))
+        _write_history(folder / HISTORY_FILE, history)
+        file_names = (WEIGHTS_FILE, PREDICTIONS_FILE, HISTORY_FILE, SCORES_FILE)
+        content = _TrialFile(
+            trial=trial.model_dump(mode="json"),
+            status=status,
+            parameters=parameters,
+            measures=measures,
+            files={name: file_digest(folder / name) for name in file_names},
+        )
+        _write_versioned(folder / TRIAL_FILE, content)
         return cls.load(folder)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        stored = _read_versioned(folder / "trial.json")
-        _check_files(folder, stored["files"])
-        # Left out, so that the registry knows a model of format 1 when it is trained again.
-        stored["files"].pop(SCORES, None)
-        stored["digest"] = digest(stored["status"], stored.pop("files"))
-        stored["trial"] = Trial.model_validate(stored["trial"])
-        stored["measures"] = {key: at for key, at in stored["measures"].items() if at is not None}
-        return cls(folder, **stored)
+        content: _TrialFile = _read_versioned(folder / TRIAL_FILE)
+        checksums, measures = content["files"], content["measures"]
+        _verify_files(folder, checksums)
+        # Format 1 had no scores. Without them, its trials keep their digests when trained again.
+        checksums.pop(SCORES_FILE, None)
+        return cls(
+            folder=folder,
+            trial=Trial.model_validate(content["trial"]),
+            status=cast(Status, content["status"]),
+            parameters=content["parameters"],
+            measures={name: value for name, value in measures.items() if value is not None},
+            digest=digest(content["status"], checksums),
+        )
 
-    def described_as(self, trial: Trial) -> Self:
-        """The same result under a recipe that differs only in what its training never read."""
+    def with_trial(self, trial: Trial) -> Self:
+        """Rewrites trial.json for a trial that differs only in what its training never read."""
         if trial == self.trial:
             return self
-        path = self.folder / "trial.json"
-        _write_versioned(path, _read_versioned(path) | {"trial": trial.model_dump(mode="json")})
+        content: _TrialFile = _read_versioned(self.folder / TRIAL_FILE)
+        content["trial"] = trial.model_dump(mode="json")
+        _write_versioned(self.folder / TRIAL_FILE, content)
         return dataclasses.replace(self, trial=trial)
+
+    described_as = with_trial  # SHIM described_as -> with_trial
 
     @property
     def recipe(self) -> Recipe:
@@ -170,112 +264,137 @@ class Result:
         return self.status == "diverged"
 
     def measure(self, name: str) -> float:
-        """NaN where the trial diverged or has no such side."""
+        """Returns a final measure, or NaN if the trial diverged or lacks that split."""
         return self.measures.get(name, math.nan)
 
     @cached_property
     def history(self) -> list[dict[str, float]]:
-        with (self.folder / "history.csv").open(newline="") as file:
-            return [{key: float(at) for key, at in row.items()} for row in csv.DictReader(file)]
+        """The measures at each measured epoch."""
+        with (self.folder / HISTORY_FILE).open(newline="") as file:
+            rows = csv.DictReader(file)
+            return [{name: float(cell) for name, cell in row.items()} for row in rows]
 
     @cached_property
     def weights_digest(self) -> str:
-        """Unlike `digest`, the same on whatever images the weights were measured."""
-        return file_digest(self.folder / "weights.safetensors")[:16]
+        """Identifies the weights alone, whatever images they were measured on."""
+        return file_digest(self.folder / WEIGHTS_FILE)[:16]
 
     def weights(self) -> Arrays:
-        return load_file(self.folder / "weights.safetensors")
+        return load_file(self.folder / WEIGHTS_FILE)
 
-    def predictions(self, side: str) -> Arrays:
-        """Empty where the trial diverged or has no such side."""
-        stored = load_file(self.folder / "predictions.safetensors")
-        prefix = f"{side}."
-        return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+    def predictions(self, split: str) -> Arrays:
+        """Returns a split's predictions: none if the trial diverged or lacks that split.
 
-    def scores(self, side: str) -> np.ndarray | None:
-        """(images, classes), in the order of `predictions`. None also if format 1 stored it."""
-        path = self.folder / SCORES
-        return load_file(path).get(side) if path.is_file() else None
+        Each array has the shape (images,):
+            row: the image's row in the data set.
+            identity: a hash of its pixels.
+            label, predicted: class indices.
+            confidence: the predicted class's probability or, if there is none, its lead in score.
+            loss: its unweighted loss.
+            margin: the labelled class's lead over the best other class.
+        """
+        prefix = f"{split}."
+        return {
+            name.removeprefix(prefix): array
+            for name, array in load_file(self.folder / PREDICTIONS_FILE).items()
+            if name.startswith(prefix)
+        }
+
+    def scores(self, split: str) -> np.ndarray | None:
+        """Returns the logits, (images, classes), in the order of `predictions`.
+
+        Returns None if there are no predictions, or if the trial was stored in format 1.
+        """
+        path = self.folder / SCORES_FILE
+        return load_file(path).get(split) if path.is_file() else None
 
 
 @dataclass(frozen=True)
 class StudyResults:
+    """A trained study: its trials, and all that its delivered model needs in order to predict."""
+
     name: str
     protocol: Protocol
+    # The keys of the sweep.
     swept: tuple[str, ...]
     classes: list[str]
+    # Identifies the decoded data set that it was trained on.
     data_digest: str
     # One input as the data set holds it: (height, width, channels), or (d,) for points.
     input_shape: tuple[int, ...]
+    # The sweep's trials, with any refit and nested cross-validation.
     results: list[Result]
-    # None if every setting diverged.
+    # The trial that is the study's model. None if every setting diverged.
     delivered: Result | None
     # The user's own modules, by their paths in the project.
     code: dict[str, bytes]
-    preparation: Preprocessing = CROPPED
-    # The delivered setting on other splits, which test the data and have no say in any choice.
+    preparation: Preprocessing = FORMAT_1_PREPROCESSING
+    # The delivered setting on other splits. They test the data, and take no part in selection.
     checks: tuple[Result, ...] = ()
     # The swept keys that were `auto`.
     searched: tuple[str, ...] = ()
-    # The delivered model's scores are divided by it before they become probabilities.
+    # The delivered model's logits are divided by it before they become probabilities.
     temperature: float = 1.0
-    # The winner's cures and its learning curve. They never meet a test image.
+    # The winner's cures and its learning curve. They never see a test image.
     cures: tuple[Result, ...] = ()
     # Cures that apply but were not trained, each with the reason.
     untried: dict[str, str] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
-        """The trials are in the folder already."""
-        for name, content in self.code.items():
-            (folder / CODE / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / CODE / name).write_bytes(content)
-        stored = {
-            "name": self.name,
-            "protocol": self.protocol.model_dump(mode="json"),
-            "swept": self.swept,
-            "classes": self.classes,
-            "data_digest": self.data_digest,
-            "input_shape": self.input_shape,
-            "preparation": self.preparation.model_dump(),
-            "trials": [result.trial.id for result in self.results],
-            "searched": self.searched,
-            "temperature": self.temperature,
-            "checks": [result.trial.id for result in self.checks],
-            "cures": [result.trial.id for result in self.cures],
-            "untried": self.untried,
-            "delivered": self.delivered and self.delivered.trial.id,
-            "code": {name: file_digest(folder / CODE / name) for name in self.code},
-        }
-        _write_versioned(folder / "study.json", stored)
+        """Writes study.json and code/ into a folder that already holds the trials."""
+        for name, source in self.code.items():
+            path = folder / CODE_FOLDER / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(source)
+        content = _StudyFile(
+            name=self.name,
+            protocol=self.protocol.model_dump(mode="json"),
+            swept=list(self.swept),
+            classes=self.classes,
+            data_digest=self.data_digest,
+            input_shape=list(self.input_shape),
+            preparation=self.preparation.model_dump(),
+            trials=[result.trial.id for result in self.results],
+            searched=list(self.searched),
+            temperature=self.temperature,
+            checks=[result.trial.id for result in self.checks],
+            cures=[result.trial.id for result in self.cures],
+            untried=self.untried,
+            delivered=self.delivered.trial.id if self.delivered else None,
+            code={name: file_digest(folder / CODE_FOLDER / name) for name in self.code},
+        )
+        _write_versioned(folder / STUDY_FILE, content)
 
     @classmethod
     def load(cls, folder: Path, delivered_only: bool = False) -> Self:
-        stored: dict[str, Any] = {"cures": [], "untried": {}}
-        stored |= _read_versioned(folder / "study.json")
+        """Reads models/STUDY/. `delivered_only` skips the trials that predicting does not need."""
+        content: _StudyFile = _read_versioned(folder / STUDY_FILE)
+        delivered_id = content["delivered"]
         if delivered_only:
-            delivered = [stored["delivered"]] * bool(stored["delivered"])
-            stored |= {"trials": delivered, "checks": [], "cures": []}
-        _check_files(folder / CODE, stored["code"])
-        results = {trial: Result.load(folder / trial) for trial in stored["trials"]}
+            content["trials"] = [delivered_id] if delivered_id else []
+            content["checks"], content["cures"] = [], []
+        _verify_files(folder / CODE_FOLDER, content["code"])
+        results = {trial_id: Result.load(folder / trial_id) for trial_id in content["trials"]}
         return cls(
-            name=stored["name"],
-            protocol=Protocol.model_validate(stored["protocol"]),
-            swept=tuple(stored["swept"]),
-            classes=stored["classes"],
-            data_digest=stored["data_digest"],
-            input_shape=tuple(stored["input_shape"]),
+            name=content["name"],
+            protocol=Protocol.model_validate(content["protocol"]),
+            swept=tuple(content["swept"]),
+            classes=content["classes"],
+            data_digest=content["data_digest"],
+            input_shape=tuple(content["input_shape"]),
             results=list(results.values()),
-            delivered=results.get(stored["delivered"]),
-            code={name: (folder / CODE / name).read_bytes() for name in stored["code"]},
-            preparation=Preprocessing(**stored["preparation"]),
-            checks=tuple(Result.load(folder / trial) for trial in stored["checks"]),
-            searched=tuple(stored["searched"]),
-            temperature=stored["temperature"],
-            cures=tuple(Result.load(folder / trial) for trial in stored["cures"]),
-            untried=stored["untried"],
+            delivered=results.get(delivered_id) if delivered_id else None,
+            code={name: (folder / CODE_FOLDER / name).read_bytes() for name in content["code"]},
+            preparation=Preprocessing(**content["preparation"]),
+            checks=tuple(Result.load(folder / trial_id) for trial_id in content["checks"]),
+            searched=tuple(content["searched"]),
+            temperature=content["temperature"],
+            cures=tuple(Result.load(folder / trial_id) for trial_id in content.get("cures", [])),
+            untried=content.get("untried", {}),
         )
 
-    def model(self) -> Result:
+    def require_delivered(self) -> Result:
+        """Returns the delivered trial, or raises a UserError if there is none."""
         if self.delivered is None:
             raise UserError(
                 f"The study {self.name} has no model: its training diverged. Lower its "
@@ -283,24 +402,48 @@ class StudyResults:
             )
         return self.delivered
 
+    model = require_delivered  # SHIM model -> require_delivered
+
     @property
-    def jpeg_side(self) -> int | None:
-        """What `images.read` is given, so that the model sees a file as it did in training."""
+    def jpeg_size(self) -> int | None:
+        """The size for which large JPEGs were decoded in training. None means at full scale."""
         return max(self.input_shape[:2]) if self.preparation.reduced_jpegs else None
 
+    jpeg_side = jpeg_size  # SHIM jpeg_side -> jpeg_size
+
     def class_columns(self) -> list[str]:
-        return [f"{self.model().recipe.output_name}_{name}" for name in self.classes]
+        """Returns the names of a prediction's columns for each class, such as probability_cat."""
+        prefix = self.require_delivered().recipe.output_name
+        return [f"{prefix}_{name}" for name in self.classes]
 
     @property
     def outer_folds(self) -> list[Result]:
-        """With no test set, the trials that stand in for the delivered one. Else none."""
-        outer = [one for one in self.results if one.trial.role == "outer" and not one.diverged]
-        folds = {one.trial.outer_fold for one in self.results} - {None}
-        return outer if len(outer) == len(folds) else []
+        """The trials that estimate the delivered model's error when there is no test set.
+
+        Empty if there is a test set, or if any outer fold diverged.
+        """
+        trained = [
+            result
+            for result in self.results
+            if result.trial.role == "outer" and not result.diverged
+        ]
+        folds = {result.trial.outer_fold for result in self.results} - {None}
+        return trained if len(trained) == len(folds) else []
 
     def export_model(self, folder: Path) -> None:
-        """A copy of the study with its delivered trial alone, and what the gate needs of it."""
-        kept = [self.model(), *self.outer_folds]
-        for one in kept:
-            shutil.copytree(one.folder, folder / one.trial.id, copy_function=shutil.copyfile)
-        dataclasses.replace(self, results=kept, checks=(), cures=()).save(folder)
+        """Copies the study with only its delivered trial and, for the gate, its outer folds."""
+        results = [self.require_delivered(), *self.outer_folds]
+        for result in results:
+            # copyfile drops permissions: files that are linked to DVC's cache are read-only.
+            shutil.copytree(result.folder, folder / result.trial.id, copy_function=shutil.copyfile)
+        dataclasses.replace(self, results=results, checks=(), cures=()).save(folder)
+
+
+def has_study(folder: Path) -> bool:
+    """Returns whether a folder holds a study whose training has finished."""
+    return (folder / STUDY_FILE).is_file()
+
+
+def load_studies(params: Params) -> list[StudyResults]:
+    """Loads the studies that params.yaml names. A removed study's folder stays in models/."""
+    return [StudyResults.load(paths.study_folder(name)) for name in params.studies]

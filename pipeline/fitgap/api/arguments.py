@@ -21,7 +21,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if callable(value):
-        return functions.reference(value)
+        return functions.register(value)
     if isinstance(value, list | tuple | range):
         return list(map(_plain, value))
     if isinstance(value, os.PathLike):

@@ -1,7 +1,11 @@
-"""A function from a notebook, as the `module:function` that a study's keys take.
+"""Turns a notebook's function into the `module:function` that a study's keys take.
 
-Its digest covers the functions, classes and values that it refers to. Where their source can be
-found, they are also written as a module, which the model carries as it does a user's file.
+A function that is passed to `fitgap.study` has no file that could be hashed or stored. So:
+
+1. `_digest` hashes its bytecode and all that it refers to. A trial's id includes the digest, so
+   redefining the function, or a class or value that it uses, trains it again.
+2. `_ModuleWriter` writes it and all that it refers to as a module, which the model carries as it
+   would a user's file. If some value cannot be written as code, only this session has the model.
 """
 
 import ast
@@ -27,208 +31,306 @@ from fitgap.config import user_code
 from fitgap.errors import UserError
 from fitgap.utils.console import echo
 
-LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-# They say where and how a class was written, not what it does.
-INCIDENTAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "_abc_impl"}
+LIBRARY_FOLDERS = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+)
+# These say where and how a class was written, not what it does.
+IGNORED_CLASS_ATTRIBUTES = {
+    "__module__",
+    "__doc__",
+    "__dict__",
+    "__weakref__",
+    "__firstlineno__",
+    "_abc_impl",
+}
+
+Definition = ast.FunctionDef | ast.Lambda | ast.ClassDef
 
 
-class NoSource(Exception):
-    """Holds the name of what cannot be written as code."""
-
-
-def _is_installed(value: Any) -> bool:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    file = getattr(sys.modules.get(name or ""), "__file__", None)
-    if name in sys.builtin_module_names:
-        return True
-    return name != "__main__" and bool(file) and any(map(Path(str(file)).is_relative_to, LIBRARIES))
-
-
-def _is_own(value: Any) -> bool:
-    """Whether it is a function or class that has to be known by its code, not by its name."""
-    return isinstance(value, FunctionType | type) and (
-        "<" in value.__qualname__ or not _is_installed(value)
-    )
-
-
-def _scope(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return function.__globals__ | {name: cell.cell_contents for name, cell in cells}
-
-
-def _outer_names(code: CodeType) -> Iterator[str]:
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in loads)
-    for inner in code.co_consts:
-        yield from _outer_names(inner) if isinstance(inner, CodeType) else ()
-
-
-def _module_files(module: ModuleType) -> dict[str, bytes]:
-    return {} if _is_installed(module) else user_code.project_files(module.__name__)
-
-
-class _Describer(pickle.Pickler):
-    """Writes the same bytes for the same definition in any session. They are never loaded."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        # Or the bytes would depend on which equal objects happen to be one object.
-        self.fast = True
-        self._seen: dict[int, Any] = {}
-
-    def persistent_id(self, value: Any) -> Any:
-        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else None
-
-    def reducer_override(self, value: Any) -> Any:
-        if _is_own(value) or (
-            not isinstance(value, type | FunctionType) and hasattr(value, "__dict__")
-        ):
-            if id(value) in self._seen:
-                return str, (list(self._seen).index(id(value)),)
-            self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            return tuple, ((value.detach().cpu().double().numpy(),),)
-        if isinstance(value, ModuleType):
-            return tuple, ((value.__name__, _module_files(value)),)
-        if isinstance(value, CodeType):
-            # A docstring is a constant that no step loads, and a line of its own can leave a NOP.
-            steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
-            return list, ([(step.opname, step.argval) for step in steps],)
-        if isinstance(value, staticmethod | classmethod | property):
-            return tuple, ((getattr(value, "fget", None) or value.__func__,),)  # type: ignore[union-attr]
-        if not _is_own(value):
-            return NotImplemented
-        if isinstance(value, type):
-            body = {key: at for key, at in vars(value).items() if key not in INCIDENTAL}
-            return tuple, ((value.__bases__, body),)
-        code, scope = value.__code__, _scope(value)
-        used = {name: scope.get(name) for name in (*_outer_names(code), *code.co_freevars)}
-        return tuple, ((code, code.co_varnames, value.__defaults__, value.__kwdefaults__, used),)
-
-
-def _digest(function: Callable[..., Any]) -> str:
-    try:
-        _Describer(file := io.BytesIO()).dump(function)
-    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise UserError(
-            f"{function!r} refers to something whose changes fitgap cannot follow ({error}). "
-            "Make that inside the function, or put the function in a file: module:function."
-        ) from None
-    return hashlib.sha256(file.getvalue()).hexdigest()[:12]
-
-
-def _definition(value: Any) -> tuple[Any, dict[str, Any]]:
-    """Its syntax tree, and the names that it can see. A class is found by one of its methods."""
-    parts = vars(value).values() if isinstance(value, type) else [value]
-    for function in (inspect.unwrap(one) for one in parts if isinstance(one, FunctionType)):
-        code, found = function.__code__, []
-        try:
-            tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-        except SyntaxError:
-            continue
-        for node in ast.walk(tree):
-            if isinstance(
-                node, ast.ClassDef if isinstance(value, type) else ast.FunctionDef | ast.Lambda
-            ):
-                first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-                last = node.end_lineno if isinstance(value, type) else first
-                named = getattr(node, "name", "<lambda>") == value.__name__
-                found += [node] * (named and first <= code.co_firstlineno <= (last or first))
-        if len(found) == 1:
-            scopes = (_scope(one) for one in parts if isinstance(one, FunctionType))
-            bases = {base.__name__: base for base in getattr(value, "__bases__", ())}
-            return found[0], functools.reduce(dict.__or__, scopes, _scope(function)) | bases
-    raise NoSource(value.__name__)
-
-
-def _free_names(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (
-        one.get_name() for one in table.get_symbols() if one.is_global() and one.is_referenced()
-    )
-    for child in table.get_children():
-        yield from _free_names(child)
-
-
-class _Module:
-    """Python source that defines some values anew."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.files: dict[str, bytes] = {}
-        self._bound: dict[str, Any] = {}
-
-    def bind(self, name: str, value: Any) -> None:
-        if name in self._bound:
-            if self._bound[name] is not value:
-                raise NoSource(name)
-            return
-        self._bound[name] = value
-        line = self._statement(name, value)
-        self.lines.append(line)
-
-    def _part(self, value: Any) -> str:
-        self.bind(name := f"_value_{len(self._bound)}", value)
-        return name
-
-    def _statement(self, name: str, value: Any) -> str:
-        if isinstance(value, ModuleType):
-            self.files |= _module_files(value)
-            return f"import {value.__name__} as {name}"
-        if isinstance(value, functools.partial):
-            given = [self._part(one) for one in (value.func, *value.args)]
-            given += [f"{key}={self._part(one)}" for key, one in value.keywords.items()]
-            return f"{name} = {self._part(functools.partial)}({', '.join(given)})"
-        if _is_own(value):
-            return self._defined(name, value)
-        module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", "")
-        if getattr(sys.modules.get(module or ""), own_name, None) is value is not None:
-            return f"from {module} import {own_name} as {name}"
-        try:
-            ast.literal_eval(repr(value))
-        except (ValueError, SyntaxError):
-            raise NoSource(name) from None
-        return f"{name} = {value!r}"
-
-    def _defined(self, name: str, value: Any) -> str:
-        node, scope = _definition(value)
-        if isinstance(value, FunctionType):
-            # Defaults keep the values that they had when the function was defined.
-            function = inspect.unwrap(value)
-            defaults = function.__kwdefaults__ or {}
-            node.args.defaults = [ast.Name(self._part(one)) for one in function.__defaults__ or ()]
-            node.args.kw_defaults = [
-                ast.Name(self._part(defaults[one.arg])) if one.arg in defaults else None
-                for one in node.args.kwonlyargs
-            ]
-        text = ast.unparse(node)
-        if isinstance(node, ast.Lambda):
-            text = f"{name} = {text}"
-        elif node.name != name:
-            if self._bound.setdefault(node.name, value) is not value:
-                raise NoSource(node.name)
-            text += f"\n{name} = {node.name}"
-        for used in dict.fromkeys(_free_names(symtable.symtable(text, name, "exec"))):
-            if used in scope and used != "__class__":
-                self.bind(used, scope[used])
-        return text
-
-
-def reference(function: Callable[..., Any]) -> str:
+def register(function: Callable[..., Any]) -> str:
+    """Makes a function known to `user_code.load_function`, and returns its `module:function`."""
     if isinstance(function, torch.nn.Module):
         raise UserError(
             "model takes a function that builds a network, since each trial needs a new one: "
             "def build(shape, outputs): return nn.Sequential(...)"
         )
     name = getattr(function, "__name__", "")
-    name = name if name.isidentifier() else "function"
-    module, written = user_code.GIVEN_PREFIX + _digest(function), _Module()
+    if not name.isidentifier():
+        name = "function"
+    module = user_code.SESSION_MODULE_PREFIX + _digest(function)
+
+    writer = _ModuleWriter()
     try:
-        written.bind(name, function)
-        files = written.files | {f"{module}.py": ("\n\n".join(written.lines) + "\n").encode()}
-    except NoSource as lacking:
-        echo(
-            f"{lacking} cannot be stored as code, so this model loads only in this Python session."
-        )
+        writer.bind(name, function)
+        files = writer.imported_files | {f"{module}.py": writer.source()}
+    except _NoSourceError as error:
+        echo(f"{error} cannot be stored as code, so this model loads only in this Python session.")
         files = {}
-    user_code.GIVEN[f"{module}:{name}"] = function, files
-    return f"{module}:{name}"
+
+    reference = f"{module}:{name}"
+    user_code.SESSION_FUNCTIONS[reference] = user_code.SessionFunction(function, files)
+    return reference
+
+
+def _is_installed(value: Any) -> bool:
+    """Returns whether a module, function or class comes from Python or an installed package."""
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    if name in sys.builtin_module_names:
+        return True
+    file = getattr(sys.modules.get(name or ""), "__file__", None)
+    if name == "__main__" or not file:
+        return False
+    return any(Path(file).is_relative_to(folder) for folder in LIBRARY_FOLDERS)
+
+
+def _is_user_defined(value: Any) -> bool:
+    """Returns whether a value is a function or class that cannot be imported by its name."""
+    if not isinstance(value, FunctionType | type):
+        return False
+    # <locals> and <lambda> cannot be imported even from an installed package.
+    return "<" in value.__qualname__ or not _is_installed(value)
+
+
+def _visible_names(function: FunctionType) -> dict[str, Any]:
+    """Returns a function's globals and the variables of its closure."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+
+
+def _module_files(module: ModuleType) -> dict[str, bytes]:
+    return {} if _is_installed(module) else user_code.project_files(module.__name__)
+
+
+# Step 1: the digest.
+
+
+def _digest(function: Callable[..., Any]) -> str:
+    buffer = io.BytesIO()
+    try:
+        _DigestPickler(buffer).dump(function)
+    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"{function!r} refers to something whose changes fitgap cannot follow ({error}). "
+            "Make that inside the function, or put the function in a file: module:function."
+        ) from None
+    return hashlib.sha256(buffer.getvalue()).hexdigest()[:12]
+
+
+def _loaded_globals(code: CodeType) -> Iterator[str]:
+    """Yields the global names that some code loads, with those of the functions within it."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _loaded_globals(constant)
+
+
+def _pickle_as_tuple(*parts: Any) -> tuple[Any, ...]:
+    """Returns the reduce value that makes pickle write these parts in place of an object."""
+    return tuple, (parts,)
+
+
+class _DigestPickler(pickle.Pickler):
+    """Writes the same bytes for the same definition in any session. They are hashed, never loaded.
+
+    Pickle already walks through containers and objects. This class changes only what pickle would
+    write by name, such as a function, or would write differently in each session, such as a set.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Turns off pickle's memo, or the bytes would depend on which equal objects are identical.
+        self.fast = True
+        # Stands in for the memo, to break cycles. Holding the objects keeps their ids unique.
+        self._seen: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        # A set's order differs between sessions, and `reducer_override` is not called for sets.
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        is_instance = not isinstance(value, type | FunctionType) and hasattr(value, "__dict__")
+        if is_instance or _is_user_defined(value):
+            if id(value) in self._seen:
+                return str, (list(self._seen).index(id(value)),)
+            self._seen[id(value)] = value
+
+        if isinstance(value, torch.Tensor):
+            return _pickle_as_tuple(value.detach().cpu().double().numpy())
+        if isinstance(value, ModuleType):
+            return _pickle_as_tuple(value.__name__, _module_files(value))
+        if isinstance(value, CodeType):
+            # This omits docstrings: no instruction loads one, though its line can leave a NOP.
+            instructions = [
+                (instruction.opname, instruction.argval)
+                for instruction in dis.get_instructions(value)
+                if instruction.opname != "NOP"
+            ]
+            return list, (instructions,)
+        if isinstance(value, property):
+            return _pickle_as_tuple(value.fget)
+        if isinstance(value, staticmethod | classmethod):
+            return _pickle_as_tuple(value.__func__)
+        if not _is_user_defined(value):
+            return NotImplemented
+        if isinstance(value, type):
+            attributes = {
+                name: attribute
+                for name, attribute in vars(value).items()
+                if name not in IGNORED_CLASS_ATTRIBUTES
+            }
+            return _pickle_as_tuple(value.__bases__, attributes)
+        code, visible = value.__code__, _visible_names(value)
+        used = {name: visible.get(name) for name in (*_loaded_globals(code), *code.co_freevars)}
+        return _pickle_as_tuple(
+            code, code.co_varnames, value.__defaults__, value.__kwdefaults__, used
+        )
+
+
+# Step 2: the source.
+
+
+class _NoSourceError(Exception):
+    """Its message is the name of what cannot be written as code."""
+
+
+def _functions_of(value: FunctionType | type) -> list[FunctionType]:
+    """Returns a class's methods, or a function itself."""
+    members = vars(value).values() if isinstance(value, type) else [value]
+    return [member for member in members if isinstance(member, FunctionType)]
+
+
+def _defines(node: Definition, value: FunctionType | type, line: int) -> bool:
+    """Returns whether a node is the function that starts on a line, or the class around it."""
+    if isinstance(node, ast.ClassDef) != isinstance(value, type):
+        return False
+    if isinstance(node, ast.Lambda):
+        return value.__name__ == "<lambda>" and node.lineno == line
+    if node.name != value.__name__:
+        return False
+    first_line = min(part.lineno for part in (node, *node.decorator_list))
+    if isinstance(node, ast.ClassDef):
+        return first_line <= line <= (node.end_lineno or first_line)
+    return first_line == line
+
+
+def _find_definition(value: FunctionType | type) -> tuple[Definition, dict[str, Any]]:
+    """Returns the syntax tree of a function or class, and the names that it can see.
+
+    `inspect.getsource` fails for a notebook's class, so a class is found through its methods.
+    """
+    functions = _functions_of(value)
+    for function in map(inspect.unwrap, functions):
+        code = function.__code__
+        try:
+            tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
+        except SyntaxError:
+            continue
+        nodes = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, Definition) and _defines(node, value, code.co_firstlineno)
+        ]
+        # Two lambdas on one line cannot be told apart.
+        if len(nodes) == 1:
+            visible: dict[str, Any] = {}
+            for member in (function, *functions):
+                visible |= _visible_names(member)
+            if isinstance(value, type):
+                visible |= {base.__name__: base for base in value.__bases__}
+            return nodes[0], visible
+    raise _NoSourceError(value.__name__)
+
+
+def _referenced_globals(table: symtable.SymbolTable) -> Iterator[str]:
+    for symbol in table.get_symbols():
+        if symbol.is_global() and symbol.is_referenced():
+            yield symbol.get_name()
+    for child in table.get_children():
+        yield from _referenced_globals(child)
+
+
+class _ModuleWriter:
+    """Writes Python source that defines values again, each after those that it refers to."""
+
+    def __init__(self) -> None:
+        # The user's own modules that the source imports, by their paths.
+        self.imported_files: dict[str, bytes] = {}
+        self._statements: list[str] = []
+        self._values: dict[str, Any] = {}
+
+    def source(self) -> bytes:
+        return ("\n\n".join(self._statements) + "\n").encode()
+
+    def bind(self, name: str, value: Any) -> None:
+        """Adds a statement that gives a name this value, unless there is one already."""
+        if self._reserve(name, value):
+            # Writing the statement first adds those that it depends on.
+            statement = self._write_statement(name, value)
+            self._statements.append(statement)
+
+    def _reserve(self, name: str, value: Any) -> bool:
+        """Reserves a name for a value, and returns whether the name is new."""
+        if name not in self._values:
+            self._values[name] = value
+            return True
+        if self._values[name] is not value:
+            # Two closures can use one name for different values, but a module cannot.
+            raise _NoSourceError(name)
+        return False
+
+    def _bind_anonymous(self, value: Any) -> str:
+        name = f"_value_{len(self._values)}"
+        self.bind(name, value)
+        return name
+
+    def _write_statement(self, name: str, value: Any) -> str:
+        if isinstance(value, ModuleType):
+            self.imported_files |= _module_files(value)
+            return f"import {value.__name__} as {name}"
+        if isinstance(value, functools.partial):
+            arguments = [self._bind_anonymous(argument) for argument in (value.func, *value.args)]
+            for keyword, argument in value.keywords.items():
+                arguments.append(f"{keyword}={self._bind_anonymous(argument)}")
+            return f"{name} = {self._bind_anonymous(functools.partial)}({', '.join(arguments)})"
+        if _is_user_defined(value):
+            return self._write_definition(name, value)
+
+        module, attribute = getattr(value, "__module__", None), getattr(value, "__name__", "")
+        if value is not None and getattr(sys.modules.get(module or ""), attribute, None) is value:
+            return f"from {module} import {attribute} as {name}"
+        try:
+            ast.literal_eval(repr(value))
+        except (ValueError, SyntaxError):
+            raise _NoSourceError(name) from None
+        return f"{name} = {value!r}"
+
+    def _write_definition(self, name: str, value: FunctionType | type) -> str:
+        node, visible = _find_definition(value)
+        if not isinstance(node, ast.ClassDef):
+            self._freeze_defaults(node.args, inspect.unwrap(value))
+        text = ast.unparse(node)
+        if isinstance(node, ast.Lambda):
+            text = f"{name} = {text}"
+        elif node.name != name:
+            self._reserve(node.name, value)
+            text += f"\n{name} = {node.name}"
+        for used in dict.fromkeys(_referenced_globals(symtable.symtable(text, name, "exec"))):
+            # `super()` refers to __class__, which Python supplies itself.
+            if used in visible and used != "__class__":
+                self.bind(used, visible[used])
+        return text
+
+    def _freeze_defaults(self, arguments: ast.arguments, function: FunctionType) -> None:
+        """Replaces each default's expression by the value that it had at definition."""
+        arguments.defaults = [
+            ast.Name(self._bind_anonymous(default)) for default in function.__defaults__ or ()
+        ]
+        keyword_defaults = function.__kwdefaults__ or {}
+        for index, argument in enumerate(arguments.kwonlyargs):
+            if argument.arg in keyword_defaults:
+                name = self._bind_anonymous(keyword_defaults[argument.arg])
+                arguments.kw_defaults[index] = ast.Name(name)

@@ -1,87 +1,61 @@
-"""Digests of each stage's code, which stand in for it among DVC's dependencies.
+"""Digests of each stage's code, which stand in for that code among DVC's dependencies.
 
 DVC could depend on the code's files in a checkout, but not in an installed package.
 """
 
-import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from fitgap.config import user_code
-from fitgap.config.recipe import Recipe
+from fitgap.config.user_code import behaviour_digests
 from fitgap.utils.files import digest
 
 PACKAGE = Path(__file__).parents[1]
-
-# Whole packages, so that no file can be forgotten. A stage that runs again keeps its trials.
-_DATA_CODE = ("errors.py", "utils", "config", "data")
-# Ray's nodes must agree on this.
-TRAINING_CODE = (*_DATA_CODE, "results.py", "analysis", "models", "training")
-STAGE_CODE = {
-    "download": ("stages/download.py", *_DATA_CODE),
-    "split": ("stages/split.py", *_DATA_CODE),
-    "train": ("stages/train.py", *TRAINING_CODE),
-    "report": ("stages/report.py", *_DATA_CODE, "results.py", "analysis", "reporting"),
-}
 CODE_SUFFIXES = (".py", ".jinja", ".css", ".js")
 
+# Whole packages are listed, since running a stage too often costs little: trials are cached.
+# tracking/ is left out, since it changes no output. tests/test_fingerprints.py checks that
+# nothing else that a stage imports is missing.
+_DATA_CODE = ("__init__.py", "errors.py", "utils", "config", "data")
+# The nodes of a Ray cluster must all have the same.
+TRAINING_CODE = (*_DATA_CODE, "results.py", "analysis", "models", "training")
+_EVERY_STAGE = ("stages/__init__.py", "stages/record.py")
+STAGE_CODE = {
+    "download": (*_EVERY_STAGE, "stages/download.py", *_DATA_CODE),
+    "split": (*_EVERY_STAGE, "stages/split.py", *_DATA_CODE),
+    "train": (*_EVERY_STAGE, "stages/train.py", *TRAINING_CODE),
+    "report": (
+        *_EVERY_STAGE,
+        "stages/report.py",
+        *_DATA_CODE,
+        "results.py",
+        "analysis",
+        "reporting",
+    ),
+}
 
-def _text_digest(paths: Iterable[Path]) -> str:
-    # By line, so a checkout with CRLF has the same digest.
-    return digest([line.hex() for path in paths for line in path.read_bytes().splitlines()])
+
+def text_digest(files: Iterable[Path]) -> str:
+    """Returns a digest of the files' lines, which is the same in a checkout with CRLF."""
+    return digest([line.hex() for file in files for line in file.read_bytes().splitlines()])
 
 
-def _code_files(pattern: str) -> list[Path]:
-    found = (path for match in PACKAGE.glob(pattern) for path in (match, *match.rglob("*")))
-    files = sorted((path for path in found if path.suffix in CODE_SUFFIXES), key=Path.as_posix)
+def code_files(name: str) -> list[Path]:
+    """Returns the code files at or under a path within the package."""
+    path = PACKAGE / name
+    files = [
+        file for file in (path, *path.rglob("*")) if file.suffix in CODE_SUFFIXES and file.is_file()
+    ]
     if not files:
-        # Or a stage would quietly stop depending on code that has moved.
-        raise FileNotFoundError(f"{pattern} names no code in {PACKAGE}")
-    return files
+        # Otherwise a stage would silently stop depending on code that has moved.
+        raise FileNotFoundError(f"{name} names no code in {PACKAGE}")
+    return sorted(files, key=Path.as_posix)
 
 
 @cache
-def package_code(patterns: tuple[str, ...]) -> str:
-    return _text_digest(path for pattern in patterns for path in _code_files(pattern))
+def package_code(names: tuple[str, ...]) -> str:
+    """Returns a digest of these files and folders of the package."""
+    return text_digest(file for name in names for file in code_files(name))
 
 
-def _meaning(source: bytes) -> Iterator[Any]:
-    """The syntax tree without comments, docstrings or layout, alike in every Python version."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = (line for line in body if not _is_remark(line))
-    for node in ast.walk(tree):
-        yield type(node).__name__
-        for name, value in ast.iter_fields(node):
-            parts = value if isinstance(value, list) else [] if value is None else [value]
-            yield from ((name, isinstance(one, ast.AST) or repr(one)) for one in parts)
-
-
-def _is_remark(line: ast.AST) -> bool:
-    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
-
-
-def _references(recipes: Iterable[Recipe]) -> list[str]:
-    return sorted({name for one in recipes for name in (one.model, one.features) if ":" in name})
-
-
-def users_code(recipes: Iterable[Recipe]) -> dict[str, str]:
-    """A digest of what each `module:function` does."""
-
-    def meaning(name: str) -> str:
-        sources = (path.read_bytes() for path in user_code.source_files(name))
-        # The empty __init__.py of a package that the file was moved into means nothing.
-        return digest([own for own in map(list, map(_meaning, sources)) if own != ["Module"]])
-
-    # A function from a Python session has its digest in its name.
-    return {
-        name: name if name in user_code.GIVEN else meaning(name) for name in _references(recipes)
-    }
-
-
-def users_files(recipes: Iterable[Recipe]) -> dict[str, str]:
-    """By their text, since a study's folder holds a copy of it."""
-    return {name: _text_digest(user_code.source_files(name)) for name in _references(recipes)}
+users_code = behaviour_digests  # SHIM fingerprints.users_code -> user_code.behaviour_digests

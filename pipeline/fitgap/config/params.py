@@ -1,25 +1,27 @@
-"""params.yaml as typed objects. `reading` reads them; docs/params.md describes each key."""
+"""The sections of params.yaml as typed objects. docs/reference/params.md describes each key."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fitgap.config.recipe import Count, Number, Recipe, Section, Share, Whole
+from fitgap.config.recipe import Count, Fraction, Integer, Number, Recipe, Section
 from fitgap.errors import did_you_mean
 
-MOST_TRIALS = 50_000
+MAX_TRIALS = 50_000
+MOST_TRIALS = MAX_TRIALS  # SHIM MOST_TRIALS -> MAX_TRIALS
 BEST: Final = "best"
-
-Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
-Text = Annotated[str, Field(min_length=1)]
 COLUMN_ROLES = ("path", "label", "split", "group")
+
+Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+Text = Annotated[str, Field(min_length=1)]
 Resize = Literal["stretch", "pad", "crop"]
 
 
-def _as_text(name: Any) -> Any:
-    """YAML reads a name such as 7 as a number."""
+def _int_to_text(name: Any) -> Any:
+    """Turns a name such as 7, which YAML reads as a number, back into text."""
     return str(name) if type(name) is int else name
 
 
@@ -29,81 +31,106 @@ class Preprocessing(Section):
     resize: Resize
     # The values that become black and white, in images of more than 8 bits.
     pixel_range: tuple[float, float] | None = None
-    # Whether large JPEGs were decoded at a reduced scale, and known by an eighth of their size.
+    # Whether large JPEGs were decoded at a reduced scale, and identified at an eighth of theirs.
     reduced_jpegs: bool = False
 
 
-# What format 1 did.
-CROPPED = Preprocessing(resize="crop")
+# Files of format 1 store no preprocessing: their images were always cropped.
+FORMAT_1_PREPROCESSING = Preprocessing(resize="crop")
+CROPPED = FORMAT_1_PREPROCESSING  # SHIM CROPPED -> FORMAT_1_PREPROCESSING
 
 
 class DataConfig(Section):
-    source: Annotated[str, Field(min_length=1)]
+    """The `data` section: which images to read, and how."""
+
+    # A built-in data set's name, or the path of the user's images.
+    source: Text
+    # Keep only these classes, in this order.
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
-    image_size: Annotated[Whole, Field(ge=1, le=1024)] | None = None
-    group: Annotated[str, Field(min_length=1)] | None = None
+    # The height and width of the decoded images. None chooses from the images and the studies.
+    image_size: Annotated[Integer, Field(ge=1, le=1024)] | None = None
+    # A regular expression that takes an image's group, such as its patient, from its path.
+    group: Text | None = None
+    # Go on without the files that cannot be read.
     skip_unreadable: bool = False
-    samples: Annotated[Whole, Field(ge=20, le=1_000_000)] = 2000
+    # How many points a generated source makes.
+    samples: Annotated[Integer, Field(ge=20, le=1_000_000)] = 2000
+    # `denoised` replaces the classes with real against noisy-then-denoised images.
     task: Literal["classes", "denoised"] = "classes"
+    # The standard deviation of that task's noise, with pixels in [0, 1].
     noise: Annotated[Number, Field(gt=0, le=1)] = 0.1
+    # How an image of another shape gets its size.
     resize: Resize = "stretch"
+    # The values that are black and white in images of more than 8 bits. None finds them.
     pixel_range: tuple[Number, Number] | None = None
+    # Glob patterns on a file's path within the source.
     include: tuple[Text, ...] = ()
     exclude: tuple[Text, ...] = ()
+    # A manifest's own name for each of `COLUMN_ROLES`.
     columns: dict[str, Text] = Field(default_factory=dict)
+    # A regular expression that takes an image's label from its path.
     label: Text | None = None
-    positive: Annotated[Text, BeforeValidator(_as_text)] | None = None
+    # Of two classes, the one to detect. None means the second.
+    positive: Annotated[Text, BeforeValidator(_int_to_text)] | None = None
+    # The path of a CSV file of `path,label` that corrects labels.
     corrections: Text | None = None
+    # The recall of the positive class that the report's threshold aims at.
     recall: Annotated[Number, Field(gt=0, le=1)] = 0.95
-    # Where every study has an encoder: the side that it wants, in place of a thumbnail's.
-    _encoder_side: int | None = None
+
+    # Not a key: it is derived from the studies.
+    _encoder_size: int | None = None
 
     @property
-    def encoder_side(self) -> int | None:
-        return self._encoder_side
+    def encoder_size(self) -> int | None:
+        """The size to decode for, if every study has an encoder and `image_size` is not set."""
+        return self._encoder_size
 
-    def for_encoders(self, side: int) -> Self:
+    encoder_side = encoder_size  # SHIM encoder_side -> encoder_size
+
+    def for_encoders(self, size: int) -> Self:
+        """Returns a copy that decodes images for encoders with this input size."""
         copy = self.model_copy()
-        copy._encoder_side = None if self.image_size else side
+        copy._encoder_size = None if self.image_size else size
         return copy
 
     @field_validator("include", "exclude", mode="before")
     @classmethod
-    def _one_pattern_is_a_list_of_one(cls, patterns: Any) -> Any:
-        listed = patterns if isinstance(patterns, list | tuple) else [patterns] * bool(patterns)
-        return list(map(_as_text, listed))
+    def _wrap_single_pattern(cls, patterns: Any) -> Any:
+        if not isinstance(patterns, list | tuple):
+            patterns = [patterns] if patterns else []
+        return [_int_to_text(pattern) for pattern in patterns]
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _known_roles(cls, columns: Any) -> Any:
+    def _check_column_roles(cls, columns: Any) -> Any:
         if not isinstance(columns, dict):
             return {} if columns is None else columns
-        for role in columns.keys() - COLUMN_ROLES:
-            raise ValueError(
-                f"{role} is no kind of column. {did_you_mean(str(role), COLUMN_ROLES)}"
-            )
-        return {role: _as_text(name) for role, name in columns.items() if name is not None}
+        for role in columns:
+            if role not in COLUMN_ROLES:
+                suggestion = did_you_mean(str(role), COLUMN_ROLES)
+                raise ValueError(f"{role} is no kind of column. {suggestion}")
+        return {role: _int_to_text(name) for role, name in columns.items() if name is not None}
 
     @field_validator("pixel_range")
     @classmethod
-    def _black_comes_first(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
-        if ends and ends[0] >= ends[1]:
+    def _check_pixel_range(cls, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
+        if bounds and bounds[0] >= bounds[1]:
             raise ValueError("should give black, then a larger value for white")
-        return ends
+        return bounds
 
     @field_validator("classes", mode="before")
     @classmethod
-    def _digits_are_names(cls, names: Any) -> Any:
+    def _check_class_names(cls, names: Any) -> Any:
         if not isinstance(names, list):
             return names
-        names = list(map(_as_text, names))
+        names = [_int_to_text(name) for name in names]
         if any(names.count(name) > 1 for name in names):
             raise ValueError("names a class twice")
         return names
 
     @field_validator("group", "label")
     @classmethod
-    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+    def _check_regular_expression(cls, pattern: str | None) -> str | None:
         try:
             re.compile(pattern or "")
         except re.error as error:
@@ -112,48 +139,71 @@ class DataConfig(Section):
 
 
 class SplitConfig(Section):
+    """The `split` section: how images are assigned to train, validation and test."""
+
+    # Decides the splits, the folds, the `train_size` subsets and the label noise.
     seed: Seed = 0
+    # The fraction of the non-test images, unless the source has a validation set.
     validation: Annotated[Number, Field(gt=0, lt=1)] = 0.2
-    test: Share = 0.2
-    # By default together for a user's own images, and ignored in a named data set.
+    # The fraction of all images, unless the source has a test set. 0 means nested folds.
+    test: Fraction = 0.2
+    # Whether to find images that show the same thing, and keep them in one split.
+    # None means `together` for the user's images, and `ignore` for a built-in data set.
     siblings: Literal["together", "ignore"] | None = None
 
 
 class RunConfig(Section):
+    """The `run` section: where and how to train. A change here retrains nothing."""
+
+    # `auto` takes a CUDA GPU if one works.
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    # CPU threads. None, written `auto`, means all that the machine or container allows.
     workers: Count | None = None
-    experiment: Annotated[str, Field(min_length=1)] = "fitgap"
+    # The MLflow experiment.
+    experiment: Text = "fitgap"
+    # The most training time that an interruption can lose.
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30
-    ray_address: Annotated[str, Field(min_length=1)] | None = None
+    # Train on this running Ray cluster.
+    ray_address: Text | None = None
 
     @field_validator("ray_address")
     @classmethod
-    def _a_running_cluster(cls, address: str | None) -> str | None:
+    def _refuse_local_cluster(cls, address: str | None) -> str | None:
         if address == "local":
             raise ValueError("names a running cluster. Leave it out to train on this machine")
         return address
 
     @field_validator("workers", mode="before")
     @classmethod
-    def _auto_is_null(cls, workers: Any) -> Any:
+    def _auto_to_none(cls, workers: Any) -> Any:
         return None if workers == "auto" else workers
 
 
 class Protocol(Section):
     """How a study repeats its settings and chooses among them. These keys cannot be swept."""
 
+    # Decides the initial weights, the batches, dropout and augmentation.
     seed: Seed = 0
+    # Repeat each trial with this many seeds, counting up from `seed`.
     seeds: Count = 1
-    folds: Annotated[Whole, Field(ge=2)] | None = None
+    # Cross-validate on this many stratified folds.
+    folds: Annotated[Integer, Field(ge=2)] | None = None
+    # Cross-validate on this many random splits.
     random_splits: Count | None = None
+    # Train the winner again on all non-test images, and deliver that.
+    # None does so if there is no test set and no `train_size`.
     refit: bool | None = None
+    # What the winner is chosen by, on the validation images.
     select: Literal["loss", "error", "one_standard_error"] = "loss"
+    # `balanced_error` counts each class equally, in selection, diagnosis and the gate.
     metric: Literal["error", "balanced_error"] = "error"
+    # Fit a temperature for the delivered model's probabilities.
     calibrate: bool = False
+    # Measure what would help the winner, and whether more images would.
     cures: bool = False
 
     @model_validator(mode="after")
-    def _one_kind_of_resampling(self) -> Self:
+    def _check_resampling(self) -> Self:
         if self.folds and self.random_splits:
             raise ValueError("folds and random_splits both cross-validate. Keep one of them")
         return self
@@ -165,25 +215,68 @@ class Protocol(Section):
 
 @dataclass(frozen=True)
 class Study:
+    """One entry of `studies`, with its sweep expanded into a recipe for each setting."""
+
     name: str
     protocol: Protocol
+    # The keys of the sweep, including those that are `auto`.
     swept: tuple[str, ...]
     settings: tuple[Recipe, ...]
-    # Keys that are written down, but that none of the settings reads.
-    idle: tuple[str, ...] = ()
-    # Keys that are `auto`. `settings` are then those of the first round.
+    # Keys that the user wrote, but that none of the settings reads.
+    unused_keys: tuple[str, ...] = ()
+    # Keys that are `auto`. `settings` are then those of the search's first round.
     searched: tuple[str, ...] = ()
 
     def trial_count(self, nested: bool) -> int:
-        """Of the sweep: on the plain split, on each fold and, if nested, on each fold's folds."""
+        """Counts the sweep's trials: on the plain split, on each fold, and on any inner folds."""
         folds = self.protocol.folds or self.protocol.random_splits or 0
-        return len(self.settings) * self.protocol.seeds * (1 + folds + nested * folds**2)
+        inner_folds = folds**2 if nested else 0
+        return len(self.settings) * self.protocol.seeds * (1 + folds + inner_folds)
 
 
 @dataclass(frozen=True)
 class Params:
+    """All of params.yaml."""
+
     data: DataConfig
     split: SplitConfig
     studies: dict[str, Study]
     run: RunConfig
+    # Which study the commands mean: the first, or the one with the lowest validation error.
     deliver: Literal["first", "best"] = "first"
+
+
+# `weight_decay: auto` and `learning_rate: auto` search a logarithmic grid, on which step n has
+# the value 10 ** (n / 4). The first round is set here; training/search.py chooses the later ones.
+AUTO = "auto"
+STEPS_PER_DECADE = 4
+# The lowest and highest step of each key that can be searched.
+SEARCH_BOUNDS = {"weight_decay": (-28, 28), "learning_rate": (-24, 4)}
+# The steps between neighbouring values of the first round.
+SEARCH_STRIDES = {"weight_decay": 4, "learning_rate": 2}
+VALUES_IN_FIRST_ROUND = 4
+# The first round's weakest decay, by optimizer.
+MIN_FIRST_DECAY = {"exact": 1e-3, "sgd": 1e-4, "adamw": 1e-2}
+
+
+def grid_value(step: int) -> float:
+    """Returns the value at a step of the search grid, rounded to two digits."""
+    return float(f"{10 ** (step / STEPS_PER_DECADE):.2g}")
+
+
+def grid_step(value: float) -> int:
+    """Returns the step of the search grid that is nearest to a value."""
+    return round(STEPS_PER_DECADE * math.log10(value))
+
+
+def first_search_values(key: str, recipe: Recipe) -> list[float]:
+    """Returns a key's values in the first round. `recipe` has the study's other keys."""
+    if key == "learning_rate":
+        lowest = recipe.learning_rate / 10
+    elif recipe.fine_tunes:
+        # The values then end at 10 / learning_rate, which holds the network at its linear probe.
+        lowest = 0.01 / recipe.learning_rate
+    else:
+        lowest = MIN_FIRST_DECAY[recipe.optimizer]
+    first_step, stride = grid_step(lowest), SEARCH_STRIDES[key]
+    return [grid_value(first_step + stride * index) for index in range(VALUES_IN_FIRST_ROUND)]

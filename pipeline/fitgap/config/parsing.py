@@ -1,51 +1,65 @@
-"""Reads params.yaml, and refuses a mistake with a message that names its key."""
+"""Reads params.yaml, and refuses a mistake with a message that names its key.
+
+In these functions, `where` is the dotted path of a key, such as "studies.linear.sweep".
+"""
 
 import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from fitgap.config import auto, paths
+from fitgap.config import paths
 from fitgap.config.params import (
+    AUTO,
     BEST,
-    MOST_TRIALS,
+    MAX_TRIALS,
+    SEARCH_BOUNDS,
     DataConfig,
     Params,
     Protocol,
     RunConfig,
     SplitConfig,
     Study,
+    first_search_values,
 )
-from fitgap.config.recipe import ENCODER_SIDE, Recipe, Section
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe, Section
 from fitgap.errors import UserError, did_you_mean
 
-MOST_SETTINGS = 2000
+MAX_SETTINGS = 2000
+TOP_LEVEL_KEYS = ("data", "split", "studies", "run", "deliver")
+STUDY_KEYS = (*Recipe.model_fields, *Protocol.model_fields, "sweep")
 # A study's name becomes a folder, a DVC stage, a command's argument and an MLflow filter.
 STUDY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+# The parts of a pydantic message to drop: the first word ("Input"), and details of its parsing.
+PYDANTIC_JARGON = re.compile(r"^\w+ |, unable to .*| after validation.*|, got a .*")
 
-S = TypeVar("S", bound=Section)
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 def load_params(path: Path = paths.PARAMS) -> Params:
     try:
-        return parse_params(parse_yaml(path.read_bytes(), path))
+        content = path.read_bytes()
     except FileNotFoundError:
         raise UserError(
             f"There is no {path} here. Go to your project's folder, or make one: fitgap init DIR"
         ) from None
+    return parse_params(parse_yaml(content, path))
 
 
-def study_named(name: str | None, params: Params) -> str:
-    """The study that a command means."""
+def resolve_study_name(name: str | None, params: Params) -> str:
+    """Checks the name that a command was given. Without one, returns the first study's."""
     if name is not None and name not in params.studies:
         raise UserError(f"params.yaml has no study {name}. {did_you_mean(name, params.studies)}")
     return name or next(iter(params.studies))
+
+
+study_named = resolve_study_name  # SHIM study_named -> resolve_study_name
 
 
 def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
@@ -57,125 +71,152 @@ def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
 
 
 def parse_params(tree: Any) -> Params:
-    top = _mapping(tree, "", ("data", "split", "studies", "run", "deliver"))
-    studies = _mapping(top.get("studies"), "studies")
-    if not studies:
-        raise _refusal("studies", "needs at least one study, such as linear: {model: linear}")
-    if len({str(name).lower() for name in studies}) < len(studies):
-        raise _refusal("studies", "two names differ only in case, so they could share a folder")
-    if (deliver := top.get("deliver") or "first") not in ("first", BEST):
-        raise _refusal("deliver", f"should be first or best, not {_shown(deliver)}")
-    if deliver == BEST and BEST in studies:
-        raise _refusal(
+    """Validates the content of params.yaml, given as plain dicts and lists."""
+    sections = _parse_mapping(tree, "", TOP_LEVEL_KEYS)
+    study_trees = _parse_mapping(sections.get("studies"), "studies")
+    if not study_trees:
+        raise _key_error("studies", "needs at least one study, such as linear: {model: linear}")
+    if len({str(name).lower() for name in study_trees}) < len(study_trees):
+        raise _key_error("studies", "two names differ only in case, so they could share a folder")
+    deliver = sections.get("deliver") or "first"
+    if deliver not in ("first", BEST):
+        raise _key_error("deliver", f"should be first or best, not {_quote(deliver)}")
+    if deliver == BEST and BEST in study_trees:
+        raise _key_error(
             "studies.best", "shares its name with the champion of deliver: best. Rename it"
         )
-    data, split = (
-        _section(DataConfig, top.get("data"), "data"),
-        _section(SplitConfig, top.get("split"), "split"),
-    )
-    studies = {name: parse_study(name, keys) for name, keys in studies.items()}
+
+    data = _parse_section(DataConfig, sections.get("data"), "data")
+    split = _parse_section(SplitConfig, sections.get("split"), "split")
+    studies = {name: parse_study(name, keys) for name, keys in study_trees.items()}
+    run = _parse_section(RunConfig, sections.get("run"), "run")
+
     recipes = [recipe for study in studies.values() for recipe in study.settings]
     if all(recipe.encoder for recipe in recipes):
-        data = data.for_encoders(max(recipe.encoder_size or ENCODER_SIDE for recipe in recipes))
-    return Params(data, split, studies, _section(RunConfig, top.get("run"), "run"), deliver)
+        size = max(recipe.encoder_size or DEFAULT_ENCODER_SIZE for recipe in recipes)
+        data = data.for_encoders(size)
+    return Params(data, split, studies, run, deliver)
 
 
 def parse_study(name: Any, tree: Any) -> Study:
+    """Validates one entry of `studies`, and expands its sweep into settings."""
     where = f"studies.{name}"
     if not isinstance(name, str) or not STUDY_NAME.fullmatch(name):
-        raise _refusal(where, "a study's name is a word of ASCII letters, digits, - and _")
-    keys = _mapping(tree, where, [*Recipe.model_fields, *Protocol.model_fields, "sweep"])
-    sweep = _mapping(keys.pop("sweep", None), f"{where}.sweep")
-    protocol = {key: keys.pop(key) for key in Protocol.model_fields if key in keys}
-    sweep |= {
-        key: keys.pop(key) for key in auto.BOUNDS if keys.get(key) == auto.AUTO and key not in sweep
-    }
-    searched = tuple(key for key in auto.BOUNDS if sweep.get(key) == auto.AUTO)
-    sweep = _sweep(sweep | _first_round(searched, keys, sweep, where), f"{where}.sweep", fixed=keys)
-    places = dict.fromkeys(sweep, f"{where}.sweep")
+        raise _key_error(where, "a study's name is a word of ASCII letters, digits, - and _")
+    fixed = _parse_mapping(tree, where, STUDY_KEYS)
+    sweep = _parse_mapping(fixed.pop("sweep", None), f"{where}.sweep")
+    protocol_keys = {key: fixed.pop(key) for key in Protocol.model_fields if key in fixed}
+
+    # `auto` may be written inside or outside `sweep`. Either way, it becomes a swept list.
+    for key in SEARCH_BOUNDS:
+        if fixed.get(key) == AUTO and key not in sweep:
+            sweep[key] = fixed.pop(key)
+    searched = tuple(key for key in SEARCH_BOUNDS if sweep.get(key) == AUTO)
+    if searched:
+        sweep |= _first_search_round(searched, fixed, sweep, where)
+    _check_sweep(sweep, fixed, f"{where}.sweep")
+
     settings = tuple(
-        _section(Recipe, keys | dict(zip(sweep, values, strict=True)), where, places)
+        _parse_section(Recipe, fixed | dict(zip(sweep, values, strict=True)), where, swept=sweep)
         for values in itertools.product(*sweep.values())
     )
-    read = {key for recipe in settings for key in recipe.effective_settings()}
+    used_keys = {key for recipe in settings for key in recipe.effective_settings()}
+    _check_settings_differ(settings, sweep, used_keys, f"{where}.sweep")
+
+    protocol = _parse_section(Protocol, protocol_keys, where)
+    trials = len(settings) * protocol.seeds * (protocol.folds or protocol.random_splits or 1)
+    if trials > MAX_TRIALS:
+        raise _key_error(where, f"makes {trials:,} trials; the most is {MAX_TRIALS:,}")
+    unused_keys = tuple(key for key in fixed if key not in used_keys)
+    return Study(name, protocol, tuple(sweep), settings, unused_keys, searched)
+
+
+def _first_search_round(
+    searched: Collection[str], fixed: dict[str, Any], sweep: dict[str, Any], where: str
+) -> dict[str, list[float]]:
+    """Returns the first values of each `auto` key, chosen for the sweep's first setting."""
+    keys = dict(fixed)
+    for key, values in sweep.items():
+        if isinstance(values, list) and values:
+            keys[key] = values[0]
+    if "learning_rate" in searched:
+        # Setting any key of gradient descent keeps the optimizer from defaulting to `exact`.
+        keys.setdefault("schedule", "linear")
+    recipe = _parse_section(Recipe, keys, where, swept=sweep)
+    return {key: first_search_values(key, recipe) for key in searched}
+
+
+def _check_sweep(sweep: dict[str, Any], fixed: Collection[str], where: str) -> None:
+    for key in sweep:
+        if key in Protocol.model_fields:
+            raise _key_error(f"{where}.{key}", "cannot be swept. Move it out of sweep")
+    _check_known_keys(sweep, where, Recipe.model_fields)
+    for key, values in sweep.items():
+        if not isinstance(values, list) or not values:
+            raise _key_error(
+                f"{where}.{key}", f"should list one value or more, not {_quote(values)}"
+            )
+        if key in fixed:
+            raise _key_error(f"{where}.{key}", "is also set outside sweep. Keep one of the two")
+    count = math.prod(len(values) for values in sweep.values())
+    if count > MAX_SETTINGS:
+        raise _key_error(where, f"makes {count:,} settings; the most is {MAX_SETTINGS:,}")
+
+
+def _check_settings_differ(
+    settings: Sequence[Recipe], sweep: dict[str, Any], used_keys: Collection[str], where: str
+) -> None:
     for key, values in sweep.items():
         if len({getattr(recipe, key) for recipe in settings}) < len(values):
-            raise _refusal(f"{where}.sweep.{key}", f"a value is repeated in {_shown(values)}")
-        if key not in read:
-            raise _refusal(
-                f"{where}.sweep.{key}",
+            raise _key_error(f"{where}.{key}", f"a value is repeated in {_quote(values)}")
+        if key not in used_keys:
+            raise _key_error(
+                f"{where}.{key}",
                 "has no effect with this model, penalty and optimizer, so its trials would be "
                 "alike. Remove it, or change those",
             )
-    idle = tuple(key for key in keys if key not in read)
-    repeats = _section(Protocol, protocol, where)
-    trials = len(settings) * repeats.seeds * (repeats.folds or repeats.random_splits or 1)
-    if trials > MOST_TRIALS:
-        raise _refusal(where, f"makes {trials:,} trials; the most is {MOST_TRIALS:,}")
-    return Study(name, repeats, tuple(sweep), settings, idle, searched)
 
 
-def _first_round(
-    searched: Collection[str], keys: dict[str, Any], sweep: dict[str, Any], where: str
-) -> dict[str, list[float]]:
-    if not searched:
-        return {}
-    given = keys | {key: at[0] for key, at in sweep.items() if isinstance(at, list) and at}
-    if "learning_rate" in searched:
-        # Like any rate, this asks for descent.
-        given = {"schedule": "linear"} | given
-    usual = _section(Recipe, given, where, dict.fromkeys(sweep, f"{where}.sweep"))
-    return {key: auto.first_values(key, usual) for key in searched}
+def _check_known_keys(keys: Collection[Any], where: str, known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise _key_error(f"{where}.{key}", f"unknown key. {did_you_mean(str(key), known)}")
 
 
-def _sweep(tree: Any, where: str, fixed: Collection[str]) -> dict[str, list[Any]]:
-    for key in _mapping(tree, where):
-        if key in Protocol.model_fields:
-            raise _refusal(f"{where}.{key}", "cannot be swept. Move it out of sweep")
-    sweep = _mapping(tree, where, Recipe.model_fields)
-    for key, values in sweep.items():
-        if not isinstance(values, list) or not values:
-            raise _refusal(f"{where}.{key}", f"should list one value or more, not {_shown(values)}")
-        if key in fixed:
-            raise _refusal(f"{where}.{key}", "is also set outside sweep. Keep one of the two")
-    count = math.prod(len(values) for values in sweep.values())
-    if count > MOST_SETTINGS:
-        raise _refusal(where, f"makes {count:,} settings; the most is {MOST_SETTINGS:,}")
-    return sweep
-
-
-def _mapping(tree: Any, where: str, known: Collection[str] | None = None) -> dict[str, Any]:
+def _parse_mapping(tree: Any, where: str, known: Collection[str] | None = None) -> dict[str, Any]:
+    """Returns a copy of a YAML mapping. A section that is left out counts as empty."""
     if tree is None:
         return {}
     if not isinstance(tree, dict):
-        raise _refusal(where, f"should hold lines of key: value, not {_shown(tree)}")
-    for key in tree:
-        if known is not None and key not in known:
-            raise _refusal(f"{where}.{key}", f"unknown key. {did_you_mean(str(key), known)}")
+        raise _key_error(where, f"should hold lines of key: value, not {_quote(tree)}")
+    if known is not None:
+        _check_known_keys(tree, where, known)
     return dict(tree)
 
 
-def _section(kind: type[S], tree: Any, where: str, places: Mapping[str, str] = {}) -> S:
-    """`places` says where a key stands if that is not directly under `where`."""
+def _parse_section(
+    section: type[SectionT], tree: Any, where: str, swept: Collection[str] = ()
+) -> SectionT:
+    """Validates a section, and rewords pydantic's first error. `swept` keys lie under `sweep`."""
     try:
-        return kind.model_validate(_mapping(tree, where, kind.model_fields))
+        return section.model_validate(_parse_mapping(tree, where, section.model_fields))
     except ValidationError as invalid:
         error = invalid.errors()[0]
     if error["loc"]:
         key = str(error["loc"][0])
-        where = f"{places.get(key, where)}.{key}"
+        where = f"{where}.sweep.{key}" if key in swept else f"{where}.{key}"
     if error["type"] == "missing":
-        raise _refusal(where, "is missing")
+        raise _key_error(where, "is missing")
     if error["type"] == "value_error":
-        raise _refusal(where, error["msg"].removeprefix("Value error, "))
-    wanted = re.sub(r"^\w+ |, unable to .*| after validation.*|, got a .*", "", error["msg"])
-    raise _refusal(where, f"{wanted.replace('tuple', 'list')}, not {_shown(error['input'])}")
+        raise _key_error(where, error["msg"].removeprefix("Value error, "))
+    expected = PYDANTIC_JARGON.sub("", error["msg"]).replace("tuple", "list")
+    raise _key_error(where, f"{expected}, not {_quote(error['input'])}")
 
 
-def _shown(value: Any) -> str:
+def _quote(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _refusal(where: str, reason: str) -> UserError:
+def _key_error(where: str, reason: str) -> UserError:
     full_stop = "" if reason.endswith((".", "?")) else "."
     return UserError(f"{paths.PARAMS}: {where.strip('.') or 'the file'}: {reason}{full_stop}")

@@ -1,4 +1,9 @@
-"""Where a project keeps its files."""
+"""Where a project keeps its files.
+
+`dvc exp run --temp` runs the stages in a temporary copy of the project, which lacks the files
+that git ignores. So stage outputs lie in the folder that is being run (`in_project`), while
+caches and the user's data lie in the real project (`project_root`).
+"""
 
 import os
 from collections.abc import Iterator
@@ -12,19 +17,22 @@ DECODED = Path("data/decoded")
 SPLIT = Path("data/split")
 MODELS = Path("models")
 REPORTS = Path("reports")
-
-# Set for the stages of `fitgap retrain --dry-run`.
-DRY_RUN = "FITGAP_DRY_RUN"
-# Within the workspace.
-KEPT_IMAGES = "images"
 STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
+# Not within reports/, since the gate's verdict also depends on MLflow's champion.
+GATE = Path("gate")
+# The folder of decoded images within `cache_dir()`.
+IMAGE_CACHE = "images"
+KEPT_IMAGES = IMAGE_CACHE  # SHIM KEPT_IMAGES -> IMAGE_CACHE
+
+# The environment variable that `fitgap retrain --dry-run` sets for its stages.
+DRY_RUN = "FITGAP_DRY_RUN"
 
 _project: ContextVar[Path | None] = ContextVar("project", default=None)
 
 
 @contextmanager
 def use_project(folder: Path) -> Iterator[None]:
-    """Makes this the project, without changing the working folder of the whole process."""
+    """Makes a folder the project, without changing the working folder of the whole process."""
     token = _project.set(folder.resolve())
     try:
         yield
@@ -33,25 +41,42 @@ def use_project(folder: Path) -> Iterator[None]:
 
 
 def in_project(path: Path) -> Path:
-    """One of the paths above, in the project that is being run."""
+    """Returns one of the paths above, within the project that is being run."""
     return (_project.get() or Path()) / path
 
 
+def study_folder(name: str) -> Path:
+    return in_project(MODELS) / name
+
+
 def project_root() -> Path:
-    """The real project, even while `dvc exp run --temp` works in a copy without ignored files."""
+    """Returns the real project's folder, even while DVC runs a temporary copy of it."""
     return _project.get() or Path(os.environ.get("DVC_ROOT", ".")).resolve()
 
 
 def candidates(path: Path) -> list[Path]:
-    """Its place in an experiment's own copy, if one is running, and then in the real project."""
-    copy, real, path = in_project(Path()).resolve(), project_root(), Path(os.path.normpath(path))
-    within = next((one for one in (copy, real) if path.is_relative_to(one)), None)
-    if copy == real or within is None:
-        return [path]
-    return [folder / path.relative_to(within) for folder in (copy, real)]
+    """Returns where to look for a user's file: in DVC's temporary copy, then in the project."""
+    path = Path(os.path.normpath(path))
+    copy, root = in_project(Path()).resolve(), project_root()
+    if copy != root:
+        for folder in (copy, root):
+            if path.is_relative_to(folder):
+                relative = path.relative_to(folder)
+                return [copy / relative, root / relative]
+    return [path]
 
 
-def _unseen_by_git(folder: Path) -> Path:
+def is_experiment() -> bool:
+    """Returns whether this is a temporary copy or a dry run, whose results replace none."""
+    return DRY_RUN in os.environ or in_project(Path()).resolve() != project_root()
+
+
+def ignores_caches() -> bool:
+    """Returns whether FITGAP_FRESH forbids using what earlier runs have cached."""
+    return os.environ.get("FITGAP_FRESH", "0") not in ("", "0")
+
+
+def _make_git_ignored(folder: Path) -> Path:
     if not (folder / ".gitignore").is_file():
         folder.mkdir(exist_ok=True)
         (folder / ".gitignore").write_text("*\n")
@@ -59,27 +84,17 @@ def _unseen_by_git(folder: Path) -> Path:
 
 
 def cache_dir() -> Path:
-    """What fitgap keeps between runs, outside the stages' outputs."""
-    return _unseen_by_git(project_root() / ".fitgap")
-
-
-def is_experiment() -> bool:
-    """Whether these results replace none: those of `dvc exp run --temp`, or of a dry run."""
-    return DRY_RUN in os.environ or in_project(Path()).resolve() != project_root()
-
-
-def ignores_caches() -> bool:
-    """Whether nothing that was kept between runs may be used."""
-    return os.environ.get("FITGAP_FRESH", "0") not in ("", "0")
-
-
-def gate_folder() -> Path:
-    """Not among the reports, which depend on the project's files alone."""
-    return _unseen_by_git(in_project(Path("gate")))
+    """Makes and returns .fitgap/, for what must outlast the outputs that DVC empties."""
+    return _make_git_ignored(project_root() / ".fitgap")
 
 
 def scratch_dir() -> Path:
-    """For large temporary files: the system's own folder is often held in memory."""
+    """Makes and returns a folder for large temporary files. The system's is often in memory."""
     folder = cache_dir() / "scratch"
     folder.mkdir(exist_ok=True)
     return folder
+
+
+def gate_folder() -> Path:
+    """Makes and returns the folder of the gate's verdict."""
+    return _make_git_ignored(in_project(GATE))

@@ -1,4 +1,4 @@
-"""A recipe: every choice that decides what one trial learns. Each field is a study key."""
+"""A recipe: every choice that decides what one trial learns. Each field is a key of a study."""
 
 import difflib
 import re
@@ -12,8 +12,9 @@ from fitgap.utils import formatting
 
 BUILT_IN_MODELS = ("linear", "mlp", "convnet")
 BUILT_IN_FEATURES = ("pixels", "hog")
-# Each value of these keys is a problem of its own, with its own winner.
+# These keys change the task, so each of their values has a winner of its own.
 PROBLEM_KEYS = ("train_size", "label_noise", "dimensions")
+# Only gradient descent reads these keys, and only the exact solver reads the next.
 DESCENT_KEYS = (
     "learning_rate",
     "momentum",
@@ -26,100 +27,148 @@ DESCENT_KEYS = (
     "dropout",
     "precision",
 )
+SOLVER_KEYS = ("tolerance", "max_iterations")
+
 DEFAULT_PATIENCE = 5
-# Some encoders were trained at 518 pixels. Enlarging an image beyond this only costs time.
-ENCODER_SIDE = 224
-USUAL_ENCODER = "vit_small_patch14_dinov2.lvd142m"
-FINE_TUNING = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
-FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}
-Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
+DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"
+# Some encoders were trained at 518 pixels, but enlarging an image beyond this only costs time.
+DEFAULT_ENCODER_SIZE = 224
+ENCODER_SIDE = DEFAULT_ENCODER_SIZE  # SHIM ENCODER_SIDE -> DEFAULT_ENCODER_SIZE
+USUAL_ENCODER = DEFAULT_ENCODER  # SHIM USUAL_ENCODER -> DEFAULT_ENCODER
+FINE_TUNING_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
 
 
-def _not_a_boolean(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 
 
 def _is_timm_name(name: Any) -> bool:
-    """Only timm can tell for sure, but its names have a digit, or a dot or underscore within."""
+    """Guesses without importing timm: its names have a digit, or an inner dot or underscore."""
     return isinstance(name, str) and ":" not in name and bool(re.search(r"\d|[._]\w", name))
 
 
-Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
-Count = Annotated[Whole, Field(ge=1)]
-Share = Annotated[Number, Field(ge=0, lt=1)]
+Number = Annotated[float, BeforeValidator(_refuse_boolean), Field(allow_inf_nan=False)]
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Loss = Literal["cross_entropy", "logistic", "hinge", "squared_hinge", "squared"]
+Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
 
 
 class Section(BaseModel):
-    """A part of params.yaml."""
+    """A part of params.yaml: immutable, and validated when it is built."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Recipe(Section):
-    """docs/params.md describes each key."""
+    """One setting of a study. docs/reference/params.md describes each key in full.
 
+    The order of the fields is that of trial.json, so add new ones at the end.
+    """
+
+    # One of `BUILT_IN_MODELS`, a timm name to fine-tune, or the user's `module:function`.
     model: str = "linear"
+    # The output channels of each of a convnet's blocks.
     channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (16, 32)
+    # Convolutions per block: one number for all blocks, or one for each.
     convolutions: tuple[Count, ...] = (1,)
+    # How a block halves the resolution. `stride` is a convolution of stride 2.
     pooling: Literal["max", "average", "stride"] = "max"
+    # The sizes of the fully connected hidden layers of an MLP or a convnet.
     hidden: tuple[Count, ...] = (128,)
+    # Multiplies every size in `channels` and `hidden`.
     width: Annotated[Number, Field(gt=0)] = 1.0
+    # Batch normalisation before each ReLU.
     batch_norm: bool = False
-    dropout: Share = 0.0
+    # Dropout after each hidden layer or, with none, before the output layer.
+    dropout: Fraction = 0.0
 
+    # The model's input: one of `BUILT_IN_FEATURES`, an encoder's timm name, or `module:function`.
     features: str = "pixels"
-    encoder_size: Annotated[Whole, Field(ge=16)] | None = None
+    # The size to which images are scaled for a pretrained network. None chooses from the network.
+    encoder_size: Annotated[Integer, Field(ge=16)] | None = None
 
-    loss: Literal["cross_entropy", "logistic", "hinge", "squared_hinge", "squared"] = (
-        "cross_entropy"
-    )
-    label_smoothing: Share = 0.0
+    # The loss that training minimises; models/objective.py has the formulas.
+    loss: Loss = "cross_entropy"
+    # The fraction of each label that is spread over all classes.
+    label_smoothing: Fraction = 0.0
+    # Fit the source's class probabilities. None does so for a manifest's, not for generated ones.
     soft_labels: bool | None = None
+    # `balanced` gives each class the same total weight; `adjusted` is logit adjustment.
     class_weight: Literal["balanced", "adjusted"] | None = None
 
+    # The penalty's coefficient or, with AdamW, the decoupled decay.
     weight_decay: Annotated[Number, Field(ge=0)] = 1e-3
+    # The norm of the weights that is penalised.
     penalty: Literal["l2", "l1", "elastic_net"] = "l2"
+    # The elastic net's fraction of L1.
     l1_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.5
 
+    # `exact` solves a linear model's convex problem. See `_fill_dependent_defaults`.
     optimizer: Literal["exact", "sgd", "adamw"] = "sgd"
+    # The peak learning rate. See `_fill_dependent_defaults`.
     learning_rate: Annotated[Number, Field(gt=0, le=1e30)] = 0.05
-    momentum: Share = 0.9
+    # Nesterov momentum, or AdamW's first beta.
+    momentum: Fraction = 0.9
+    # `linear` warms up over the first fifth of the steps, then decays to zero.
     schedule: Literal["linear", "constant"] = "linear"
+    # An epoch is cut into near-equal batches of at most this size.
     batch_size: Count = 100
+    # Passes over the training images.
     epochs: Count = 30
+    # Epochs between evaluations. The last epoch is always evaluated.
     evaluate_every: Count = 1
+    # The patience in epochs. The weights with the lowest validation loss are kept.
     early_stopping: Count | None = None
+    # Random changes to the training images. Off by default, since they hide overfitting.
     augment: tuple[Augmentation, ...] = ()
+    # Of the forward pass in training. Evaluation is always in float32.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    # The exact solver stops when the objective is within this fraction of its optimum.
     tolerance: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
+    # The exact solver's budget. See `iteration_budget`.
     max_iterations: Count | None = None
 
-    train_size: Annotated[Whole, Field(ge=2)] | None = None
-    label_noise: Share = 0.0
+    # Train on only this many images.
+    train_size: Annotated[Integer, Field(ge=2)] | None = None
+    # The probability that a training image gets a wrong label.
+    label_noise: Fraction = 0.0
+    # Keep only the first coordinates of a generated source's points.
     dimensions: Count | None = None
 
+    # Shrink the images to this size, in a study without a pretrained network.
     input_size: Count | None = None
+    # `middle` adds an encoder's pooled middle layers to its features.
     layers: Literal["last", "middle"] = "last"
+    # How many of a pretrained model's last blocks are trained.
     fine_tune: Count = 1
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_that_depend_on_other_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if _is_timm_name(given.get("model")):
-            rate = FINE_TUNING_RATES.get(str(given.get("optimizer")), FINE_TUNING_RATES["adamw"])
-            return FINE_TUNING | {"learning_rate": rate} | given
-        linear = given.get("model", "linear") == "linear"
-        solvable = linear and given.get("loss") != "hinge" and given.keys().isdisjoint(DESCENT_KEYS)
-        optimizer = given.get("optimizer", "exact" if solvable else "sgd")
-        rate = 1e-3 if optimizer == "adamw" else 0.01 if linear else 0.05
-        return {"optimizer": optimizer, "learning_rate": rate, **given}
+    def _fill_dependent_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """Adds the defaults that depend on other keys: chiefly the optimizer and its rate."""
+        model = keys.get("model", "linear")
+        if _is_timm_name(model):
+            learning_rate = 1e-3 if keys.get("optimizer") == "sgd" else 1e-4
+            return FINE_TUNING_DEFAULTS | {"learning_rate": learning_rate} | keys
+
+        asks_for_descent = any(key in keys for key in DESCENT_KEYS)
+        solvable = model == "linear" and keys.get("loss") != "hinge" and not asks_for_descent
+        optimizer = keys.get("optimizer", "exact" if solvable else "sgd")
+        if optimizer == "adamw":
+            learning_rate = 1e-3
+        elif model == "linear":
+            learning_rate = 0.01
+        else:
+            learning_rate = 0.05
+        return {"optimizer": optimizer, "learning_rate": learning_rate} | keys
 
     @field_validator("model")
     @classmethod
-    def _known_model(cls, name: str) -> str:
+    def _check_model_name(cls, name: str) -> str:
         if name not in BUILT_IN_MODELS and ":" not in name and not _is_timm_name(name):
             raise ValueError(
                 f"{name} is no model. {did_you_mean(name, BUILT_IN_MODELS)} "
@@ -129,39 +178,42 @@ class Recipe(Section):
 
     @field_validator("features")
     @classmethod
-    def _features_not_misspelt(cls, name: str) -> str:
+    def _check_features_name(cls, name: str) -> str:
         # Any other word is taken for an encoder's name, which only timm can check.
-        near = difflib.get_close_matches(name.lower(), BUILT_IN_FEATURES, cutoff=0.7)
-        if near and name not in BUILT_IN_FEATURES and ":" not in name:
-            raise ValueError(f"{name} is no kind of feature. Did you mean {near[0]}?")
+        matches = difflib.get_close_matches(name.lower(), BUILT_IN_FEATURES, cutoff=0.7)
+        if matches and name not in BUILT_IN_FEATURES and ":" not in name:
+            raise ValueError(f"{name} is no kind of feature. Did you mean {matches[0]}?")
         return name
 
     @field_validator("channels", "convolutions", "hidden", mode="before")
     @classmethod
-    def _one_size_is_a_list_of_one(cls, sizes: Any) -> Any:
+    def _wrap_single_size(cls, sizes: Any) -> Any:
         return sizes if isinstance(sizes, list | tuple) else [sizes]
 
     @field_validator("augment", mode="before")
     @classmethod
-    def _augment_shorthand(cls, value: Any) -> Any:
+    def _expand_augment(cls, value: Any) -> Any:
         if value is True:
             return ["flip", "shift"]
         if value in (False, None, "none"):
             return []
+        # Sorted, so that the order in which they are written changes no trial's id.
         return sorted(value, key=str) if isinstance(value, list | tuple) else [value]
 
     @field_validator("early_stopping", mode="before")
     @classmethod
-    def _patience_shorthand(cls, value: Any) -> Any:
-        return DEFAULT_PATIENCE if value is True else None if value is False else value
+    def _expand_early_stopping(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return DEFAULT_PATIENCE if value else None
+        return value
 
     @field_validator("class_weight", mode="before")
     @classmethod
-    def _none_is_null(cls, value: Any) -> Any:
+    def _read_none_as_null(cls, value: Any) -> Any:
         return None if value == "none" else value
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if self.optimizer == "exact":
             self._check_solvable()
         if self.optimizer == "adamw" and self.penalty != "l2":
@@ -207,26 +259,30 @@ class Recipe(Section):
     @property
     def l1(self) -> float:
         """The coefficient of sum(abs(w)) in the objective."""
-        share = {"l2": 0.0, "l1": 1.0, "elastic_net": self.l1_ratio}[self.penalty]
-        return self.weight_decay * share
+        l1_ratio = {"l2": 0.0, "l1": 1.0, "elastic_net": self.l1_ratio}[self.penalty]
+        return self.weight_decay * l1_ratio
 
     @property
     def l2(self) -> float:
-        """The coefficient of sum(w^2) / 2 in the objective, which decoupled decay is no part of."""
+        """The coefficient of sum(w^2) / 2 in the objective. AdamW's decay is not part of it."""
         return 0.0 if self.optimizer == "adamw" else self.weight_decay - self.l1
 
     @property
     def uses_encoder(self) -> bool:
+        """Whether its features come from a frozen pretrained network."""
         return self.features not in BUILT_IN_FEATURES and ":" not in self.features
 
     @property
     def fine_tunes(self) -> bool:
+        """Whether its model is a pretrained network."""
         return _is_timm_name(self.model)
 
     @property
     def encoder(self) -> str | None:
-        """The timm name of the pretrained network that it uses, frozen or not."""
-        return self.model if self.fine_tunes else self.features if self.uses_encoder else None
+        """The timm name of the pretrained network that it uses, frozen or fine-tuned."""
+        if self.fine_tunes:
+            return self.model
+        return self.features if self.uses_encoder else None
 
     @property
     def gives_probabilities(self) -> bool:
@@ -234,7 +290,7 @@ class Recipe(Section):
 
     @property
     def output_name(self) -> str:
-        """What a prediction's number is called."""
+        """The name of the number that comes with a predicted label."""
         return "probability" if self.gives_probabilities else "score"
 
     @property
@@ -245,27 +301,29 @@ class Recipe(Section):
 
     @property
     def monitored_loss(self) -> str:
+        """The measure that early stopping watches."""
         return "validation_balanced_loss" if self.class_weight else "validation_loss"
 
     @property
     def iteration_budget(self) -> int:
+        """How many iterations the exact solver may take."""
         # With no decay there is often no optimum to find, and the whole budget would be spent.
         return self.max_iterations or (20_000 if self.weight_decay else 1_000)
 
     def chosen_precision(self, has_bfloat16: bool) -> str:
+        """Returns `precision`, with `auto` resolved for a device."""
         if self.precision != "auto":
             return self.precision
-        return (
-            "bfloat16"
-            if has_bfloat16 and (self.model == "convnet" or self.fine_tunes)
-            else "float32"
-        )
+        benefits = self.model == "convnet" or self.fine_tunes
+        return "bfloat16" if has_bfloat16 and benefits else "float32"
 
     def input_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of an image of this shape, as its network or feature function gets it."""
-        shrinks = self.input_size and not self.encoder and len(shape) == 3
-        scale = min(1, self.input_size / max(shape[:2])) if shrinks and self.input_size else 1
-        return (*(max(1, round(scale * side)) for side in shape[:2]), *shape[2:])
+        """Applies `input_size` to an image's (height, width, channels). It never enlarges."""
+        if not self.input_size or self.encoder or len(shape) != 3:
+            return tuple(shape)
+        height, width, channels = shape
+        scale = min(1, self.input_size / max(height, width))
+        return max(1, round(scale * height)), max(1, round(scale * width)), channels
 
     def with_decay(self, decay: float) -> Self:
         return self.model_copy(update={"weight_decay": decay})
@@ -280,27 +338,28 @@ class Recipe(Section):
         return ", ".join(f"{key} {self.format_value(key)}" for key in keys)
 
     def to_params(self) -> dict[str, Any]:
-        """As params.yaml would have it: the model, the optimizer, and what is not their default."""
-        always = {"model": self.model, "optimizer": self.optimizer}
-        usual = Recipe.model_validate(always).model_dump(mode="json")
-        return always | {
-            key: at for key, at in self.effective_settings().items() if at != usual[key]
-        }
+        """Returns the keys to write in params.yaml: model, optimizer, and what is not a default."""
+        keys: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        defaults = Recipe.model_validate(keys).model_dump(mode="json")
+        for key, value in self.effective_settings().items():
+            if value != defaults[key]:
+                keys[key] = value
+        return keys
 
     def effective_settings(self) -> dict[str, Any]:
-        """The keys that this recipe reads, with their values."""
-        idle = set(DESCENT_KEYS if self.optimizer == "exact" else ("tolerance", "max_iterations"))
+        """Returns the keys that this recipe's training reads, with their values."""
+        unused = set(DESCENT_KEYS if self.optimizer == "exact" else SOLVER_KEYS)
         if self.model != "convnet":
-            idle |= {"channels", "convolutions", "pooling"}
+            unused |= {"channels", "convolutions", "pooling"}
         if self.model not in ("mlp", "convnet"):
-            idle |= {"hidden", "width", "batch_norm"}
+            unused |= {"hidden", "width", "batch_norm"}
         if self.model not in BUILT_IN_MODELS:
-            idle.add("dropout")
+            unused.add("dropout")
         if self.penalty != "elastic_net":
-            idle.add("l1_ratio")
-        idle.add("input_size" if self.encoder else "encoder_size")
+            unused.add("l1_ratio")
+        unused.add("input_size" if self.encoder else "encoder_size")
         if not self.uses_encoder:
-            idle.add("layers")
+            unused.add("layers")
         if not self.fine_tunes:
-            idle.add("fine_tune")
-        return self.model_dump(mode="json", exclude=idle)
+            unused.add("fine_tune")
+        return self.model_dump(mode="json", exclude=unused)

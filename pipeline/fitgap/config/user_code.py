@@ -1,4 +1,7 @@
-"""The user's own `module:function`: finding it, importing it, and noticing edits."""
+"""The user's own networks and feature functions: finding, fingerprinting and importing them.
+
+params.yaml names such a function by a *reference*, `module:function`.
+"""
 
 import ast
 import importlib
@@ -9,29 +12,47 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fitgap.config import paths
+from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
+from fitgap.utils.files import digest
 
-# Functions that the Python interface was given, by the reference that stands for each. With each
-# are the files that define it anew, if its source could be found.
-GIVEN: dict[str, tuple[Callable[..., Any], dict[str, bytes]]] = {}
-GIVEN_PREFIX = "given_"
+
+@dataclass(frozen=True)
+class SessionFunction:
+    """A function that was passed to `fitgap.study`, and so has no module of its own."""
+
+    function: Callable[..., Any]
+    # Source files that define it again, by their paths. Empty if it cannot be written as code.
+    files: dict[str, bytes]
+
+
+# By reference. The module's name is this prefix and the function's digest; stored models use it.
+SESSION_FUNCTIONS: dict[str, SessionFunction] = {}
+SESSION_MODULE_PREFIX = "given_"
+
+
+def references(recipes: Iterable[Recipe]) -> list[str]:
+    """Returns each `module:function` that these recipes use."""
+    names = {name for recipe in recipes for name in (recipe.model, recipe.features)}
+    return sorted(name for name in names if ":" in name)
 
 
 def _project_folders() -> list[str]:
     return [str(Path.cwd()), str(paths.project_root())]
 
 
-def _module_files(name: str, folders: list[str]) -> list[Path]:
-    """The files that importing `name` from these folders runs, found without running them."""
+def _module_files(module: str, folders: list[str]) -> list[Path]:
+    """Returns the files that importing a module from these folders would run."""
     files = []
-    for part in name.split("."):
+    for part in module.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
         if spec is None:
             return []
@@ -42,26 +63,32 @@ def _module_files(name: str, folders: list[str]) -> list[Path]:
 
 
 def _imported_files(path: Path) -> list[Path]:
+    """Returns the project's files that a file imports directly."""
     try:
         tree = ast.parse(path.read_bytes(), path.name)
     except SyntaxError as error:
         raise UserError(f"{path.name}, line {error.lineno}: {error.msg}.") from None
     files = []
     for node in ast.walk(tree):
+        folders = _project_folders()
         if isinstance(node, ast.Import):
-            names, folders = [alias.name for alias in node.names], _project_folders()
+            modules = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            module = node.module or ""
-            names = [module, *(f"{module}.{alias.name}".lstrip(".") for alias in node.names)]
-            folders = [str(path.parents[node.level - 1])] if node.level else _project_folders()
+            # In `from a import b`, b may be a module too.
+            modules = [alias.name for alias in node.names]
+            if node.module:
+                modules = [node.module, *(f"{node.module}.{name}" for name in modules)]
+            if node.level:
+                folders = [str(path.parents[node.level - 1])]
         else:
             continue
-        files += [file for name in names if name for file in _module_files(name, folders)]
+        for module in modules:
+            files += _module_files(module, folders)
     return files
 
 
 def source_files(reference: str) -> list[Path]:
-    """The module's file, and the project's files that it imports, however indirectly."""
+    """Returns the module's file, and the project's files that it imports, however indirectly."""
     module = reference.partition(":")[0]
     files = _module_files(module, _project_folders() + sys.path) if module else []
     if not files:
@@ -69,75 +96,129 @@ def source_files(reference: str) -> list[Path]:
             f"{reference}: there is no module {module}. Put {module.replace('.', '/')}.py beside "
             "params.yaml, and name it without .py, as in my_network:build."
         )
+    # A breadth-first search: the list grows while it is read.
     for path in files:
-        files += [file for file in dict.fromkeys(_imported_files(path)) if file not in files]
+        for imported in _imported_files(path):
+            if imported not in files:
+                files.append(imported)
     return files
 
 
 def project_files(reference: str) -> dict[str, bytes]:
-    """`source_files` by their paths in the project. Empty for a module that is installed."""
-    if reference in GIVEN:
-        return GIVEN[reference][1]
+    """Returns the content of `source_files` by path. Empty for a module that is installed."""
+    if reference in SESSION_FUNCTIONS:
+        return SESSION_FUNCTIONS[reference].files
     folders = _project_folders()
     if not _module_files(reference.partition(":")[0], folders):
         return {}
-    return {
-        path.relative_to(next(filter(path.is_relative_to, folders))).as_posix(): path.read_bytes()
-        for path in source_files(reference)
-    }
+    files = {}
+    for path in source_files(reference):
+        folder = next(folder for folder in folders if path.is_relative_to(folder))
+        files[path.relative_to(folder).as_posix()] = path.read_bytes()
+    return files
+
+
+def _is_docstring(statement: ast.AST) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _flatten_syntax(source: bytes) -> list[Any]:
+    """Returns a file's syntax tree as a list, without comments, docstrings or layout.
+
+    Unlike `ast.dump`, it skips empty fields, so it is the same in every Python version.
+    """
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        body = getattr(node, "body", None)
+        if isinstance(body, list):
+            body[:] = [statement for statement in body if not _is_docstring(statement)]
+    tokens: list[Any] = []
+    for node in ast.walk(tree):
+        tokens.append(type(node).__name__)
+        for name, value in ast.iter_fields(node):
+            if value is None:
+                continue
+            for item in value if isinstance(value, list) else [value]:
+                # A child is only marked here, since the walk reaches it later.
+                tokens.append((name, True if isinstance(item, ast.AST) else repr(item)))
+    return tokens
+
+
+def _behaviour_digest(reference: str) -> str:
+    if reference in SESSION_FUNCTIONS:
+        # Its module's name already holds its digest.
+        return reference
+    trees = [_flatten_syntax(path.read_bytes()) for path in source_files(reference)]
+    # Skip empty files, so that moving a module into a package changes nothing.
+    return digest([tree for tree in trees if tree != ["Module"]])
+
+
+def behaviour_digests(recipes: Iterable[Recipe]) -> dict[str, str]:
+    """Returns a digest of each reference's code, ignoring comments, layout and file names."""
+    return {reference: _behaviour_digest(reference) for reference in references(recipes)}
 
 
 class StoredCode:
-    """The user's modules as they were at training, kept apart from any others of the same names."""
+    """The user's modules as they were at training, kept apart from others of the same names."""
 
-    in_force = False
+    # Whether any instance is within `imported()`.
+    active = False
     _lock = threading.RLock()
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._folder = tempfile.mkdtemp(prefix="fitgap-code-")
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._names = {name.partition("/")[0].removesuffix(".py") for name in files}
+        self._top_level_names = {name.partition("/")[0].removesuffix(".py") for name in files}
         self._modules: dict[str, ModuleType] = {}
-        for name, content in files.items():
-            Path(self._folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(self._folder, name).write_bytes(content)
+        for name, source in files.items():
+            path = Path(self._folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(source)
 
-    def _withdraw(self) -> dict[str, ModuleType]:
-        names = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
+    def _pop_modules(self) -> dict[str, ModuleType]:
+        """Removes from `sys.modules`, and returns, the modules that have the stored names."""
+        names = [name for name in list(sys.modules) if name.split(".")[0] in self._top_level_names]
         return {name: sys.modules.pop(name) for name in names}
 
     @contextmanager
     def imported(self) -> Iterator[None]:
+        """Makes imports find the stored modules, and afterwards the caller's own again."""
         with self._lock:
-            others = self._withdraw()
+            callers_modules = self._pop_modules()
             sys.modules.update(self._modules)
             sys.path.insert(0, self._folder)
-            StoredCode.in_force = True
+            StoredCode.active = True
             try:
                 yield
             finally:
-                StoredCode.in_force = False
+                StoredCode.active = False
                 sys.path.remove(self._folder)
-                self._modules = self._withdraw()
-                sys.modules.update(others)
+                self._modules = self._pop_modules()
+                sys.modules.update(callers_modules)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    module_name, _, name = reference.partition(":")
-    if reference in GIVEN and not (StoredCode.in_force and GIVEN[reference][1]):
-        return GIVEN[reference][0]
-    if not StoredCode.in_force:
+    """Imports and returns `module:function`."""
+    session_function = SESSION_FUNCTIONS.get(reference)
+    # A stored model runs its stored copy, since the session's globals may have changed.
+    if session_function and not (StoredCode.active and session_function.files):
+        return session_function.function
+    if not StoredCode.active:
         sys.path[:0] = [folder for folder in _project_folders() if folder not in sys.path]
+
+    module_name, _, function_name = reference.partition(":")
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        if re.fullmatch(f"{GIVEN_PREFIX}[0-9a-f]+", getattr(error, "name", None) or ""):
+        missing_module = getattr(error, "name", None) or ""
+        if re.fullmatch(f"{SESSION_MODULE_PREFIX}[0-9a-f]+", missing_module):
             raise UserError(
-                f"{name} was a function in a Python session, and its code could not be stored. "
-                "Give it to fitgap.study again, with the same folder: nothing will be retrained."
+                f"{function_name} was a function in a Python session, and its code could not be "
+                "stored. Give it to fitgap.study again, with the same folder: nothing will be "
+                "retrained."
             ) from None
         raise UserError(f"{reference}: importing {module_name} failed: {error!r}.") from error
-    function = getattr(module, name, None)
+    function = getattr(module, function_name, None)
     if not callable(function):
-        raise UserError(f"{reference}: {module_name} has no function named {name}.")
+        raise UserError(f"{reference}: {module_name} has no function named {function_name}.")
     return function

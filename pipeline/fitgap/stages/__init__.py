@@ -1,1 +1,1 @@
-"""One short module a DVC stage: read, call, write."""
+"""One short module for each DVC stage. It reads its inputs, calls the library, and writes."""

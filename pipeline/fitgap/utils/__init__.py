@@ -1,1 +1,1 @@
-"""Plumbing that every layer uses: files, the console, and text."""
+"""Helpers that every layer uses: files, git, the console, and text."""

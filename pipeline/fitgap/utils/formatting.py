@@ -1,4 +1,4 @@
-"""Numbers and settings in words, written the same way in reports, MLflow and the terminal."""
+"""Numbers and settings as text, written the same way in reports, MLflow and the terminal."""
 
 import math
 from typing import Any
@@ -7,11 +7,13 @@ MISSING = "–"
 
 
 def value(setting: Any) -> str:
-    """As it could be typed in params.yaml."""
+    """Formats a key's value as it could be typed in params.yaml: "1e-4", "[16, 32]", "null"."""
     if isinstance(setting, list | tuple):
         return "[" + ", ".join(map(value, setting)) + "]"
-    if setting is None or isinstance(setting, bool):
-        return {None: "null", True: "true", False: "false"}[setting]
+    if setting is None:
+        return "null"
+    if isinstance(setting, bool):
+        return str(setting).lower()
     if isinstance(setting, float):
         if 0 < setting < 1e-3:
             mantissa, exponent = f"{setting:.9e}".split("e")
@@ -20,32 +22,44 @@ def value(setting: Any) -> str:
     return str(setting)
 
 
-def percent(share: float | None) -> str:
-    if share is None or math.isnan(share):
+def percent(fraction: float | None) -> str:
+    """Formats 0.123 as "12.3%"."""
+    if fraction is None or math.isnan(fraction):
         return MISSING
-    return f"{100 * share:.{2 if 0 < share < 0.01 else 1}f}%"
+    decimals = 2 if 0 < fraction < 0.01 else 1
+    return f"{100 * fraction:.{decimals}f}%"
 
 
 def points(difference: float) -> str:
-    """The size of a difference between two shares."""
+    """Formats the size of a difference between two rates: -0.023 is "2.3 points"."""
     size = 100 * abs(difference)
-    return f"{size:.{2 if 0 < size < 0.1 else 1}f} points"
+    decimals = 2 if 0 < size < 0.1 else 1
+    return f"{size:.{decimals}f} points"
 
 
 def signed(difference: float) -> str:
-    """In points."""
+    """Formats a difference between two rates in percentage points: 0.023 is "+2.3"."""
     return f"{100 * difference:+.1f}".replace("-", "−")
 
 
 def number(amount: float) -> str:
+    """Formats a number with three significant digits or, from 1,000 up, as a whole number."""
     if math.isnan(amount):
         return MISSING
-    return f"{amount:,.0f}" if 1000 <= abs(amount) < 1e9 else f"{amount:#.3g}".rstrip(".")
+    if 1000 <= abs(amount) < 1e9:
+        return f"{amount:,.0f}"
+    return f"{amount:#.3g}".rstrip(".")
 
 
 def p_value(p: float) -> str:
-    return "p < 0.001" if p < 0.001 else f"p = {p:.{3 if p < 0.1 else 2}f}"
+    if p < 0.001:
+        return "p < 0.001"
+    decimals = 3 if p < 0.1 else 2
+    return f"p = {p:.{decimals}f}"
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Formats a number with its noun: "1 class", "1,200 classes"."""
+    if amount != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{amount:,} {noun}"

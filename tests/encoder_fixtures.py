@@ -5,6 +5,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def encoder_weights():
+    """Downloads ResNet-18, or skips the test."""
     import timm
 
     try:
@@ -15,21 +16,22 @@ def encoder_weights():
 
 @pytest.fixture
 def tiny_networks(monkeypatch):
-    """timm's test networks get seeded weights in place of a download."""
+    """Gives timm's test networks seeded weights in place of a download."""
     import timm
     import torch
 
     from fitgap.models import pretrained
 
-    create = timm.create_model
+    create_model, weights_overlay = timm.create_model, pretrained._weights_overlay
 
-    def seeded(name, pretrained, **given):
+    def create_seeded_model(name, pretrained, **options):
         torch.manual_seed(0)
-        return create(name, pretrained=pretrained and not name.startswith("test_"), **given)
+        return create_model(name, pretrained=pretrained and not name.startswith("test_"), **options)
 
-    fetched = pretrained._fetched
-    monkeypatch.setattr(pretrained, "_fetched", lambda at: "" if "/test_" in at else fetched(at))
+    def overlay_unless_tiny(repository):
+        return {} if "/test_" in repository else weights_overlay(repository)
 
-    monkeypatch.setattr(timm, "create_model", seeded)
+    monkeypatch.setattr(timm, "create_model", create_seeded_model)
+    monkeypatch.setattr(pretrained, "_weights_overlay", overlay_unless_tiny)
     yield
-    pretrained._loaded.cache_clear()
+    pretrained._load_once.cache_clear()

@@ -1,1 +1,1 @@
-"""Networks, features and the objective. Nothing here trains."""
+"""Networks, features and the objective. The code that trains them is in `fitgap.training`."""

@@ -1,8 +1,4 @@
-"""Shares a CPU's cores among a stack's networks.
-
-A small convolution gains little from a second thread, but two networks side by side run nearly
-twice as fast. PyTorch computes outside Python's lock, so threads suffice.
-"""
+"""Threads on a CPU, and number formats on a GPU."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -12,40 +8,50 @@ from typing import Any
 import torch
 
 
-class Inline(Executor):
-    """Works at once, in the caller's thread."""
+class InlineExecutor(Executor):
+    """Runs each task immediately, in the caller's thread."""
 
-    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        done: Future[Any] = Future()
-        done.set_result(work(*args, **kwargs))
-        return done
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
 
 
 @contextmanager
 def thread_pool(tasks: int, device: str) -> Iterator[Executor]:
-    threads = torch.get_num_threads()
-    if device != "cpu" or (count := min(threads, tasks)) <= 1:
-        yield Inline()
+    """Yields an executor that divides PyTorch's CPU threads among this many tasks.
+
+    A small convolution gains little from a second thread, but two networks in parallel run nearly
+    twice as fast. PyTorch releases the GIL while it computes, so no processes are needed.
+    """
+    torch_threads = torch.get_num_threads()
+    workers = min(torch_threads, tasks)
+    if device != "cpu" or workers <= 1:
+        yield InlineExecutor()
         return
 
-    def set_up() -> None:
-        torch.set_num_threads(threads // count)
+    def set_up_worker() -> None:
+        torch.set_num_threads(torch_threads // workers)
+        # Strong decay makes denormal weights, which are slow. The switch is per thread.
         torch.set_flush_denormal(True)
 
     torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(count, initializer=set_up) as pool:
+        with ThreadPoolExecutor(workers, initializer=set_up_worker) as pool:
             yield pool
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(torch_threads)
 
 
 def disable_tf32(device: str) -> None:
-    """Or a GPU's convolutions would round to 10 bits. `precision: bfloat16` is the fast path."""
+    """Makes a GPU's float32 convolutions exact. By default they round to 10 bits."""
     if device == "cuda":
         torch.backends.cudnn.allow_tf32 = False
 
 
 def has_bfloat16(device: str) -> bool:
-    """Whether it is the faster choice there."""
-    return device == "cuda" and torch.cuda.is_bf16_supported(False)
+    """Returns whether the device is a GPU that computes in bfloat16 without emulation."""
+    return device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+Inline = InlineExecutor  # SHIM Inline -> InlineExecutor

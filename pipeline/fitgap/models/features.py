@@ -5,86 +5,153 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from fitgap.config import user_code
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
 from fitgap.models.devices import disable_tf32, thread_pool
-from fitgap.models.encoder import Encoder, fed_network
-from fitgap.models.hog import histograms
+from fitgap.models.pretrained import Encoder
 
-IMAGES_A_CALL = 32
-# Few enough to stay in a core's cache.
-IMAGES_A_THREAD = 8
-HOG_CELLS_A_SIDE = 7
+IMAGES_PER_CALL = 32
+# Few enough to stay in a core's cache. It is fixed, because rounding depends on the batch size.
+IMAGES_PER_THREAD = 8
 
+HOG_ORIENTATIONS = 9
+# Along the shorter edge of an image. Cells grow with the image, from the least size in pixels.
+HOG_CELLS_PER_EDGE = 7
+HOG_MIN_CELL_SIZE = 4
+# The height and width of a block, in cells.
+HOG_BLOCK_SIZE = 2
+# L2-Hys normalisation clips at this value, so that one strong edge cannot dominate its block.
+HOG_CLIP = 0.2
+HOG_EPSILON = 1e-5
+
+# Maps images (n, height, width, channels), or points (n, d), to features (n, features).
 Extractor = Callable[[np.ndarray], np.ndarray]
 
 
-def hog(images: np.ndarray) -> np.ndarray:
-    """Nine orientations, in blocks of 2 x 2 cells. Cells grow with the image, from 4 pixels."""
-    if min(images.shape[1:3]) < 8:
-        raise UserError("features: hog needs images of at least 8 pixels a side.")
-    return histograms(images, max(4, min(images.shape[1:3]) // HOG_CELLS_A_SIDE))
+def build_extractor(recipe: Recipe, device: str, format_1: bool = False) -> Extractor:
+    """Returns the function that computes the recipe's `features` as float32, and checks them.
 
-
-def encoder(
-    name: str, size: int | None, device: str, layers: str = "last", format_1: bool = False
-) -> Extractor:
-    """A pretrained network's pooled layers."""
-    disable_tf32(device)
-
-    @functools.cache
-    def for_shape(shape: tuple[int, ...]) -> Encoder:
-        return Encoder(*fed_network(name, size, shape, format_1), layers == "middle").to(device)
-
-    def extract(images: np.ndarray) -> np.ndarray:
-        network = for_shape(images.shape[1:])
-
-        @torch.inference_mode()
-        def encoded(part: torch.Tensor) -> np.ndarray:
-            return network(part.to(device)).cpu().numpy()
-
-        # Always so many, since a network's rounding depends on the size of its batch.
-        parts = torch.tensor(images).split(IMAGES_A_THREAD if device == "cpu" else len(images))
-        with thread_pool(len(parts), device) as threads:
-            return np.concatenate(list(threads.map(encoded, parts)))
-
-    return extract
-
-
-def extractor(recipe: Recipe, device: str, format_1: bool = False) -> Extractor:
-    """Gives floats (n, d). A row depends on its own image alone, so nothing leaks between sides."""
+    A row depends only on its own image, so nothing leaks between the splits.
+    """
     name = recipe.features
     if recipe.uses_encoder:
-        extract = encoder(name, recipe.encoder_size, device, recipe.layers, format_1)
+        extract = encoder_extractor(name, recipe.encoder_size, device, recipe.layers, format_1)
+    elif name == "hog":
+        extract = hog
     else:
-        extract = hog if name == "hog" else user_code.load_function(name)
+        extract = user_code.load_function(name)
 
-    def in_batches(inputs: np.ndarray) -> np.ndarray:
-        batches = (inputs[at : at + IMAGES_A_CALL] for at in range(0, len(inputs), IMAGES_A_CALL))
-        parts = [_checked(name, extract, np.array(batch)) for batch in batches]
-        check_widths(name, {part.shape[1] for part in parts})
-        return np.concatenate(parts)
+    def extract_in_batches(inputs: np.ndarray) -> np.ndarray:
+        features = []
+        for start in range(0, len(inputs), IMAGES_PER_CALL):
+            # A copy, since the user's function may write to it.
+            batch = np.array(inputs[start : start + IMAGES_PER_CALL])
+            features.append(_extract_and_check(name, extract, batch))
+        check_widths(name, {part.shape[1] for part in features})
+        return np.concatenate(features)
 
-    return in_batches
+    return extract_in_batches
 
 
 def check_widths(name: str, widths: set[int]) -> None:
+    """Refuses a feature function whose batches differ in their number of features."""
     if len(widths) > 1:
         raise UserError(f"features: {name} must give equally many numbers for every image.")
 
 
-def _checked(name: str, extract: Extractor, batch: np.ndarray) -> np.ndarray:
-    called = f"features: {name} was given an array of shape {batch.shape} and"
+def _extract_and_check(name: str, extract: Extractor, batch: np.ndarray) -> np.ndarray:
+    context = f"features: {name} was given an array of shape {batch.shape} and"
     try:
         features = np.asarray(extract(batch), np.float32)
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{called} raised {error!r}.") from error
+        raise UserError(f"{context} raised {error!r}.") from error
     if features.shape[:1] != batch.shape[:1] or not features.size:
-        raise UserError(f"{called} gave the shape {features.shape}. It must give one row each.")
+        raise UserError(f"{context} gave the shape {features.shape}. It must give one row each.")
     if not np.isfinite(features).all():
-        raise UserError(f"{called} gave NaN or infinity. It must give finite numbers.")
+        raise UserError(f"{context} gave NaN or infinity. It must give finite numbers.")
     return features.reshape(len(batch), -1)
+
+
+def encoder_extractor(
+    name: str, size: int | None, device: str, layers: str = "last", format_1: bool = False
+) -> Extractor:
+    """Returns a function that runs a pretrained `Encoder` on the device."""
+    disable_tf32(device)
+
+    @functools.cache
+    def load_encoder(image_shape: tuple[int, ...]) -> Encoder:
+        return Encoder.load(name, size, image_shape, layers, format_1).to(device)
+
+    def extract(images: np.ndarray) -> np.ndarray:
+        encoder = load_encoder(images.shape[1:])
+
+        @torch.inference_mode()
+        def encode(batch: torch.Tensor) -> np.ndarray:
+            return encoder(batch.to(device)).cpu().numpy()
+
+        batches = torch.tensor(images).split(IMAGES_PER_THREAD if device == "cpu" else len(images))
+        with thread_pool(len(batches), device) as pool:
+            return np.concatenate(list(pool.map(encode, batches)))
+
+    return extract
+
+
+def hog(images: np.ndarray) -> np.ndarray:
+    """Returns histograms of oriented gradients (n, features) of bytes (n, height, width, channels).
+
+    The numbers are those of `skimage.feature.hog`, whose Python loop over blocks would take longer
+    than a study's training.
+    """
+    shorter_edge = min(images.shape[1:3])
+    min_edge = HOG_BLOCK_SIZE * HOG_MIN_CELL_SIZE
+    if shorter_edge < min_edge:
+        raise UserError(f"features: hog needs images of at least {min_edge} pixels a side.")
+    cells = _cell_histograms(images, max(HOG_MIN_CELL_SIZE, shorter_edge // HOG_CELLS_PER_EDGE))
+    # Overlapping blocks: (n, block rows, block columns, 2, 2, orientations).
+    windows = sliding_window_view(cells, (HOG_BLOCK_SIZE, HOG_BLOCK_SIZE), (1, 2))
+    windows = np.moveaxis(windows, 3, -1)
+    blocks = windows.reshape(len(images), -1, HOG_BLOCK_SIZE**2 * HOG_ORIENTATIONS)
+    blocks = _l2_normalise(_l2_normalise(blocks).clip(max=HOG_CLIP))
+    return blocks.reshape(len(images), -1)
+
+
+def _cell_histograms(images: np.ndarray, cell_size: int) -> np.ndarray:
+    """Returns each cell's mean gradient by orientation: (n, rows, columns, orientations)."""
+    count, rows, columns = len(images), images.shape[1] // cell_size, images.shape[2] // cell_size
+    magnitude, orientation = _gradients(images)
+    whole_cells = np.s_[:, : rows * cell_size, : columns * cell_size]
+    # Every cell of the batch gets its own bins, so one call of bincount fills all histograms.
+    cell_numbers = np.arange(count * rows * columns).reshape(count, rows, columns)
+    cell_of_pixel = cell_numbers.repeat(cell_size, 1).repeat(cell_size, 2)
+    bins = HOG_ORIENTATIONS * cell_of_pixel + orientation[whole_cells]
+    sums = np.bincount(
+        bins.ravel(), magnitude[whole_cells].ravel(), cell_numbers.size * HOG_ORIENTATIONS
+    )
+    return sums.reshape(count, rows, columns, HOG_ORIENTATIONS) / cell_size**2
+
+
+def _gradients(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each pixel's gradient magnitude and orientation bin, in its strongest channel."""
+    pixels = images.astype(np.float64)
+    dy, dx = np.zeros_like(pixels), np.zeros_like(pixels)
+    dy[:, 1:-1] = pixels[:, 2:] - pixels[:, :-2]
+    dx[:, :, 1:-1] = pixels[:, :, 2:] - pixels[:, :, :-2]
+    strongest = (dy**2 + dx**2).argmax(3, keepdims=True)
+    dy = np.take_along_axis(dy, strongest, 3)[..., 0]
+    dx = np.take_along_axis(dx, strongest, 3)[..., 0]
+    degrees = np.rad2deg(np.arctan2(dy, dx)) % 180
+    return np.hypot(dy, dx), (degrees * HOG_ORIENTATIONS / 180).astype(int)
+
+
+def _l2_normalise(blocks: np.ndarray) -> np.ndarray:
+    return blocks / np.sqrt((blocks**2).sum(-1, keepdims=True) + HOG_EPSILON**2)
+
+
+extractor = build_extractor  # SHIM extractor -> build_extractor
+encoder = encoder_extractor  # SHIM encoder -> encoder_extractor
+IMAGES_A_CALL = IMAGES_PER_CALL  # SHIM IMAGES_A_CALL -> IMAGES_PER_CALL

@@ -1,7 +1,19 @@
-"""What every trial minimises: mean loss + weight_decay * R(w). See docs/objective.md.
+"""The objective that every trial minimises.
 
-A loss takes scores and targets, (examples, outputs) or (trials, outputs, examples), and gives one
-value an example. The targets of cross-entropy are class probabilities; the others' are +1 or -1.
+    objective(w) = 1/n * sum_i weight_i * loss(logits_i, target_i)      TrainingLoss
+                   + l1 * sum(|w|) + l2 * sum(w^2) / 2                  penalty
+
+    logits     (n, outputs)   the network's raw outputs for n examples
+    targets    (n, outputs)   class probabilities for cross-entropy; +1 or -1 for the other losses
+    weights    (n,)           all 1, unless `class_weight: balanced`
+    w          (p,)           the network's parameters, without biases and normalisation layers
+
+`outputs` is the number of classes, but a loss of +1 or -1 needs only one output for two classes.
+`l1` and `l2` are the shares of `weight_decay` that the recipe's `penalty` gives to each term.
+With `optimizer: adamw` both are 0, because AdamW shrinks the weights itself.
+
+Each loss sums over axis 1, the outputs, and returns one value per example. So it also takes the
+logits of a whole stack, (trials, outputs, n). docs/methods/objective.md derives the objective.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,24 +25,24 @@ from torch.nn import functional as F
 from fitgap.config.recipe import Recipe
 
 
-def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
-    return -(targets * scores.log_softmax(1)).sum(1)
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return -(targets * logits.log_softmax(1)).sum(1)
 
 
-def logistic(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.softplus(-targets * scores).sum(1)
+def logistic(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.softplus(-targets * logits).sum(1)
 
 
-def hinge(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.relu(1 - targets * scores).sum(1)
+def hinge(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.relu(1 - targets * logits).sum(1)
 
 
-def squared_hinge(scores: Tensor, targets: Tensor) -> Tensor:
-    return F.relu(1 - targets * scores).square().sum(1)
+def squared_hinge(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.relu(1 - targets * logits).square().sum(1)
 
 
-def squared(scores: Tensor, targets: Tensor) -> Tensor:
-    return (1 - targets * scores).square().sum(1) / 2
+def squared(logits: Tensor, targets: Tensor) -> Tensor:
+    return (1 - targets * logits).square().sum(1) / 2
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -43,61 +55,77 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def output_count(loss: str, classes: int) -> int:
+    """Returns how many logits a network needs for this loss."""
     return 1 if classes == 2 and loss != "cross_entropy" else classes
 
 
-def encode(loss: str, labels: Tensor, classes: int) -> Tensor:
-    """Labels (n) as the loss's targets (n, outputs). A lone output is +1 for the second class."""
+def encode_labels(loss: str, labels: Tensor, classes: int) -> Tensor:
+    """Turns labels (n,) into targets (n, outputs). A single output is +1 for the second class."""
     one_hot = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
     if loss == "cross_entropy":
         return one_hot
     return 2 * one_hot[:, -output_count(loss, classes) :] - 1
 
 
-class FittedLoss(nn.Module):
-    """A recipe's loss on its training set, with soft or smoothed labels and class weights."""
+class TrainingLoss(nn.Module):
+    """The objective's first term: the weighted mean loss on a training set.
+
+    It holds the targets and weights of the whole set, so a batch is given by its row numbers.
+    """
 
     targets: Tensor
     weights: Tensor
-    # Added to the scores while fitting only, so the model takes all classes as equally common.
+    # For `class_weight: adjusted` (logit adjustment). They are added to the logits only in
+    # training, so the trained model treats all classes as equally common.
     log_priors: Tensor | None
 
-    def __init__(self, recipe: Recipe, labels: Tensor, classes: int, soft: Tensor | None) -> None:
+    def __init__(
+        self, recipe: Recipe, labels: Tensor, classes: int, soft_labels: Tensor | None
+    ) -> None:
         super().__init__()
         self.name = recipe.loss
-        targets = encode(recipe.loss, labels, classes)
-        if soft is not None and recipe.can_fit_soft_labels:
-            targets = soft
+
+        if soft_labels is not None and recipe.can_fit_soft_labels:
+            targets = soft_labels
+        else:
+            targets = encode_labels(recipe.loss, labels, classes)
         smoothing = recipe.label_smoothing
         self.register_buffer("targets", (1 - smoothing) * targets + smoothing / classes)
-        weights = torch.ones(len(labels))
+
+        counts = labels.bincount(minlength=classes)
+        weights, log_priors = torch.ones(len(labels)), None
         if recipe.class_weight == "balanced":
-            counts = labels.bincount(minlength=classes)
             weights = len(labels) / (counts.count_nonzero() * counts[labels])
+        elif recipe.class_weight == "adjusted":
+            log_priors = (counts.clamp(min=1) * classes / len(labels)).log()
         self.register_buffer("weights", weights)
-        shares = labels.bincount(minlength=classes).clamp(min=1) * classes / len(labels)
-        self.register_buffer(
-            "log_priors", shares.log() if recipe.class_weight == "adjusted" else None
-        )
+        self.register_buffer("log_priors", log_priors)
 
-    def _adjusted(self, scores: Tensor) -> Tensor:
-        return scores if self.log_priors is None else scores + self.log_priors
+    def forward(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Returns the mean loss of a batch, from the logits (batch, outputs) of these rows."""
+        losses = LOSSES[self.name](self._add_priors(logits), self.targets[rows])
+        return (self.weights[rows] * losses).mean()
 
-    def forward(self, scores: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        return (
-            self.weights[rows] * LOSSES[self.name](self._adjusted(scores), self.targets[rows])
-        ).mean()
-
-    def on_all(self, scores: Tensor) -> Tensor:
-        """In float64, and with the examples last, where a CPU takes many at once."""
-        losses = LOSSES[self.name](
-            self._adjusted(scores).T[None].double(), self.targets.T[None].contiguous()
-        )
+    def full_batch(self, logits: Tensor) -> Tensor:
+        """Returns the mean loss of the whole set in float64, from its logits (n, outputs)."""
+        # A CPU vectorises along the last axis, so the examples go there: (1, outputs, n).
+        logits = self._add_priors(logits).T[None].double()
+        losses = LOSSES[self.name](logits, self.targets.T[None].contiguous())
         return (self.weights * losses).mean()
+
+    on_all = full_batch  # SHIM on_all -> full_batch
+
+    def _add_priors(self, logits: Tensor) -> Tensor:
+        return logits if self.log_priors is None else logits + self.log_priors
+
+
+def penalty(recipe: Recipe, weights: Tensor) -> Tensor:
+    """Returns the objective's second term, for the flattened `penalised_weights`."""
+    return recipe.l1 * weights.abs().sum() + recipe.l2 * weights.square().sum() / 2
 
 
 def penalised_weights(network: nn.Module) -> list[nn.Parameter]:
-    """The w of R(w): every parameter but biases and those of normalisation layers."""
+    """Returns the trainable parameters, except biases and those of normalisation layers."""
     weights = (
         parameter
         for layer in network.modules()
@@ -105,13 +133,14 @@ def penalised_weights(network: nn.Module) -> list[nn.Parameter]:
         for name, parameter in layer.named_parameters(recurse=False)
         if parameter.ndim > 1 and parameter.requires_grad and "bias" not in name
     )
+    # A weight that two layers share counts once.
     return list(dict.fromkeys(weights))
 
 
 def flatten(weights: Iterable[Tensor]) -> Tensor:
+    """Joins tensors into one vector."""
     return torch.cat([weight.flatten() for weight in weights])
 
 
-def penalty(recipe: Recipe, weights: Tensor) -> Tensor:
-    """weight_decay * R(w)."""
-    return recipe.l1 * weights.abs().sum() + recipe.l2 * weights.square().sum() / 2
+FittedLoss = TrainingLoss  # SHIM FittedLoss -> TrainingLoss
+encode = encode_labels  # SHIM encode -> encode_labels

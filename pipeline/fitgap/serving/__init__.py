@@ -1,1 +1,1 @@
-"""Using a delivered model. Needs neither Lightning nor DVC."""
+"""Predicting with a study's delivered model, and exporting it. Needs neither Lightning nor DVC."""

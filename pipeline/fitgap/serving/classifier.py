@@ -1,86 +1,112 @@
-"""A study's delivered model, with all that training did to an image before the network saw it."""
+"""A study's delivered model, rebuilt from its files.
+
+Stored MLflow models call `Classifier.load` by this module's name, so neither may move.
+"""
 
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fitgap.config.user_code import StoredCode
 from fitgap.data import images
 from fitgap.errors import UserError
-from fitgap.models.features import IMAGES_A_CALL, extractor
-from fitgap.models.fine_tuning import Trunk
-from fitgap.models.networks import build_network
+from fitgap.models.features import IMAGES_PER_CALL, Extractor, build_extractor
+from fitgap.models.networks import FrozenBackbone, Standardiser, build_network
 from fitgap.models.objective import output_count
-from fitgap.models.outputs import class_scores, probabilities
+from fitgap.models.outputs import class_logits, probabilities
 from fitgap.models.pretrained import encoder_checksum
-from fitgap.models.standardiser import Standardiser
-from fitgap.results import StudyResults
+from fitgap.results import StudyResults, Trial
 
-IMAGES_A_PASS = 256
-
-
-def _check_encoder(study: StudyResults) -> None:
-    name, trained_with = study.model().recipe.encoder, study.model().trial.encoder
-    if name and trained_with and encoder_checksum(name) != trained_with:
-        raise UserError(
-            f"The weights of {name} here are not those that this model was trained with, so its "
-            "answers would be wrong. Copy the Hugging Face cache from the machine that trained "
-            "it, or train it again."
-        )
+IMAGES_PER_BATCH = 256
 
 
 class Classifier:
+    """The delivered network, with every step that came before it in training.
+
+    pixels -> prepare -> shrink to `input_size` -> features -> input_layer -> network -> logits
+    """
+
     def __init__(self, study: StudyResults) -> None:
-        self.study, self.classes, self.recipe = study, study.classes, study.model().recipe
+        result = study.model()
+        _check_encoder_weights(result.trial)
+        self.study = study
+        self.classes = study.classes
+        self.recipe = result.recipe
         self.takes_images = len(study.input_shape) == 3
+        # Format 1 stored no checksum of the encoder, and scaled its images in another way.
+        self.is_format_1 = result.trial.encoder is None
         self.code = StoredCode(study.code)
-        self._shape = self.recipe.input_shape(study.input_shape)
-        _check_encoder(study)
-        weights = {name: torch.tensor(array) for name, array in study.model().weights().items()}
-        plain, shape = self.recipe.features == "pixels", self._shape
-        # With `network`, it leads from pixels or features to scores.
-        self.front: nn.Module
+        self._input_shape = self.recipe.input_shape(study.input_shape)
+
+        weights = {name: torch.tensor(array) for name, array in result.weights().items()}
+        self.input_layer: nn.Module
         if self.recipe.fine_tunes:
-            self.front = Trunk(self.recipe, shape)
+            self.input_layer = FrozenBackbone(self.recipe, self._input_shape)
+            network_shape = self._input_shape
         else:
-            mean, deviation = (weights.pop(f"standardiser.{at}") for at in ("mean", "deviation"))
-            self.front = Standardiser(mean, deviation)
-            shape = (len(mean), *(shape[:-1] if plain else ()))
+            mean = weights.pop("standardiser.mean")
+            self.input_layer = Standardiser(mean, weights.pop("standardiser.deviation"))
+            # There is one mean for each channel of an image, or each coordinate of a vector.
+            network_shape = (len(mean),)
+            if self.recipe.features == "pixels":
+                network_shape += self._input_shape[:-1]
+
         outputs = output_count(self.recipe.loss, len(self.classes))
-        self.of_format_1 = study.model().trial.encoder is None
+        self._extract: Extractor = np.array
         with self.code.imported():
-            self._extract = np.array if plain else extractor(self.recipe, "cpu", self.of_format_1)
-            self.network = build_network(self.recipe, shape, outputs, seed=0).eval()
+            if self.recipe.features != "pixels":
+                self._extract = build_extractor(self.recipe, "cpu", self.is_format_1)
+            self.network = build_network(self.recipe, network_shape, outputs, seed=0).eval()
         self.network.load_state_dict(
             {name.removeprefix("network."): tensor for name, tensor in weights.items()}
         )
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Loads the model from a study's folder, without reading its other trials."""
         return cls(StudyResults.load(folder, delivered_only=True))
 
     def prepare(self, original: np.ndarray) -> np.ndarray:
-        """One image's decoded pixels, or one point, as the data set would hold it."""
+        """Returns one decoded image, or one point, in the form that the data set had."""
         if self.takes_images:
             return images.prepare(original, self.study.input_shape, self.study.preparation)
         return original.astype(np.float32)
 
     @torch.no_grad()
     def predict(self, prepared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each answer's number, and each class's probability or, if the loss has none, score."""
-        parts = []
-        with self.code.imported():
-            for start in range(0, len(prepared), IMAGES_A_PASS):
-                batch = prepared[start : start + IMAGES_A_PASS, ..., : self.recipe.dimensions]
-                inputs = torch.from_numpy(self._extract(images.shrunk(batch, self._shape)))
-                parts += [self.network(self.front(one)) for one in inputs.split(IMAGES_A_CALL)]
-        scores = torch.cat(parts)
-        answers = class_scores(scores).argmax(1)
+        """Returns the predicted class numbers (n,) and the probabilities (n, classes).
+
+        If the loss gives no probabilities, logits take their place.
+        """
+        logits = self._compute_logits(prepared)
+        predicted = class_logits(logits).argmax(1)
         if self.recipe.gives_probabilities:
-            scores = probabilities(self.recipe.loss, scores / self.study.temperature)
-        elif scores.shape[1] == 1:
-            scores = torch.cat([-scores, scores], 1)
-        return answers.numpy(), scores.double().numpy()
+            by_class = probabilities(self.recipe.loss, logits / self.study.temperature)
+        elif logits.shape[1] == 1:
+            by_class = torch.cat([-logits, logits], 1)
+        else:
+            by_class = logits
+        return predicted.numpy(), by_class.double().numpy()
+
+    def _compute_logits(self, prepared: np.ndarray) -> Tensor:
+        logits = []
+        with self.code.imported():
+            for start in range(0, len(prepared), IMAGES_PER_BATCH):
+                batch = prepared[start : start + IMAGES_PER_BATCH, ..., : self.recipe.dimensions]
+                features = self._extract(images.shrunk(batch, self._input_shape))
+                for inputs in torch.from_numpy(features).split(IMAGES_PER_CALL):
+                    logits.append(self.network(self.input_layer(inputs)))
+        return torch.cat(logits)
+
+
+def _check_encoder_weights(trial: Trial) -> None:
+    name, stored_checksum = trial.recipe.encoder, trial.encoder
+    if name and stored_checksum and encoder_checksum(name) != stored_checksum:
+        raise UserError(
+            f"The weights of {name} here are not those that this model was trained with, so its "
+            "answers would be wrong. Copy the Hugging Face cache from the machine that trained "
+            "it, or train it again."
+        )

@@ -1,69 +1,121 @@
-"""Answers a call to the MLflow model."""
+"""From a caller's inputs to a table of predictions.
+
+Every input goes through `prepare_input`, whether it comes from Python, `fitgap predict` or a call
+to the MLflow model. Stored MLflow models call `answer` by this module's name, so neither may move.
+"""
 
 import base64
 import binascii
-import contextlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+import torch
+from PIL import Image, ImageOps
 
 from fitgap.data import images
+from fitgap.data.images import UnreadableImageError
 from fitgap.errors import UserError
 from fitgap.serving.classifier import Classifier
 
 
-def _pixels(one: Any, side: int | None) -> np.ndarray:
-    if isinstance(one, np.ndarray | list):
-        return images.from_any_layout(np.asarray(one))
-    if not isinstance(one, str | bytes):
-        raise images.UnreadableImageError(f"is {type(one).__name__}")
-    # A server is sent base64, as text.
-    file = one.encode() if isinstance(one, str) else one
-    with contextlib.suppress(binascii.Error):
-        file = base64.b64decode(file.replace(b"\n", b""), validate=True)
-    return images.read(file, side)
+def answer(classifier: Classifier, request: Any) -> pd.DataFrame:
+    """Answers a call to the MLflow model: a list, column or array of images, or an array of points.
+
+    An image is a file's bytes, their base64, or its pixels. It is never a path.
+    """
+    prepared = []
+    for index, item in enumerate(as_batch(classifier, _unwrap_request(request))):
+        try:
+            prepared.append(prepare_input(classifier, _decode_request_item(item)))
+        except UnreadableImageError as reason:
+            message = f"Input {index}, counted from 0, {reason}."
+            if classifier.takes_images:
+                message += " Send an image file's bytes, its base64, or its pixels."
+            raise UserError(message) from None
+    return predict_table(classifier, prepared)
 
 
-def _prepared(classifier: Classifier, number: int, one: Any) -> np.ndarray:
+def _unwrap_request(request: Any) -> Any:
+    """Takes the inputs out of the containers in which MLflow delivers them."""
+    if isinstance(request, dict) and len(request) == 1:
+        (request,) = request.values()
+    if isinstance(request, np.ndarray) and request.dtype.kind in "USO":
+        return request.ravel().tolist()
+    if isinstance(request, pd.DataFrame):
+        return request.iloc[:, 0] if request.size else []
+    return request
+
+
+def _decode_request_item(item: Any) -> bytes | np.ndarray:
+    """Returns a file's bytes or an array, so that no request can make a server open a path."""
+    if isinstance(item, np.ndarray | list):
+        return np.asarray(item)
+    if not isinstance(item, str | bytes):
+        raise UnreadableImageError(f"is {type(item).__name__}")
+    content = item.encode() if isinstance(item, str) else item
     try:
-        return classifier.prepare(_pixels(one, classifier.study.jpeg_side))
-    except images.UnreadableImageError as reason:
-        raise UserError(
-            f"Input {number}, counted from 0, {reason}. Send an image file's bytes, its base64, "
-            "or its pixels."
-        ) from None
+        return base64.b64decode(content.replace(b"\n", b""), validate=True)
+    except binascii.Error:
+        return content
 
 
-def answer(classifier: Classifier, given: Any) -> pd.DataFrame:
-    """`given` is a list, column or array of images, or an array of points."""
+def as_batch(classifier: Classifier, inputs: Any) -> Any:
+    """Wraps a single image or point in a list. Anything else is returned as it is."""
+    shape = tuple(getattr(inputs, "shape", ()))
     if not classifier.takes_images:
-        return as_table(classifier, list(map(classifier.prepare, given)))
-    if isinstance(given, dict) and len(given) == 1:
-        (given,) = given.values()
-    if isinstance(given, np.ndarray) and given.dtype.kind in "USO":
-        given = given.ravel().tolist()
-    if isinstance(given, pd.DataFrame):
-        given = given.iloc[:, 0] if given.size else []
-    given = [given] if is_one_image(given, classifier.study.input_shape) else given
-    return as_table(classifier, [_prepared(classifier, *one) for one in enumerate(given)])
+        is_single = len(shape) == 1
+    elif len(shape) == 3:
+        # Three axes can be one image with its channels, or a batch of grey images.
+        height, width, channels = classifier.study.input_shape
+        has_channels_first = shape[0] == channels == 3
+        has_channels_last = shape[2] in (1, 3, 4) and shape[1:] != (height, width)
+        is_single = has_channels_first or has_channels_last
+    else:
+        is_single = len(shape) == 2 or isinstance(inputs, str | Path | bytes | Image.Image)
+    return [inputs] if is_single else inputs
 
 
-def is_one_image(given: Any, own: tuple[int, ...]) -> bool:
-    """Three axes can be one image with its channels, or a batch of grey ones."""
-    shape = tuple(getattr(given, "shape", ()))
-    if len(shape) == 3:
-        return shape[0] == own[2] == 3 or (shape[2] in (1, 3, 4) and shape[1:] != own[:2])
-    return isinstance(given, str | Path | bytes | Image.Image) or len(shape) == 2
+def prepare_input(classifier: Classifier, item: Any) -> np.ndarray:
+    """Returns one image or point as the classifier takes it, or raises `UnreadableImageError`."""
+    study = classifier.study
+    if classifier.takes_images:
+        return classifier.prepare(read_pixels(item, study.jpeg_side))
+    point = as_array(item)
+    if point.shape != study.input_shape:
+        raise UnreadableImageError(f"should be {study.input_shape[0]} numbers")
+    return classifier.prepare(point)
 
 
-def as_table(classifier: Classifier, prepared: list[np.ndarray]) -> pd.DataFrame:
+def read_pixels(image: Any, jpeg_size: int | None = None) -> np.ndarray:
+    """Returns (height, width, channels) from a path, file's bytes, PIL image, array or tensor.
+
+    With `jpeg_size`, a large JPEG is decoded at a reduced scale, to no fewer pixels each way.
+    """
+    if isinstance(image, str | Path):
+        image = images.content_of(Path(image).expanduser())
+    if isinstance(image, bytes):
+        return images.read(image, jpeg_size)
+    if isinstance(image, Image.Image):
+        return images.as_stored(ImageOps.exif_transpose(image))
+    return images.from_any_layout(as_array(image))
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Converts as `np.asarray` does, and also a tensor on any device or in bfloat16."""
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def predict_table(classifier: Classifier, prepared: list[np.ndarray]) -> pd.DataFrame:
+    """Returns a row for each input: its label, that label's probability, and every class's."""
     if not prepared:
         raise UserError("There is no input. Send one image or more.")
-    answers, by_class = classifier.predict(np.stack(prepared))
+    predicted, by_class = classifier.predict(np.stack(prepared))
     table = pd.DataFrame(by_class, columns=classifier.study.class_columns())
-    table.insert(0, "label", [classifier.classes[number] for number in answers])
+    table.insert(0, "label", [classifier.classes[number] for number in predicted])
     table.insert(1, classifier.recipe.output_name, by_class.max(1))
     return table

@@ -8,7 +8,8 @@ import copy
 import difflib
 import functools
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +17,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fitgap.config.recipe import ENCODER_SIDE
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.models.resizing import interpolation_matrix
-from fitgap.utils.console import quiet_loggers
 
 WEIGHTS_FILE = "model.safetensors"
 # `layers: middle` reads the network at this many evenly spaced depths.
@@ -76,7 +76,7 @@ def _load_once(name: str) -> TimmNetwork:
     repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
     try:
         # Building a network draws random weights, which must not move the caller's generator.
-        with quiet_loggers("huggingface_hub"), torch.random.fork_rng(devices=[]):
+        with _quiet_hub(), torch.random.fork_rng(devices=[]):
             overlay = _weights_overlay(repository) if repository else {}
             network = timm.create_model(
                 name, pretrained=True, num_classes=0, pretrained_cfg_overlay=overlay
@@ -86,6 +86,19 @@ def _load_once(name: str) -> TimmNetwork:
         advice = _explain_load_error(error)
         raise UserError(f"The weights of {name} could not be loaded. {advice}") from error
     return network.eval()
+
+
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Hides the hub's warnings. `utils.console` would need rich, which a served model lacks."""
+    from huggingface_hub import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _weights_overlay(repository: str) -> dict[str, Any]:
@@ -176,7 +189,7 @@ def load_with_preprocessor(
     if size is None:
         size = native_size
         if takes_any_size and not format_1:
-            size = min(native_size, max(ENCODER_SIDE, *image_shape[:2]))
+            size = min(native_size, max(DEFAULT_ENCODER_SIZE, *image_shape[:2]))
     if size != native_size and not takes_any_size:
         raise UserError(f"encoder_size: {name} takes only {native_size} pixels. Remove the key.")
     if size != native_size and can_set_size:

@@ -30,7 +30,7 @@ class Classifier:
     """
 
     def __init__(self, study: StudyResults) -> None:
-        result = study.model()
+        result = study.require_delivered()
         _check_encoder_weights(result.trial)
         self.study = study
         self.classes = study.classes

@@ -81,7 +81,7 @@ def prepare_input(classifier: Classifier, item: Any) -> np.ndarray:
     """Returns one image or point as the classifier takes it, or raises `UnreadableImageError`."""
     study = classifier.study
     if classifier.takes_images:
-        return classifier.prepare(read_pixels(item, study.jpeg_side))
+        return classifier.prepare(read_pixels(item, study.jpeg_size))
     point = as_array(item)
     if point.shape != study.input_shape:
         raise UnreadableImageError(f"should be {study.input_shape[0]} numbers")

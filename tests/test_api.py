@@ -1,4 +1,4 @@
-"""`fitgap.study` and `fitgap.load`."""
+"""The Python interface: `fitgap.study` and `fitgap.load`."""
 
 import functools
 import json
@@ -17,6 +17,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_digits
 from torch import nn
 
 import fitgap
@@ -24,93 +25,135 @@ from fitgap.api import functions
 from fitgap.config import user_code
 from fitgap.data.dataset import TEST
 from fitgap.reporting import figures
+from fitgap.utils.files import read_json
 from projects import Project
 from support import REPOSITORY, fashion, write_folder
 
-DATA = fashion(train=120, test=40)
-(X, Y), TESTED = (
-    (DATA.inputs[rows, ..., 0], np.array(DATA.classes)[DATA.labels[rows]])
-    for rows in (DATA.given != TEST, DATA.given == TEST)
-)
+DATASET = fashion(train=120, test=40)
+IS_TEST = DATASET.given == TEST
+IMAGES, LABELS = DATASET.inputs[..., 0], np.array(DATASET.classes)[DATASET.labels]
+X, Y = IMAGES[~IS_TEST], LABELS[~IS_TEST]
+X_TEST, Y_TEST = IMAGES[IS_TEST], LABELS[IS_TEST]
 SWEEP = {"weight_decay": [0.01, 1]}
 
 
 @pytest.fixture(autouse=True)
-def without_the_studies_figures(monkeypatch):
+def skip_study_figures(monkeypatch):
     monkeypatch.setattr(figures, "SECTIONS", {})
 
 
-@functools.cache
-def plain():
-    return fitgap.study(X, Y, test=TESTED, sweep=SWEEP)
+def study_arrays():
+    return fitgap.study(X, Y, test=(X_TEST, Y_TEST), sweep=SWEEP)
+
+
+cached_study = functools.cache(study_arrays)
+
+
+def error_rate(model, images):
+    return (model.predict(images).label != Y_TEST).mean()
 
 
 def test_importing_fitgap_imports_no_library():
     code = "import sys, fitgap; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"numpy", "pydantic", "torch"}.isdisjoint(loaded)
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"numpy", "pydantic", "torch"}.isdisjoint(modules)
 
 
 def test_a_study_gives_its_tables_verdict_report_and_model_and_leaves_no_file():
-    found = plain.__wrapped__()
+    result = study_arrays()
+    test_error = result.metrics["test_error"]
     assert list(Path().iterdir()) == []
-    assert list(found.trials.weight_decay) == SWEEP["weight_decay"]
-    assert found.trials[found.trials.selected].test_error.item() == found.metrics["test_error"]
-    assert (found.model.predict(TESTED[0]).label != TESTED[1]).mean() == found.metrics["test_error"]
-    assert f"Claim {100 * found.metrics['test_error']:.1f}% test error" in found.verdict
-    assert "<img" in found.report.read_text()
+    assert list(result.trials.weight_decay) == SWEEP["weight_decay"]
+    assert result.trials[result.trials.selected].test_error.item() == test_error
+    assert error_rate(result.model, X_TEST) == test_error
+    assert f"Claim {100 * test_error:.1f}% test error" in result.verdict
+    assert "<img" in result.report.read_text()
 
 
-def torchvision_folder(side):
+def test_a_result_agrees_with_the_reports_files():
+    result = cached_study()
+    reports = result.report.parent
+    pd.testing.assert_frame_equal(result.trials, pd.read_csv(reports / "trials.csv"))
+    assert result.metrics == read_json(reports / "metrics.json")[result.study]
+    paragraphs = read_json(reports / "verdicts.json")["studies"][result.study]["paragraphs"]
+    cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
+    assert result.verdict == "\n".join(paragraphs + cautions)
+
+    error = result.claim.error
+    claimed = [result.metrics[f"claimed_error{suffix}"] for suffix in ("", "_low", "_high")]
+    assert [error.value, error.low, error.high] == pytest.approx(claimed)
+    assert (result.claim.metric, result.claim.images) == ("error", len(X_TEST))
+
+
+def test_a_study_that_diverges_gives_its_trials_but_no_claim_or_model():
+    result = fitgap.study(X, Y, learning_rate=1e30, epochs=2, weight_decay=1)
+    assert list(result.trials.status) == ["diverged"]
+    assert result.claim is None
+    with pytest.raises(fitgap.UserError, match="has no model: its training diverged"):
+        result.model.predict(X)
+
+
+def as_tensors():
+    """The train images have a channel dimension, and the test images have none."""
+    test = (torch.tensor(X_TEST / 255), Y_TEST)
+    return {"images": torch.tensor(X / 255)[:, None], "labels": list(Y), "test": test}
+
+
+def as_reversed_pil_images():
+    images = [Image.fromarray(pixels) for pixels in X[::-1]]
+    return {"images": images, "labels": pd.Series(Y[::-1]), "test": (X_TEST, Y_TEST)}
+
+
+def as_torchvision_datasets():
     from torchvision import datasets, transforms
 
-    return datasets.ImageFolder(write_folder(DATA, Path("photos")) / side, transforms.ToTensor())
+    root = write_folder(DATASET, Path("photos"))
+    return {
+        "images": datasets.ImageFolder(root / "train", transforms.ToTensor()),
+        "test": datasets.ImageFolder(root / "test", transforms.ToTensor()),
+    }
+
+
+def as_folder():
+    return {"images": write_folder(DATASET, Path("photos"))}
 
 
 @pytest.mark.parametrize(
-    "given",
-    [
-        lambda: (
-            [torch.tensor(X / 255)[:, None], list(Y)],
-            (torch.tensor(TESTED[0] / 255), TESTED[1]),
-        ),
-        lambda: ([list(map(Image.fromarray, X[::-1])), pd.Series(Y[::-1])], TESTED),
-        lambda: ([torchvision_folder("train")], torchvision_folder("test")),
-        lambda: ([write_folder(DATA, Path("photos"))], None),
-    ],
-    ids=["tensors", "PIL images in another order", "torchvision", "a folder"],
+    "make_arguments", [as_tensors, as_reversed_pil_images, as_torchvision_datasets, as_folder]
 )
-def test_every_form_of_the_data_gives_the_same_trials(given):
-    arguments, test = given()
-    assert fitgap.study(*arguments, test=test, sweep=SWEEP).trials.equals(plain().trials)
+def test_every_form_of_the_data_gives_the_same_trials(make_arguments):
+    assert fitgap.study(**make_arguments(), sweep=SWEEP).trials.equals(cached_study().trials)
 
 
 def test_floats_of_any_range_are_learned_and_predicted_alike():
-    x, tested = ((one - 70.0) / 9000 for one in (X, TESTED[0]))
+    floats, test_floats = (X - 70.0) / 9000, (X_TEST - 70.0) / 9000
     keys = {"weight_decay": 0.1, "refit": True}
-    found = fitgap.study(x, Y, test=(tested, TESTED[1]), **keys)
-    of_bytes = fitgap.study(X, Y, test=TESTED, **keys).model.predict(TESTED[0])
-    assert list(found.model.predict(tested).probability) == pytest.approx(
-        list(of_bytes.probability), abs=0.02
+    from_floats = fitgap.study(floats, Y, test=(test_floats, Y_TEST), **keys)
+    from_bytes = fitgap.study(X, Y, test=(X_TEST, Y_TEST), **keys)
+    assert list(from_floats.model.predict(test_floats).probability) == pytest.approx(
+        list(from_bytes.model.predict(X_TEST).probability), abs=0.02
     )
-    assert (found.model.predict(tested).label != TESTED[1]).mean() == found.metrics["test_error"]
+    assert error_rate(from_floats.model, test_floats) == from_floats.metrics["test_error"]
 
 
 def test_groups_stay_whole():
-    found = fitgap.study(X, Y, groups=np.arange(120) // 6, weight_decay=1)
-    assert "come in" in found.report.read_text()
+    result = fitgap.study(X, Y, groups=np.arange(120) // 6, weight_decay=1)
+    assert "come in" in result.report.read_text()
 
 
 def test_a_model_takes_every_form_of_an_image():
-    model, picture = plain().model, Image.fromarray(X[0])
-    picture.save("one.png")
-    forms = ["one.png", Path("one.png").read_bytes(), picture, X[0], torch.tensor(X[:1] / 255)]
-    said = model.predict(forms)
-    assert list(said) == ["label", "probability", *(f"probability_{one}" for one in model.classes)]
-    assert np.ptp(said.probability) < 1e-6
-    assert [len(model.predict(one)) for one in (*forms, X[:3], np.dstack([X[0]] * 3))] == [
-        1
-    ] * 5 + [3, 1]
+    model, image = cached_study().model, Image.fromarray(X[0])
+    image.save("image.png")
+    forms = ["image.png", Path("image.png").read_bytes(), image, X[0], torch.tensor(X[:1] / 255)]
+    predictions = model.predict(forms)
+    class_columns = [f"probability_{name}" for name in model.classes]
+    assert list(predictions) == ["label", "probability", *class_columns]
+    assert np.ptp(predictions.probability) < 1e-6
+
+    rgb = np.dstack([X[0]] * 3)
+    for single_image in (*forms, rgb):
+        assert len(model.predict(single_image)) == 1
+    assert len(model.predict(X[:3])) == 3
     with pytest.raises(fitgap.UserError, match=r"absent\.png: No such file"):
         model.predict(["absent.png"])
 
@@ -126,8 +169,8 @@ def test_a_model_takes_every_form_of_an_image():
         ((X, [None, *Y[1:]]), {}, "labels are missing"),
         ((X, np.zeros(120)), {}, "two classes or more"),
         ((X * np.nan, Y), {}, "NaN"),
-        ((X, Y), {"test": TESTED[0]}, "test should be a pair"),
-        ((X, Y), {"test": (TESTED[0], Y)}, "40 images, but 120 test labels"),
+        ((X, Y), {"test": X_TEST}, "test should be a pair"),
+        ((X, Y), {"test": (X_TEST, Y)}, "40 images, but 120 test labels"),
         ((X, Y), {"groups": [1, 2]}, "120 images, but 2 groups"),
         ((X, Y), {"wieght_decay": 1}, "^wieght_decay: unknown key. Did you mean weight_decay"),
         ((X, Y), {"sweep": {"weight_decay": 1}}, r"^sweep\.weight_decay: should list"),
@@ -148,29 +191,35 @@ def test_a_folder_of_the_users_own_is_never_overwritten():
         fitgap.study(X, Y, folder=".")
 
 
-def callers_state():
+def global_state():
     loggers = [logging.getLogger(name) for name in (None, "pytorch_lightning", "matplotlib")]
-    return (
-        (Path.cwd(), list(sys.path), torch.get_num_threads(), torch.is_grad_enabled()),
-        (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),  # noqa: NPY002
-        [(one.level, list(one.handlers), one.disabled) for one in loggers],
-        (signal.getsignal(signal.SIGINT), (torch.tensor(1e-40) * 1).item()),
-    )
+    return {
+        "working folder": Path.cwd(),
+        "import path": list(sys.path),
+        "threads": torch.get_num_threads(),
+        "gradients": torch.is_grad_enabled(),
+        "python random": random.getstate(),
+        "numpy random": np.random.get_state()[1].tolist(),  # noqa: NPY002
+        "torch random": torch.get_rng_state().tolist(),
+        "loggers": [(logger.level, list(logger.handlers), logger.disabled) for logger in loggers],
+        "interrupt handler": signal.getsignal(signal.SIGINT),
+        "a denormal": (torch.tensor(1e-40) * 1).item(),
+    }
 
 
-def test_the_caller_is_left_as_it_was_even_after_ctrl_c():
-    def interrupted(shape, outputs):
+def test_the_callers_state_is_restored_even_after_ctrl_c():
+    def interrupting_network(shape, outputs):
         network = nn.Sequential(nn.Flatten(), nn.Linear(64, outputs))
         network.register_full_backward_hook(lambda *_: signal.raise_signal(signal.SIGINT))
         return network
 
     torch.set_flush_denormal(False)
     with torch.no_grad():
-        before = callers_state()
+        before = global_state()
         fitgap.study(X, Y, model="mlp", dropout=0.1, epochs=1, weight_decay=0, run={"workers": 2})
         with pytest.raises(KeyboardInterrupt):
-            fitgap.study(X, Y, model=interrupted)
-        assert callers_state() == before
+            fitgap.study(X, Y, model=interrupting_network)
+        assert global_state() == before
 
 
 CELL = """
@@ -183,61 +232,88 @@ class Net(nn.Module):
     def forward(self, batch):
         return {sign}self.layers(batch)
 def build(shape, outputs):
-    {remark}
+    {comment}
     return Net(outputs)
 """
 
 
-def defined(hidden=4, sign="", remark=""):
-    exec(CELL.format(hidden=hidden, sign=sign, remark=remark), cell := {"__name__": "__main__"})
-    return cell["build"]
+def run_cell(hidden=4, sign="", comment=""):
+    """Returns the cell's `build`. Unlike a notebook's, its source cannot be found."""
+    namespace = {"__name__": "__main__"}
+    exec(CELL.format(hidden=hidden, sign=sign, comment=comment), namespace)
+    return namespace["build"]
 
 
-def test_a_function_is_known_by_all_that_it_refers_to():
+def test_a_functions_digest_covers_all_that_it_refers_to():
     def closure(scale):
         return lambda images: images * scale
 
-    first = functions.register(defined())
-    assert functions.register(defined(remark='"""Says why."""  # And how.')) == first
-    assert first not in map(functions.register, (defined(hidden=5), defined(sign="-")))
-    scales = (torch.ones(2), torch.ones(2), torch.zeros(2))
-    assert len({functions.register(closure(scale)) for scale in scales}) == 2
+    reference = functions.register(run_cell())
+    assert functions.register(run_cell(comment='"""Says why."""  # And how.')) == reference
+    assert functions.register(run_cell(hidden=5)) != reference
+    assert functions.register(run_cell(sign="-")) != reference
+
+    reference = functions.register(closure(torch.ones(2)))
+    assert functions.register(closure(torch.ones(2))) == reference
+    assert functions.register(closure(torch.zeros(2))) != reference
+
+
+def test_a_functions_stored_source_defines_it_again():
+    offset = 2
+
+    class Scale:
+        def __init__(self, factor=3):
+            self.factor = factor
+
+    def transform(values, sign=1, *, shift=offset):
+        return sign * np.abs(values) * Scale().factor + shift + offset
+
+    function = functools.partial(transform, sign=-1)
+    reference = functions.register(function)
+    with user_code.StoredCode(user_code.project_files(reference)).imported():
+        stored_function = user_code.load_function(reference)
+    assert stored_function.func is not transform
+    assert stored_function(-5) == function(-5) == -11
 
 
 @pytest.mark.slow
 def test_a_folder_keeps_trials_logs_runs_and_retrains_a_redefined_function(capsys, monkeypatch):
     def study(build, decays):
         keys = {"model": build, "epochs": 2, "sweep": {"weight_decay": decays}}
-        return fitgap.study(X, Y, folder="kept", **keys), capsys.readouterr().err
+        return fitgap.study(X, Y, folder="project", **keys), capsys.readouterr().err
 
-    first, _ = study(defined(), [0])
-    second, said = study(defined(), [0, 0.1])
-    assert ("1 trial kept from before" in said, "1 trial on" in said) == (True, True)
-    third, said = study(defined(hidden=5), [0])
-    assert "kept from before" not in said
-    logged = {run.data.tags.get("fitgap.trial") for run in Project(Path("kept").resolve()).runs()}
+    first, _ = study(run_cell(), [0])
+    second, output = study(run_cell(), [0, 0.1])
+    assert "1 trial kept from before" in output
+    assert "1 trial on" in output
+    third, output = study(run_cell(hidden=5), [0])
+    assert "kept from before" not in output
+
+    runs = Project(Path("project").resolve()).runs()
+    logged = {run.data.tags.get("fitgap.trial") for run in runs}
     assert logged == {*second.trials.trial, *third.trials.trial, None}
-    for folder in ("kept", "kept/models/study"):
+    for folder in ("project", "project/models/study"):
         assert fitgap.load(folder).predict(X).equals(third.model.predict(X))
     assert not first.model.predict(X).equals(third.model.predict(X))
-    # This function has no source, so another session cannot make it again.
+
+    # This function has no source, so another session cannot define it again.
     monkeypatch.setattr(user_code, "SESSION_FUNCTIONS", {})
     with pytest.raises(fitgap.UserError, match=r"Give it to fitgap\.study again"):
-        fitgap.load("kept")
+        fitgap.load("project")
 
 
 @pytest.mark.slow
 def test_python_and_dvc_give_the_same_numbers():
-    np.savez("data.npz", x_train=X, y_train=Y, x_test=TESTED[0], y_test=TESTED[1])
+    np.savez("data.npz", x_train=X, y_train=Y, x_test=X_TEST, y_test=Y_TEST)
     keys = {"model": "convnet", "channels": 4, "epochs": 2, "folds": 2, "sweep": SWEEP}
     params = {"data": {"source": "../data.npz"}, "studies": {"study": keys}}
     project = Project(Path("project").resolve(), json.dumps(params))
     project.repro()
-    found = fitgap.study(X, Y, test=TESTED, **keys)
-    assert found.metrics == project.metrics()["study"]
-    written = [root / "trials.csv" for root in (found.report.parent, project.root / "reports")]
-    assert written[0].read_text() == written[1].read_text()
-    assert fitgap.load(project.root).predict(X).equals(found.model.predict(X))
+    result = fitgap.study(X, Y, test=(X_TEST, Y_TEST), **keys)
+    assert result.metrics == project.metrics()["study"]
+    trials_csv = (project.root / "reports/trials.csv").read_text()
+    assert (result.report.parent / "trials.csv").read_text() == trials_csv
+    assert fitgap.load(project.root).predict(X).equals(result.model.predict(X))
 
 
 @pytest.mark.slow
@@ -246,11 +322,9 @@ def test_the_notebook_runs_and_its_model_loads_in_another_session(monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", os.fspath(Path("ipython").resolve()))
     nbclient.NotebookClient(notebook).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    pages = [one.data["text/html"] for one in outputs if "text/html" in one.get("data", {})]
+    pages = [output.get("data", {}).get("text/html", "") for output in outputs]
     assert sum("Claim" in page and "data:image/png" in page for page in pages) == 2
-    from sklearn.datasets import load_digits
 
     digits = load_digits()
-    assert (
-        fitgap.load("digits").predict(digits.images).label.astype(int) == digits.target
-    ).mean() > 0.9
+    predicted = fitgap.load("digits").predict(digits.images).label.astype(int)
+    assert (predicted == digits.target).mean() > 0.9

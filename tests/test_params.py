@@ -1,3 +1,5 @@
+"""Reading params.yaml: its defaults and shorthands, and the messages for its mistakes."""
+
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from fitgap.training import machine
 from fitgap.training.machine import choose_device
 from support import REPOSITORY
 
-HEAD = "data: {source: xor}\n"
+DATA_SECTION = "data: {source: xor}\n"
 
 
 def load(text):
@@ -18,8 +20,8 @@ def load(text):
     return load_params()
 
 
-def study(keys):
-    return load(f"{HEAD}studies:\n  a: {{{keys}}}\n").studies["a"]
+def load_study(keys):
+    return load(f"{DATA_SECTION}studies:\n  a: {{{keys}}}\n").studies["a"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def study(keys):
 )
 def test_a_mistake_in_a_study_is_refused_by_its_key(keys, message):
     with pytest.raises(UserError, match=message):
-        study(keys)
+        load_study(keys)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +65,16 @@ def test_a_mistake_in_a_study_is_refused_by_its_key(keys, message):
     [
         ("", "studies: needs at least one study"),
         ("studies: {a: {}}", r"data\.source: is missing"),
-        (HEAD + "studys: {a: {}}", r"studys: unknown key. Did you mean studies\?"),
-        (HEAD + "studies: {'a; rm': {}}", "a study's name is a word"),
-        (HEAD + "studies: {a: {}, A: {}}", "differ only in case"),
-        (HEAD + "studies: {a: {}}\nsplit: {test: 20}", r"split\.test: should be less than 1"),
-        (HEAD + "studies: {a: {}}\nrun: {device: gpu}", r"run\.device: should be 'auto'"),
-        (HEAD + "studies:\n\ta: {}", "(?s)not valid YAML.*line 3"),
-        (HEAD + "studies: {a: {epochs: 1, epochs: 2}}", "duplicate key"),
+        (DATA_SECTION + "studys: {a: {}}", r"studys: unknown key. Did you mean studies\?"),
+        (DATA_SECTION + "studies: {'a; rm': {}}", "a study's name is a word"),
+        (DATA_SECTION + "studies: {a: {}, A: {}}", "differ only in case"),
+        (
+            DATA_SECTION + "studies: {a: {}}\nsplit: {test: 20}",
+            r"split\.test: should be less than 1",
+        ),
+        (DATA_SECTION + "studies: {a: {}}\nrun: {device: gpu}", r"run\.device: should be 'auto'"),
+        (DATA_SECTION + "studies:\n\ta: {}", "(?s)not valid YAML.*line 3"),
+        (DATA_SECTION + "studies: {a: {epochs: 1, epochs: 2}}", "duplicate key"),
     ],
 )
 def test_a_mistake_in_the_file_is_refused(text, message):
@@ -78,8 +83,10 @@ def test_a_mistake_in_the_file_is_refused(text, message):
 
 
 def test_spellings_of_a_number_are_one_number():
-    spelt = {study(f"weight_decay: {text}").settings for text in ("1e-4", "0.0001", '"1e-4"')}
-    assert spelt == {(Recipe(weight_decay=0.0001),)}
+    settings = {
+        load_study(f"weight_decay: {text}").settings for text in ("1e-4", "0.0001", '"1e-4"')
+    }
+    assert settings == {(Recipe(weight_decay=0.0001),)}
 
 
 def test_crlf_and_a_byte_order_mark_read_the_same():
@@ -88,8 +95,8 @@ def test_crlf_and_a_byte_order_mark_read_the_same():
 
 
 def test_settings_are_the_product_of_the_lists():
-    swept = study("sweep: {loss: [logistic, hinge], weight_decay: [0, 1]}").settings
-    assert [(one.loss, one.weight_decay, one.optimizer) for one in swept] == [
+    settings = load_study("sweep: {loss: [logistic, hinge], weight_decay: [0, 1]}").settings
+    assert [(recipe.loss, recipe.weight_decay, recipe.optimizer) for recipe in settings] == [
         ("logistic", 0, "exact"),
         ("logistic", 1, "exact"),
         ("hinge", 0, "sgd"),
@@ -98,26 +105,26 @@ def test_settings_are_the_product_of_the_lists():
 
 
 def test_keys_that_nothing_reads_are_noticed():
-    assert study("optimizer: exact, epochs: 5, hidden: [4], loss: squared").unused_keys == (
-        "epochs",
-        "hidden",
-    )
+    study = load_study("optimizer: exact, epochs: 5, hidden: [4], loss: squared")
+    assert study.unused_keys == ("epochs", "hidden")
 
 
 def test_asking_for_epochs_implies_descent():
-    assert study("epochs: 3").settings[0].optimizer == "sgd"
+    assert load_study("epochs: 3").settings[0].optimizer == "sgd"
 
 
 def test_a_stored_recipe_reads_back_the_same():
-    recipe = study("model: convnet, augment: true, early_stopping: true, hidden: 7").settings[0]
+    recipe = load_study("model: convnet, augment: true, early_stopping: true, hidden: 7").settings[
+        0
+    ]
     assert (recipe.augment, recipe.early_stopping, recipe.hidden) == (("flip", "shift"), 5, (7,))
     assert Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
 
 
-@pytest.mark.parametrize(("gpu", "automatic"), [(True, "cuda"), (False, "cpu")])
-def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, gpu, automatic):
-    monkeypatch.setattr(machine, "gpu_fault", lambda: None if gpu else machine.NO_GPU)
-    assert choose_device(RunConfig()) == automatic
+@pytest.mark.parametrize(("has_gpu", "expected"), [(True, "cuda"), (False, "cpu")])
+def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_gpu, expected):
+    monkeypatch.setattr(machine, "gpu_fault", lambda: None if has_gpu else machine.NO_GPU)
+    assert choose_device(RunConfig()) == expected
     assert choose_device(RunConfig(device="cpu")) == "cpu"
 
 

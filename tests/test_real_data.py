@@ -14,7 +14,8 @@ from support import serving, shared_data
 pytestmark = pytest.mark.slow
 
 
-def counts(project):
+def count_images(project):
+    """Returns the numbers of non-test and test images."""
     by_class = read_json(project.root / "data/split/summary.json")["counts"]
     return sum(by_class["train"]) + sum(by_class["validation"]), sum(by_class["test"])
 
@@ -24,16 +25,17 @@ def test_all_of_mnist_from_a_mirror():
     project = Project(Path("mnist"), "data: {source: mnist}\nstudies: {linear: {epochs: 2}}\n")
     with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=mirror)) as url:
         project.repro(FITGAP_MIRROR=url)
-    assert counts(project) == (60_000, 10_000)
+    assert count_images(project) == (60_000, 10_000)
     assert project.metrics()["linear"]["test_error"] < 0.09
     assert len(list(Path("cache/mnist").iterdir())) == 4
 
 
 def test_two_classes_of_cifar_from_a_folder_as_an_experiment():
-    wanted = ("airplane", "automobile")
+    # The cats are extracted too, for `data.classes` to leave out.
+    classes = ("airplane", "automobile", "cat")
     with tarfile.open(shared_data("cifar10-jpeg.tar.xz"), "r|xz") as archive:
         for member in archive:
-            if member.isfile() and Path(member.name).parent.name in (*wanted, "cat"):
+            if member.isfile() and Path(member.name).parent.name in classes:
                 archive.extract(member, "images", filter="data")
     params = (
         "data: {source: ../images, classes: [airplane, automobile]}\n"
@@ -41,7 +43,7 @@ def test_two_classes_of_cifar_from_a_folder_as_an_experiment():
     )
     project = Project(Path("cifar").resolve(), params)
     project.run("dvc", "exp", "run", "-S", "studies.convnet.epochs=1")
-    assert counts(project) == (10_000, 2000)
+    assert count_images(project) == (10_000, 2000)
     assert project.metrics()["convnet"]["test_error"] < 0.25
     (trial,) = (run for run in project.runs() if "fitgap.trial" in run.data.tags)
     assert trial.data.params["epochs"] == "1"

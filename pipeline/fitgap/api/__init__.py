@@ -1,7 +1,11 @@
-"""fitgap from Python. It calls the functions that DVC's stages call. See docs/python.md."""
+"""The Python interface, which calls the same functions as DVC's stages.
+
+docs/reference/python.md describes it.
+"""
 
 import base64
 import html
+import io
 import json
 import os
 from dataclasses import dataclass
@@ -10,36 +14,50 @@ from typing import Any
 
 import pandas as pd
 
-from fitgap.api import arguments, folders, inputs
-from fitgap.api.caller import left_as_found
+from fitgap.analysis.claim import Claim
+from fitgap.api import inputs, project
+from fitgap.api.caller import preserve_caller_state
+from fitgap.commands.delivery import delivered_study
 from fitgap.commands.fit import fit_project
 from fitgap.config import paths
 from fitgap.config.params import Params
-from fitgap.config.parsing import parse_params
+from fitgap.config.parsing import load_params, parse_params
 from fitgap.errors import UserError
-from fitgap.results import StudyResults
+from fitgap.reporting.cautions import list_cautions
+from fitgap.reporting.outputs import metrics_row, trial_rows
+from fitgap.reporting.verdict import describe_verdict
+from fitgap.results import StudyResults, has_study, load_studies
 from fitgap.serving.model import Model
-from fitgap.stages import download, report, source, split, train
-from fitgap.utils.files import read_json
+from fitgap.stages import download as download_stage
+from fitgap.stages import report as report_stage
+from fitgap.stages import source as source_stage
+from fitgap.stages import split as split_stage
+from fitgap.stages import train as train_stage
+from fitgap.utils.escaping import write_rows
 
 __all__ = ["Found", "Model", "UserError", "fit", "load", "study"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Found:
-    """What a study found. In a notebook it shows as its verdict and its main figure."""
+    """What a study found. A notebook shows it as its verdict and its main figure."""
 
-    # As reports/trials.csv.
-    trials: pd.DataFrame
-    # As one study of reports/metrics.json.
-    metrics: dict[str, Any]
-    verdict: str
-    # The report as one HTML file.
-    report: Path
-    # The name of the study that the rest is about.
+    # The study's name.
     study: str
+    # The error that can be claimed for the model, with its 95% interval.
+    # None if training diverged, or if every test image repeats a training image.
+    claim: Claim | None
+    # The findings, the claim and any cautions, as lines of text.
+    verdict: str
+    # The study's entry in reports/metrics.json.
+    metrics: dict[str, Any]
+    # The rows of reports/trials.csv.
+    trials: pd.DataFrame
+    # The report, as one HTML file.
+    report: Path
+    # An error is held until `model` is asked for, so that a study that diverged can be inspected.
     _model: Model | UserError
-    _figure: bytes
+    _figure_png: bytes
 
     @property
     def model(self) -> Model:
@@ -52,12 +70,14 @@ class Found:
         return self.verdict
 
     def _repr_html_(self) -> str:
-        headline, *rest = map(html.escape, self.verdict.splitlines())
-        picture = f"data:image/png;base64,{base64.b64encode(self._figure).decode()}"
+        headline, *lines = map(html.escape, self.verdict.splitlines())
+        opening = " ".join(lines[:2])
+        details = "".join(f"<li>{line}</li>" for line in lines[2:])
+        figure = f"data:image/png;base64,{base64.b64encode(self._figure_png).decode()}"
         return (
-            f"<p><b>{headline}</b> {' '.join(rest[:2])}</p>"
-            f'<img alt="Train against test error" width="520" src="{picture}">'
-            f"<ul>{''.join(f'<li>{line}</li>' for line in rest[2:])}</ul>"
+            f"<p><b>{headline}</b> {opening}</p>"
+            f'<img alt="Train against test error" width="520" src="{figure}">'
+            f"<ul>{details}</ul>"
         )
 
 
@@ -80,56 +100,40 @@ def study(
         `data.source` takes. Floats may have any range.
     labels: a class for each image, unless `images` has its own.
     test: `(images, labels)` or a data set. By default a fifth of the images are held out.
-    groups: a patient, scene or object for each image. A group is never parted by a split.
+    groups: a patient, scene or object for each image. A group stays within one split.
     folder: where to keep the trials, the report and MLflow's runs. A second call with the same
         folder trains only what is new.
+    name: the study's name.
     data, split, run: those sections of params.yaml.
     keys: any key of a study in params.yaml. `model` and `features` may be functions.
     """
-    with left_as_found(), folders.project(folder) as root:
-        with paths.use_project(root), arguments.as_arguments(name):
-            collection = inputs.collect(images, labels, test, groups)
-            sections = {"data": data, "split": split, "run": run}
-            tree = arguments.tree(None if collection else images, name, keys, sections)
-            params = parse_params(tree)
-            source.check(params)
-            download.keep(inputs.dataset(collection, params.data))
-            folders.begin(tree, name)
-            _run_stages(params, name, tracked=folder is not None)
+    with (
+        preserve_caller_state(),
+        project.open_folder(folder) as root,
+        paths.use_project(root),
+        project.name_keys_as_arguments(name),
+    ):
+        collection = inputs.collect(images, labels, test, groups)
+        source = images if collection is None else None
+        tree = project.build_params_tree(source, name, keys, data=data, split=split, run=run)
+        params = parse_params(tree)
+
+        source_stage.check(params)
+        download_stage.keep(inputs.read_dataset(collection, params.data))
+        project.write_params(tree)
+        project.clear_outputs(name)
+        split_stage.run(params)
+        train_stage.run(params, name, tracked=folder is not None)
+        report_stage.run(params)
         if folder is not None:
-            folders.track(root)
-        return _found(root, name)
-
-
-def _run_stages(params: Params, name: str, tracked: bool) -> None:
-    split.run(params)
-    train.run(params, name, tracked)
-    report.run(params)
-
-
-def _found(root: Path, name: str) -> Found:
-    reports, stored = root / paths.REPORTS, StudyResults.load(root / paths.MODELS / name, True)
-    try:
-        model: Model | UserError = Model(stored)
-    except UserError as no_model:
-        model = no_model
-    verdict = read_json(reports / "verdicts.json")["studies"][name]["paragraphs"]
-    cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
-    return Found(
-        trials=pd.read_csv(reports / "trials.csv", dtype={"study": str}),
-        metrics=read_json(reports / "metrics.json")[name],
-        verdict="\n".join([*verdict, *cautions]),
-        report=reports / "report.html",
-        study=name,
-        _model=model,
-        _figure=(reports / "figures/overview.png").read_bytes(),
-    )
+            project.run_track_stage(root)
+        return _gather_results(params)
 
 
 def fit(
     source: str | Path, into: str | Path | None = None, minutes: float | None = None, **data: Any
 ) -> Found:
-    """As `fitgap fit`: writes a project that suits the images, runs it, and gives its best study.
+    """Does what `fitgap fit` does: writes a project, runs it, and returns its best study.
 
     into: the project's folder. A project that is there already keeps its params.yaml.
     minutes: a budget that decides sizes and studies.
@@ -137,17 +141,64 @@ def fit(
     """
     if not isinstance(source, str | os.PathLike):
         raise UserError("fit takes the path of your images. For arrays, use fitgap.study.")
-    lines = [f"{key}: {json.dumps(at, default=os.fspath)}" for key, at in data.items()]
-    with left_as_found():
-        root = fit_project(os.fspath(source), None if into is None else Path(into), minutes, lines)
-        return _found(root.resolve(), read_json(root / paths.REPORTS / "summary.json")["study"])
+    folder = None if into is None else Path(into)
+    # JSON is also YAML.
+    data_lines = [f"{key}: {json.dumps(value, default=os.fspath)}" for key, value in data.items()]
+    with preserve_caller_state():
+        root = fit_project(os.fspath(source), folder, minutes, data_lines)
+        with paths.use_project(root):
+            return _gather_results(load_params(root / paths.PARAMS))
 
 
 def load(folder: str | Path, study: str | None = None) -> Model:
-    """The delivered model of a project, or of one models/STUDY folder.
+    """Loads the delivered model of a project, or of one models/STUDY folder.
 
     study: which of a project's studies. By default the one that its commands mean.
     """
-    with left_as_found():
-        stored = folders.study_folder(Path(folder).expanduser(), study)
-        return Model(StudyResults.load(stored, delivered_only=True))
+    with preserve_caller_state():
+        study_folder = _find_study_folder(Path(folder).expanduser(), study)
+        return Model(StudyResults.load(study_folder, delivered_only=True))
+
+
+def _find_study_folder(folder: Path, name: str | None) -> Path:
+    if name is None and has_study(folder):
+        return folder
+    if not (folder / paths.PARAMS).is_file():
+        raise UserError(f"{folder} is neither a project nor one of its models/STUDY folders.")
+    # params.yaml need not list it: `study` rewrites that file with only its latest study.
+    if name and has_study(folder / paths.MODELS / name):
+        return folder / paths.MODELS / name
+    return folder / paths.MODELS / delivered_study(name, load_params(folder / paths.PARAMS), folder)
+
+
+def _gather_results(params: Params) -> Found:
+    """Returns the results of the current project's delivered study."""
+    summary = report_stage.load_summary(params)
+    delivered = summary.delivered
+    studies = load_studies(params)
+    try:
+        model: Model | UserError = Model(studies[list(params.studies).index(delivered.name)])
+    except UserError as error:
+        model = error
+    cautions = [caution.text for caution in list_cautions(summary)]
+    reports = paths.in_project(paths.REPORTS)
+    return Found(
+        study=delivered.name,
+        claim=delivered.claim,
+        verdict="\n".join([*describe_verdict(delivered).paragraphs, *cautions]),
+        metrics=metrics_row(delivered),
+        trials=_to_frame(trial_rows(summary, studies)),
+        report=reports / "report.html",
+        _model=model,
+        _figure_png=(reports / "figures/overview.png").read_bytes(),
+    )
+
+
+def _to_frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """Returns the frame that pandas would read from these rows' CSV file, with the same dtypes."""
+    columns = list(rows[0])
+    text = io.StringIO()
+    write_rows(text, [columns])
+    write_rows(text, ([row[column] for column in columns] for row in rows))
+    text.seek(0)
+    return pd.read_csv(text, dtype={"study": str})

@@ -1,4 +1,4 @@
-"""Leaves the program that called fitgap as it was."""
+"""Keeps the global state of the program that calls fitgap apart from fitgap's own."""
 
 import random
 import signal
@@ -13,43 +13,61 @@ import torch
 from fitgap.training.machine import gpu_fault
 
 
-def _flushes_denormals() -> bool:
-    """PyTorch can set this, but not tell it."""
-    return not torch.tensor(1e-40, dtype=torch.float32, device="cpu").mul(1).item()
-
-
 @contextmanager
-def left_as_found() -> Iterator[None]:
-    """Also sets aside the caller's settings that would change a result."""
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        cards = 0 if gpu_fault() else torch.cuda.device_count()
-        restore.enter_context(torch.random.fork_rng(range(cards)))
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        restore.callback(torch.set_flush_denormal, _flushes_denormals())
-        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-        restore.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        # On a GPU, Lightning and fitgap set these.
-        restore.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        for flag in ("allow_tf32", "benchmark"):
-            restore.callback(
-                setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag)
-            )
-        handler = signal.getsignal(signal.SIGINT)
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            restore.callback(signal.signal, signal.SIGINT, handler)
+def preserve_caller_state() -> Iterator[None]:
+    """Sets aside the caller's settings that would change a result, and restores all afterwards."""
+    with ExitStack() as stack:
+        _save_random_state(stack)
+        _save_torch_settings(stack)
+        _save_interrupt_handler(stack)
+        # Importing the user's code adds the project's folder.
+        stack.callback(_set_import_path, list(sys.path))
+
         torch.set_default_dtype(torch.float32)
-        restore.enter_context(torch.inference_mode(False))
-        restore.enter_context(torch.enable_grad())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
         try:
             yield
-        except SystemExit as stop:
-            # Lightning answers Ctrl-C by ignoring further ones, and ending the program.
-            if isinstance(stop.__context__, KeyboardInterrupt):
+        except SystemExit as system_exit:
+            # Lightning turns Ctrl-C into sys.exit, which would end the caller's program.
+            if isinstance(system_exit.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
             raise
+
+
+def _save_random_state(stack: ExitStack) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+    num_gpus = 0 if gpu_fault() else torch.cuda.device_count()
+    stack.enter_context(torch.random.fork_rng(range(num_gpus)))
+
+
+def _save_torch_settings(stack: ExitStack) -> None:
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    stack.callback(torch.set_flush_denormal, _flushes_denormals())
+    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+    # Training on a GPU sets the rest.
+    stack.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    cudnn = torch.backends.cudnn
+    for flag in ("allow_tf32", "benchmark"):
+        stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+
+
+def _save_interrupt_handler(stack: ExitStack) -> None:
+    # After one Ctrl-C, Lightning ignores further ones. Only the main thread may set a handler.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        stack.callback(signal.signal, signal.SIGINT, handler)
+
+
+def _set_import_path(folders: list[str]) -> None:
+    sys.path[:] = folders
+
+
+def _flushes_denormals() -> bool:
+    """Tests whether denormal floats become zero, since PyTorch has no getter for that setting."""
+    return torch.tensor(1e-40, dtype=torch.float32, device="cpu").mul(1).item() == 0

@@ -1,13 +1,15 @@
-"""Images in memory, brought to the form that every source of files takes."""
+"""Turns images in memory into a `Collection`, the form that every source of files takes."""
 
 import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
+from torch.utils import data as torch_data
 
 from fitgap.config import paths
 from fitgap.config.params import DataConfig
@@ -19,59 +21,72 @@ from fitgap.errors import UserError
 from fitgap.serving.model import as_array, pixels_of
 
 TITLE = "Images from Python"
+# The largest `data.image_size`. Larger photos are shrunk as they are read, to save memory.
+MAX_IMAGE_SIZE = 1024
 
 
-def _column(name: str, values: Any, count: int) -> np.ndarray:
-    if not hasattr(values, "__len__") or isinstance(values, str):
-        raise UserError(f"{name} should have a value for each image, not be {values!r}.")
-    try:
-        array = as_array(values)
-    except ValueError:
-        raise UserError(f"{name} should have one value for each image, not lists.") from None
-    if len(array) != count:
-        raise UserError(f"There are {count:,} images, but {len(array):,} {name}.")
-    if array.dtype.kind in "fO" and any(
-        one is None or one != one for one in array.ravel().tolist()
-    ):
-        raise UserError(f"Some of the {name} are missing. Leave those images out.")
-    return array
+@dataclass(frozen=True)
+class _LabelledImages:
+    # Each is in any form that `Model.predict` takes.
+    images: Sequence[Any] | np.ndarray
+    labels: list[str]
 
 
-def _from_data_set(data_set: Any) -> tuple[list[Any], list[Any]]:
-    """Read once, since a transform can be random; from a seed, so that a second call agrees."""
-    torch.manual_seed(0)
-    indexed = hasattr(data_set, "__len__") and not isinstance(
-        data_set, torch.utils.data.IterableDataset
-    )
-    pairs = (data_set[at] for at in range(len(data_set))) if indexed else data_set
-    inner = data_set
-    while isinstance(inner, torch.utils.data.Subset):
-        inner = inner.dataset
-    names = None if getattr(inner, "target_transform", None) else getattr(inner, "classes", None)
-    pictures, labels = [], []
-    for pair in pairs:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise UserError("A data set should give pairs of an image and its label.")
-        pictures.append(_light(pair[0]))
-        label = pair[1].tolist() if hasattr(pair[1], "tolist") else pair[1]
-        labels.append(names[label] if names and isinstance(label, int) else label)
-    return pictures, labels
+def collect(images: Any, labels: Any, test: Any, groups: Any) -> Collection | None:
+    """Checks and gathers these arguments of `fitgap.study`. Returns None if `images` is a path."""
+    if isinstance(images, str | os.PathLike):
+        for argument, value in {"labels": labels, "test": test, "groups": groups}.items():
+            if value is not None:
+                raise UserError(f"{argument} goes with images in memory. {images} brings its own.")
+        return None
+
+    splits = {TRAIN: _read_split(images, labels, prefix="")}
+    if isinstance(test, torch_data.Dataset):
+        test = (test, None)
+    if test is not None:
+        if not isinstance(test, tuple | list) or len(test) != 2:
+            raise UserError("test should be a pair, (images, labels), or a data set.")
+        test_images, test_labels = test
+        splits[TEST] = _read_split(test_images, test_labels, prefix="test ")
+
+    # An image's name, such as "train 7", is what messages and the report call it.
+    places = {
+        f"{SPLITS[split]} {row}": (split, row)
+        for split in splits
+        for row in range(len(splits[split].labels))
+    }
+    group_by_name = _read_groups(groups, list(places), num_train=len(splits[TRAIN].labels))
+    entries = [
+        Entry(name, splits[split].labels[row], split, group_by_name.get(name))
+        for name, (split, row) in places.items()
+    ]
+
+    def pixels(name: str) -> np.ndarray:
+        split, row = places[name]
+        return pixels_of(splits[split].images[row])
+
+    return Collection(entries, pixels)
 
 
-def _light(image: Any) -> Any:
-    """Photographs would fill the memory, so they are shrunk to the most that fitgap takes."""
-    if isinstance(image, Image.Image) and max(image.size) > 1024:
-        image = image.copy()
-        image.thumbnail((1024, 1024))
-    return image
+def read_dataset(collection: Collection | None, config: DataConfig) -> Dataset:
+    """Decodes the collection or, if there is none, `config.source`."""
+    folder = paths.in_project(paths.DECODED)
+    if collection is None:
+        return sources.read(config, folder)
+    sources.require_no_paths(config, "an array")
+    return sources.for_task(own.decoded(collection, config, TITLE, folder), config)
 
 
-def _side(prefix: str, images: Any, labels: Any) -> tuple[Callable[[int], Any], list[str]]:
-    """A function from a row to its image, and the labels."""
-    if isinstance(images, torch.utils.data.Dataset):
-        images, own_labels = _from_data_set(images)
-        labels = own_labels if labels is None else labels
-    if isinstance(images, np.ndarray | torch.Tensor) and str(images.dtype)[:2] not in ("ob", "<U"):
+def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
+    """Checks the train or test images and their labels. `prefix` names them in messages."""
+    if isinstance(images, torch_data.Dataset):
+        images, dataset_labels = _read_torch_dataset(images)
+        if labels is None:
+            labels = dataset_labels
+
+    # An array of objects or strings lists images or paths, and is not a stack of pixels.
+    is_pixel_array = isinstance(images, np.ndarray) and images.dtype.kind not in "OU"
+    if is_pixel_array or isinstance(images, torch.Tensor):
         images = arrays.stack_of(f"{prefix}images", as_array(images))
     elif hasattr(images, "tolist"):
         images = images.tolist()
@@ -80,52 +95,72 @@ def _side(prefix: str, images: Any, labels: Any) -> tuple[Callable[[int], Any], 
             f"{prefix}images should be an array, a tensor, a list of images or a data set, not "
             f"{type(images).__name__}."
         )
-    if not len(images):
+    if len(images) == 0:
         raise UserError(f"There are no {prefix}images.")
+
     if labels is None:
         raise UserError(f"{prefix}labels are missing. Give one for each image.")
-    column = _column(f"{prefix}labels", labels, len(images))
-    return images.__getitem__, arrays.label_names(f"{prefix}labels", column, len(images))
+    column = _read_column(f"{prefix}labels", labels, len(images))
+    return _LabelledImages(images, arrays.label_names(f"{prefix}labels", column, len(images)))
 
 
-def collect(images: Any, labels: Any, test: Any, groups: Any) -> Collection | None:
-    """None if `images` names a source."""
-    if isinstance(images, str | os.PathLike):
-        for key, value in {"labels": labels, "test": test, "groups": groups}.items():
-            if value is not None:
-                raise UserError(f"{key} goes with images in memory. {images} brings its own.")
+def _read_groups(groups: Any, image_names: list[str], num_train: int) -> dict[str, str]:
+    """Returns each image's group. If `groups` omits the test images, each is a group of its own."""
+    if groups is None:
+        return {}
+    covers_test = isinstance(groups, Sized) and len(groups) == len(image_names)
+    column = _read_column("groups", groups, len(image_names) if covers_test else num_train)
+    group_by_name = {name: name for name in image_names}
+    for name, group in zip(image_names, column.tolist(), strict=False):
+        # An empty string is a group like any other, so it needs a name that is not empty.
+        group_by_name[name] = normal(str(group)) or "''"
+    return group_by_name
+
+
+def _read_column(argument: str, values: Any, num_images: int) -> np.ndarray:
+    """Returns labels or groups as an array, after checking that every image has one."""
+    if not isinstance(values, Sized) or isinstance(values, str):
+        raise UserError(f"{argument} should have a value for each image, not be {values!r}.")
+    try:
+        column = as_array(values)
+    except ValueError:
+        raise UserError(f"{argument} should have one value for each image, not lists.") from None
+    if len(column) != num_images:
+        raise UserError(f"There are {num_images:,} images, but {len(column):,} {argument}.")
+    if pd.isna(column).any():
+        raise UserError(f"Some of the {argument} are missing. Leave those images out.")
+    return column
+
+
+def _read_torch_dataset(dataset: Any) -> tuple[list[Any], list[Any]]:
+    """Returns a data set's images and labels, reading each item once."""
+    # Its transform may be random, and a second call must see the same images.
+    torch.manual_seed(0)
+    if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
+        items = iter(dataset)
+    else:
+        items = (dataset[index] for index in range(len(dataset)))
+    class_names = _find_class_names(dataset)
+
+    images, labels = [], []
+    for item in items:
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise UserError("A data set should give pairs of an image and its label.")
+        image, label = item
+        if isinstance(image, Image.Image) and max(image.size) > MAX_IMAGE_SIZE:
+            image = image.copy()
+            image.thumbnail((MAX_IMAGE_SIZE, MAX_IMAGE_SIZE))
+        if hasattr(label, "tolist"):
+            label = label.tolist()
+        images.append(image)
+        labels.append(class_names[label] if class_names and isinstance(label, int) else label)
+    return images, labels
+
+
+def _find_class_names(dataset: Any) -> Sequence[Any] | None:
+    """Returns a torchvision data set's `classes`, unless a transform has changed its labels."""
+    while isinstance(dataset, torch_data.Subset):
+        dataset = dataset.dataset
+    if getattr(dataset, "target_transform", None):
         return None
-    splits = {TRAIN: _side("", images, labels)}
-    if isinstance(test, torch.utils.data.Dataset):
-        test = (test, None)
-    if test is not None:
-        if not isinstance(test, tuple | list) or len(test) != 2:
-            raise UserError("test should be a pair, (images, labels), or a data set.")
-        splits[TEST] = _side("test ", *test)
-    entries = [
-        Entry(f"{SPLITS[side]} {row}", label, side)
-        for side, (_, names) in splits.items()
-        for row, label in enumerate(names)
-    ]
-    if groups is not None:
-        # They may go on through the test images. If not, each of those is a group of its own.
-        whole = hasattr(groups, "__len__") and len(groups) == len(entries)
-        keys = _column("groups", groups, len(entries if whole else splits[TRAIN][1])).tolist()
-        names = [normal(str(key)) or "''" for key in keys] + [
-            one.name for one in entries[len(keys) :]
-        ]
-        entries = [one._replace(group=name) for one, name in zip(entries, names, strict=True)]
-
-    def pixels(name: str) -> np.ndarray:
-        side, row = name.split()
-        return pixels_of(splits[SPLITS.index(side)][0](int(row)))
-
-    return Collection(entries, pixels)
-
-
-def dataset(collection: Collection | None, data: DataConfig) -> Dataset:
-    into: Path = paths.in_project(paths.DECODED)
-    if collection is None:
-        return sources.read(data, into)
-    sources.require_no_paths(data, "an array")
-    return sources.for_task(own.decoded(collection, data, TITLE, into), data)
+    return getattr(dataset, "classes", None)

@@ -1,3 +1,5 @@
+"""The losses, the penalty, and the layers of the built-in networks."""
+
 import math
 
 import pytest
@@ -8,44 +10,48 @@ from torch.nn import functional as F
 from fitgap.config.recipe import Recipe
 from fitgap.models import objective
 from fitgap.models.networks import build_network
-from fitgap.models.objective import LOSSES, FittedLoss, encode
+from fitgap.models.objective import LOSSES, TrainingLoss, encode_labels
 from fitgap.models.outputs import probabilities
 
 
-def random(*shape):
+def randn(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-def test_the_softmax_of_a_worked_example():
-    shares = probabilities("cross_entropy", torch.tensor([[-2.0, 1.0, 0.0]]))
-    assert shares[0].tolist() == pytest.approx([0.035, 0.705, 0.259], abs=5e-4)
+def test_softmax_matches_a_worked_example():
+    result = probabilities("cross_entropy", torch.tensor([[-2.0, 1.0, 0.0]]))
+    assert result[0].tolist() == pytest.approx([0.035, 0.705, 0.259], abs=5e-4)
 
 
 @pytest.mark.parametrize(
     ("loss", "formula"),
     [
-        ("logistic", lambda s: math.log(1 + math.exp(-s))),
-        ("hinge", lambda s: max(0, 1 - s)),
-        ("squared_hinge", lambda s: max(0, 1 - s) ** 2),
-        ("squared", lambda s: (1 - s) ** 2 / 2),
+        ("logistic", lambda margin: math.log(1 + math.exp(-margin))),
+        ("hinge", lambda margin: max(0, 1 - margin)),
+        ("squared_hinge", lambda margin: max(0, 1 - margin) ** 2),
+        ("squared", lambda margin: (1 - margin) ** 2 / 2),
     ],
 )
-def test_losses_of_the_margin_follow_their_formulas(loss, formula):
-    two = LOSSES[loss](torch.tensor([[0.3], [0.3]]), encode(loss, torch.tensor([1, 0]), 2))
-    assert two.tolist() == pytest.approx([formula(0.3), formula(-0.3)])
-    three = LOSSES[loss](torch.tensor([[-2.0, 1.5, 0.2]]), encode(loss, torch.tensor([1]), 3))
-    assert three.item() == pytest.approx(formula(2) + formula(1.5) + formula(-0.2))
+def test_margin_losses_follow_their_formulas(loss, formula):
+    targets = encode_labels(loss, torch.tensor([1, 0]), classes=2)
+    binary = LOSSES[loss](torch.tensor([[0.3], [0.3]]), targets)
+    assert binary.tolist() == pytest.approx([formula(0.3), formula(-0.3)])
+
+    targets = encode_labels(loss, torch.tensor([1]), classes=3)
+    one_against_rest = LOSSES[loss](torch.tensor([[-2.0, 1.5, 0.2]]), targets)
+    assert one_against_rest.item() == pytest.approx(formula(2) + formula(1.5) + formula(-0.2))
 
 
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("loss", LOSSES)
-def test_losses_and_slopes_are_finite_at_huge_scores(loss, classes):
-    targets = encode(loss, torch.tensor([0, 1, 0, 1]), classes)
-    scores = (10_000 * torch.tensor([[1], [1], [-1], [-1]]) * (2 * (targets > 0) - 1)).float()
-    losses = LOSSES[loss](scores.requires_grad_(), targets)
+def test_losses_and_gradients_are_finite_at_huge_logits(loss, classes):
+    targets = encode_labels(loss, torch.tensor([0, 1, 0, 1]), classes)
+    # The first two examples are right by a huge margin, and the last two are wrong by it.
+    logits = (10_000 * torch.tensor([[1], [1], [-1], [-1]]) * (2 * (targets > 0) - 1)).float()
+    losses = LOSSES[loss](logits.requires_grad_(), targets)
     losses.sum().backward()
     assert losses.isfinite().all()
-    assert scores.grad.isfinite().all()
+    assert logits.grad.isfinite().all()
     assert losses[2:].min() >= 10_000
 
 
@@ -54,26 +60,26 @@ def test_losses_and_slopes_are_finite_at_huge_scores(loss, classes):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_gradients_match_finite_differences(loss, penalty, classes):
     recipe = Recipe(loss=loss, penalty=penalty, weight_decay=0.3, class_weight="balanced")
-    fitted = FittedLoss(recipe, torch.arange(7) % classes, classes, None)
-    weights = random(4, objective.output_count(loss, classes)).requires_grad_()
+    training_loss = TrainingLoss(recipe, torch.arange(7) % classes, classes, None)
+    weights = randn(4, objective.output_count(loss, classes)).requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda w: fitted(random(7, 4) @ w) + objective.penalty(recipe, w), weights
+        lambda w: training_loss(randn(7, 4) @ w) + objective.penalty(recipe, w), weights
     )
 
 
-def test_cross_entropy_against_a_soft_label_is_least_at_that_label():
+def test_cross_entropy_against_a_soft_label_is_smallest_at_that_label():
     label = torch.tensor([[0.1, 0.6, 0.3]], dtype=torch.float64)
-    fitted = FittedLoss(Recipe(soft_labels=True), torch.tensor([1]), 3, label)
-    least = fitted(label.log())
-    assert least.item() == pytest.approx(-(label * label.log()).sum().item())
-    assert all(fitted(label.log() + 0.1 * nudge) > least for nudge in random(50, 3))
+    training_loss = TrainingLoss(Recipe(soft_labels=True), torch.tensor([1]), 3, label)
+    minimum = training_loss(label.log())
+    assert minimum.item() == pytest.approx(-(label * label.log()).sum().item())
+    assert all(training_loss(label.log() + 0.1 * nudge) > minimum for nudge in randn(50, 3))
 
 
-def test_label_smoothing_is_pytorchs():
-    labels, scores = torch.tensor([0, 2, 1, 2]), random(4, 3)
-    smoothed = FittedLoss(Recipe(label_smoothing=0.2), labels, 3, None)(scores)
+def test_label_smoothing_matches_pytorch():
+    labels, logits = torch.tensor([0, 2, 1, 2]), randn(4, 3)
+    smoothed = TrainingLoss(Recipe(label_smoothing=0.2), labels, 3, None)(logits)
     assert smoothed.item() == pytest.approx(
-        F.cross_entropy(scores, labels, label_smoothing=0.2).item()
+        F.cross_entropy(logits, labels, label_smoothing=0.2).item()
     )
 
 

@@ -155,7 +155,6 @@ class Preprocessor(nn.Module):
     ) -> None:
         super().__init__()
         height, width = image_shape[:2]
-        self.size = size
         self.resizes = (height, width) != (size, size)
         self.register_buffer("mean", 255 * torch.tensor(data_config["mean"])[:, None, None])
         self.register_buffer("std", 255 * torch.tensor(data_config["std"])[:, None, None])

@@ -19,7 +19,7 @@ from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
-from fitgap.stages import report, track
+from fitgap.stages import download, report, source, split, track
 from projects import Project, run_stages
 from support import REPOSITORY
 
@@ -63,8 +63,8 @@ def champion_labels(project):
 def images_by_split():
     identities = np.load("data/decoded/identities.npy")
     return {
-        split: sorted(identities[np.load(f"data/split/{split}.npy")].tolist())
-        for split in ("train", "validation", "test")
+        name: sorted(identities[np.load(f"data/split/{name}.npy")].tolist())
+        for name in ("train", "validation", "test")
     }
 
 
@@ -109,6 +109,26 @@ def test_it_runs_again_and_keeps_its_splits_runs_and_champion(archive):
     # The convnet was trained again, perhaps with other rounding.
     new_labels, _ = current_predictions()
     assert np.mean(np.array(new_labels) == old_labels) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("deleted", "keeps_splits"),
+    [((), True), ((".fitgap",), True), ((".fitgap", "data"), False)],
+    ids=["whole", "pulled into a clone", "without any record"],
+)
+def test_siblings_that_were_added_later_stay_in_their_splits(deleted, keeps_splits):
+    """This project was split, given 20 siblings, and split again, so its splits need its record."""
+    unpack(f"{SECOND_RELEASE}-siblings")
+    splits = images_by_split()
+    for folder in deleted:
+        shutil.rmtree(folder)
+
+    params = load_params()
+    source.run(params)
+    shutil.rmtree("data/split", ignore_errors=True)
+    download.run(params)
+    split.run(params)
+    assert (images_by_split() == splits) == keeps_splits
 
 
 def test_format_1_models_keep_their_crop_and_their_digests_and_have_no_scores():

@@ -6,17 +6,18 @@ import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_empty_store(tmp_path_factory):
-    """Making MLflow's tables takes seconds, so this process makes them once and copies them."""
-    from fitgap.tracking import local
+def copy_empty_store(tmp_path_factory):
+    """Create MLflow's tables once for all tests in this process, since it takes seconds."""
+    from fitgap.tracking import store
 
-    create, empty = local.create, tmp_path_factory.mktemp("store") / "mlflow.db"
+    create_store = store.create_sqlite_store
+    template = tmp_path_factory.mktemp("store") / "mlflow.db"
 
-    def copied(path):
-        if not empty.exists():
-            create(empty)
-        shutil.copyfile(empty, path)
+    def copy_template(path):
+        if not template.exists():
+            create_store(template)
+        shutil.copyfile(template, path)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local, "create", copied)
+        patch.setattr(store, "create_sqlite_store", copy_template)
         yield

@@ -1,89 +1,91 @@
-"""What MLflow says of the past, and what it leaves to its users, on a real store."""
+"""What MLflow records of a project's past, and what it leaves to its users, on a real store."""
 
 import colorsys
 import json
 import math
-import sqlite3
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 from mlflow.store.entities import PagedList
 
 from fitgap.commands.gate import gate
 from fitgap.config.parsing import load_params
-from fitgap.errors import UserError
 from fitgap.stages import track
-from fitgap.tracking import views, writers
-from fitgap.tracking.commits import folder_hash
+from fitgap.tracking import provenance, ui
 from fitgap.tracking.registry import Registry
-from fitgap.tracking.store import Store, explained_failures
-from fitgap.tracking.trials import decay_colour
+from fitgap.tracking.runs import decay_colour
+from fitgap.tracking.store import Store
 from fitgap.utils.escaping import markdown_text
 from projects import run_stages
 
-DATA = {"source": "gaussians", "samples": 300}
 
-
-def swept(*decays, **keys):
-    project = run_stages(
-        data=DATA, studies={"a": {"dimensions": 4, "sweep": {"weight_decay": decays}} | keys}
-    )
-    # As DVC would write it.
-    Path("dvc.lock").write_text(
-        f"outs:\n    - path: a\n      md5: {folder_hash(Path('models/a'))}\n"
-    )
+def run_sweep(*decays, **study_keys):
+    """Run and track the study `a` over these decays, and write dvc.lock as DVC would."""
+    study = {"dimensions": 4, "sweep": {"weight_decay": decays}} | study_keys
+    project = run_stages(data={"source": "gaussians", "samples": 300}, studies={"a": study})
+    folder_hash = provenance.dvc_folder_hash(Path("models/a"))
+    Path("dvc.lock").write_text(f"outs:\n    - path: a\n      md5: {folder_hash}\n")
     return project
 
 
-def of_kind(project, kind):
+def runs_of_kind(project, kind):
     return [run for run in project.runs() if run.data.tags["fitgap.kind"] == kind]
 
 
-def in_view(project, key):
+def runs_in_view(project, view_key):
+    """Return the runs that a saved view lists, in its order."""
     experiment = project.client.get_experiment_by_name("fitgap")
-    state = json.loads(json.loads(experiment.tags[views.VIEW_TAG + key])["state"])
+    state = json.loads(json.loads(experiment.tags[ui.VIEW_TAG_PREFIX + view_key])["state"])
     order = f"{state['orderByKey']} {'ASC' if state['orderByAsc'] else 'DESC'}"
-    ids = [experiment.experiment_id]
-    return project.client.search_runs(ids, state["searchFilter"], order_by=[order])
+    return project.client.search_runs(
+        [experiment.experiment_id], state["searchFilter"], order_by=[order]
+    )
+
+
+def track_and_list_commits(project):
+    """Return the commit of version 1, and that of each trial by its decay."""
+    track.run(load_params())
+    version_commit = Registry("fitgap", "a").versions["1"].tags["fitgap.commit"]
+    trial_commits = {
+        run.data.metrics["weight_decay"]: run.data.tags["fitgap.commit"]
+        for run in runs_of_kind(project, "trial")
+    }
+    return version_commit, trial_commits
 
 
 @pytest.mark.slow
-def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_a_model():
+def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_for_each_model():
     subprocess.run(["git", "init", "--quiet"], check=True)
     Path(".gitignore").write_text("*\n!dvc.lock\n!params.yaml\n")
-    project = swept(0.1, 1000)
+    project = run_sweep(0.1, 1000)
     gate(load_params(), "a", 1, False, False)
+    uncommitted = {0.1: "uncommitted", 1000: "uncommitted"}
+    assert track_and_list_commits(project) == ("uncommitted", uncommitted)
 
-    def credited():
-        track.run(load_params())
-        version = Registry("fitgap", "a").versions["1"].tags["fitgap.commit"]
-        runs = (run.data for run in of_kind(project, "trial"))
-        return version, {one.metrics["weight_decay"]: one.tags["fitgap.commit"] for one in runs}
-
-    assert credited() == ("uncommitted", {0.1: "uncommitted", 1000: "uncommitted"})
-    swept(0.1, 1000, 3000)
+    run_sweep(0.1, 1000, 3000)
     first = project.commit()
-    assert credited() == (first, dict.fromkeys([0.1, 1000, 3000], first))
-    (summary,) = of_kind(project, "summary")
-    found = project.run("sh", "-c", summary.data.tags["fitgap.find_commit"]).stdout
-    assert found.startswith(f"commit {first}")
+    assert track_and_list_commits(project) == (first, {0.1: first, 1000: first, 3000: first})
+    (summary,) = runs_of_kind(project, "summary")
+    git_log = project.run("sh", "-c", summary.data.tags["fitgap.find_commit"]).stdout
+    assert git_log.startswith(f"commit {first}")
 
-    swept(7)
-    assert of_kind(project, "summary")[0].data.tags["fitgap.started_from"] == (
-        f"{first}, with uncommitted edits"
-    )
-    with pytest.MonkeyPatch.context() as dry_run:
-        dry_run.setenv("FITGAP_DRY_RUN", "1")
-        swept(6)
-    swept(5)
+    # One result is never committed, one is a dry run's, and one is committed and then reverted.
+    run_sweep(7)
+    newest_summary = runs_of_kind(project, "summary")[0]
+    assert newest_summary.data.tags["fitgap.started_from"] == f"{first}, with uncommitted edits"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FITGAP_DRY_RUN", "1")
+        run_sweep(6)
+    run_sweep(5)
     second = project.commit()
     project.run("git", "revert", "--no-edit", "HEAD")
-    swept(0.1, 1000, 3000)
-    assert credited()[1] == {
+    run_sweep(0.1, 1000, 3000)
+    _, trial_commits = track_and_list_commits(project)
+    assert trial_commits == {
         0.1: first,
         1000: first,
         3000: first,
@@ -91,104 +93,113 @@ def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_a_model()
         6: "uncommitted",
         5: second,
     }
-    history = in_view(project, views.HISTORY)
-    marks = [(run.data.metrics["weight_decay"], run.info.run_name[0]) for run in history]
-    assert (marks[0], sorted(marks[1:])) == ((0.1, "★"), [(5, "a"), (7, "a")])
-    assert [run.info.run_id for run in in_view(project, views.WINNERS)] == [summary.info.run_id]
+
+    current, *replaced = [
+        (run.data.metrics["weight_decay"], run.info.run_name[0])
+        for run in runs_in_view(project, ui.HISTORY_VIEW)
+    ]
+    assert current == (0.1, "★")
+    assert sorted(replaced) == [(5, "a"), (7, "a")]
+    winners = runs_in_view(project, ui.WINNERS_VIEW)
+    assert [run.info.run_id for run in winners] == [summary.info.run_id]
 
     (model,) = project.client.search_logged_models(
         [summary.info.experiment_id], f"source_run_id = '{summary.info.run_id}'"
     )
-    metrics = {one.key: (one.value, one.dataset_digest) for one in model.metrics}
-    claim = project.metrics()["a"]["claimed_error"]
-    assert metrics["claimed_error"] == (claim, summary.data.tags["fitgap.data"])
+    metrics = {metric.key: (metric.value, metric.dataset_digest) for metric in model.metrics}
+    claimed_error = project.metrics()["a"]["claimed_error"]
+    assert metrics["claimed_error"] == (claimed_error, summary.data.tags["fitgap.data"])
     assert str(model.status) == "READY"
     assert Path(model.artifact_location.removeprefix("file://"), "MLmodel").is_file()
 
 
 @pytest.mark.slow
-def test_what_a_user_writes_stays_and_the_rest_follows_the_files():
-    project = swept(10, 1000)
-    client, (summary,) = project.client, of_kind(project, "summary")
-    chosen, other = in_view(project, views.study_view("a"))
+def test_a_users_edits_stay_and_the_rest_follows_the_files():
+    project = run_sweep(10, 1000)
+    client = project.client
+    (summary,) = runs_of_kind(project, "summary")
+    chosen, other = runs_in_view(project, ui.study_view_key("a"))
     assert (chosen.info.run_name, other.info.run_name) == ("★ decay=10 a", "decay=1000 a")
     client.set_tag(summary.info.run_id, "mlflow.note.content", "Mine")
     client.update_run(other.info.run_id, name="My run")
     client.set_tag(other.info.run_id, "mlflow.runColor", "#123456")
     client.set_experiment_tag(summary.info.experiment_id, "mlflow.note.content", "Ours")
 
-    swept(10, 1000, 3000)
+    run_sweep(10, 1000, 3000)
     assert client.get_run(summary.info.run_id).data.tags["mlflow.note.content"] == "Mine"
-    swept(0.1, 10, 1000)
-    now = in_view(project, views.study_view("a"))
-    assert [run.info.run_name for run in now] == ["★ decay=0.1 a", "decay=10 a", "My run"]
-    colours = [run.data.tags["mlflow.runColor"] for run in now]
+
+    run_sweep(0.1, 10, 1000)
+    runs = runs_in_view(project, ui.study_view_key("a"))
+    assert [run.info.run_name for run in runs] == ["★ decay=0.1 a", "decay=10 a", "My run"]
+    colours = [run.data.tags["mlflow.runColor"] for run in runs]
     assert colours[1:] == [chosen.data.tags["mlflow.runColor"], "#123456"]
     assert client.get_experiment_by_name("fitgap").tags["mlflow.note.content"] == "Ours"
 
 
-def test_colours_run_through_the_hues_in_the_decays_order():
-    colours = [bytes.fromhex(decay_colour(10 ** (at / 2))[1:]) for at in range(-10, 0)]
-    hues = [colorsys.rgb_to_hsv(*one)[0] for one in colours]
+def test_colours_run_through_the_hues_in_the_order_of_the_decays():
+    decays = [10 ** (exponent / 2) for exponent in range(-10, 0)]
+    colours = [bytes.fromhex(decay_colour(decay).removeprefix("#")) for decay in decays]
+    hues = [colorsys.rgb_to_hsv(*colour)[0] for colour in colours]
     assert hues == sorted(set(hues), reverse=True)
+
+
+def test_a_description_escapes_html_but_not_a_comparison():
     assert markdown_text("p < 0.001, <b>") == "p < 0.001, &#60;b\\>"
 
 
 @pytest.mark.slow
-def test_a_runs_table_has_the_numbers_of_the_weights_that_were_kept():
-    project = swept(0, 1e30, model="mlp", early_stopping=3, train_size=30, learning_rate=0.5)
-    runs = {run.data.tags["fitgap.trial"]: run.data for run in of_kind(project, "trial")}
-    stopped, diverged = project.trials()
-    steps = [
-        step for step, _ in project.curves()[runs[stopped["trial"]].tags["fitgap.result"], "gap"]
-    ]
-    assert float(stopped["epoch"]) + 3 == steps[-2]
+def test_a_runs_latest_metrics_are_those_of_the_stored_weights():
+    patience = 3
+    project = run_sweep(
+        0, 1e30, model="mlp", early_stopping=patience, train_size=30, learning_rate=0.5
+    )
+    runs = {run.data.tags["fitgap.trial"]: run.data for run in runs_of_kind(project, "trial")}
+    stopped_row, diverged_row = project.trials()
+    stopped_run, diverged_run = runs[stopped_row["trial"]], runs[diverged_row["trial"]]
+
+    # The curve's last point repeats the best epoch, so the one before it is the last epoch trained.
+    steps = [step for step, _ in project.curves()[stopped_run.tags["fitgap.result"], "gap"]]
+    assert steps[-2] == float(stopped_row["epoch"]) + patience
     for name in ("train_error", "validation_loss", "test_error", "gap", "weight_norm"):
-        assert runs[stopped["trial"]].metrics[name] == pytest.approx(float(stopped[name]))
-        assert math.isnan(runs[diverged["trial"]].metrics.get(name, math.nan))
+        assert stopped_run.metrics[name] == pytest.approx(float(stopped_row[name]))
+        assert math.isnan(diverged_run.metrics.get(name, math.nan))
 
 
 @pytest.mark.slow
 def test_a_repeated_row_another_jobs_run_and_a_refused_deletion_cost_no_run(monkeypatch):
-    project = swept(0.1)
-    (trial,), store = of_kind(project, "trial"), Store("fitgap")
-    tags = {key: trial.data.tags[key] for key in ("fitgap.study", "fitgap.kind", "fitgap.trial")}
-    # The same host name and a process id that is free here, as on another of GitHub's runners.
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(writers, "BOOT", Path("params.yaml"))
-        machine = writers._machine.__wrapped__()
-    live = store.start("live", tags | {writers.WRITER: f"{machine} 999999 {time.time():.0f}"}, {})
-    ended = f"{writers._machine()} 999999 {time.time():.0f}"
-    killed = store.start("killed", tags | {writers.WRITER: ended}, {})
+    project = run_sweep(0.1)
+    store = Store("fitgap")
+    (finished,) = runs_of_kind(project, "trial")
 
-    def refused(*_):
-        raise MlflowException("Permission denied", PERMISSION_DENIED)
+    def start_unfinished_run(machine):
+        """Start a run of the same trial, from a process id that does not exist here."""
+        keys = ("fitgap.study", "fitgap.kind", "fitgap.trial")
+        tags = {key: finished.data.tags[key] for key in keys}
+        tags["fitgap.writer"] = f"{machine} 999999 {time.time():.0f}"
+        return store.start_run("unfinished", tags, {})
 
-    search = type(store.client).search_runs
+    killed_id = start_unfinished_run(provenance.machine_id())
+    # Another boot with the same host name, as on another of GitHub's runners.
+    with monkeypatch.context() as patch:
+        patch.setattr(provenance, "BOOT_ID_FILE", Path("params.yaml"))
+        other_jobs_id = start_unfinished_run(provenance.machine_id())
 
-    def twice(*arguments, **keys):
-        return PagedList([*search(*arguments, **keys)] * 2, None)
+    def refuse(*_):
+        error = MlflowException("Permission denied")
+        error.error_code = "PERMISSION_DENIED"
+        raise error
 
-    with monkeypatch.context() as server:
-        server.setattr(type(store.client), "search_runs", twice)
-        server.setattr(type(store.client), "delete_run", refused)
-        swept(0.1)
-    left = {run.info.run_id: run.info.status for run in store.runs()}
-    assert (left[trial.info.run_id], left[live], killed in left) == ("FINISHED", "RUNNING", False)
+    search_runs = MlflowClient.search_runs
 
+    def list_each_run_twice(*args, **kwargs):
+        runs = search_runs(*args, **kwargs)
+        return PagedList([*runs, *runs], None)
 
-@pytest.mark.slow
-def test_a_truncated_store_is_named_and_left_as_it_is():
-    with sqlite3.connect("mlflow.db") as database:
-        database.execute("CREATE TABLE runs AS SELECT zeroblob(100000)")
-    Path("mlflow.db").write_bytes(cut := Path("mlflow.db").read_bytes()[:9000])
-    with pytest.raises(UserError, match=r"mlflow\.db is damaged.*backup"), explained_failures():
-        Store("fitgap")
-    assert Path("mlflow.db").read_bytes() == cut
-    Path("mlflow.db").write_bytes(b"")
-    Path("mlartifacts/a run").mkdir(parents=True)
-    with pytest.raises(UserError, match=r"damaged \(it is empty\).*backup"):
-        Store("fitgap")
-    assert Path("mlflow.db").read_bytes() == b""
-    with pytest.raises(UserError, match="pip install boto3"), explained_failures():
-        raise ModuleNotFoundError(name="botocore")
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, "search_runs", list_each_run_twice)
+        patch.setattr(MlflowClient, "delete_run", refuse)
+        run_sweep(0.1)
+    statuses = {run.info.run_id: run.info.status for run in store.runs()}
+    assert statuses[finished.info.run_id] == "FINISHED"
+    assert statuses[other_jobs_id] == "RUNNING"
+    assert killed_id not in statuses

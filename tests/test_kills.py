@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from mlflow.entities import ViewType
 
 from projects import Project, run_stages
 from servers import kill_tree, wait_until
@@ -26,68 +27,90 @@ studies:
     sweep: {{weight_decay: [0, 1e-3]}}
 run: {{checkpoint_seconds: 0.05}}
 """
-# As `dvc exp run --queue` runs them: in a copy, with DVC_ROOT naming the project.
-STAGES = "fitgap stage train && fitgap stage report && fitgap stage track"
 
 
-def started(project, *command):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, cwd=project.root, start_new_session=True, **quiet)
+def start(project, *command):
+    """Start a command in a process group of its own."""
+    return subprocess.Popen(
+        command,
+        cwd=project.root,
+        start_new_session=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
 
 
-def after_checkpoints(project, count):
-    def times():
-        return {
-            path.stat().st_mtime_ns for path in project.root.glob(".fitgap/stacks/*.checkpoint")
-        }
-
-    seen = times()
-    wanted = len(seen) + count
-    wait_until(lambda: seen.update(times()) or len(seen) >= wanted)
+def press_ctrl_c(process):
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait() != 0
 
 
-def one_whole_run_a_trial(project):
+def wait_for_checkpoints(project, count):
+    """Wait until `count` more checkpoints have been written."""
+    write_times = set()
+
+    def count_writes():
+        for path in project.root.glob(".fitgap/stacks/*.checkpoint"):
+            write_times.add(path.stat().st_mtime_ns)
+        return len(write_times)
+
+    target = count_writes() + count
+    wait_until(lambda: count_writes() >= target)
+
+
+def wait_for_file(project, pattern):
+    wait_until(lambda: any(project.root.glob(pattern)))
+
+
+def check_runs_are_complete(project):
+    """Check every run. Return the trial ids of the trials' runs, and the number of other runs."""
     runs, curves = project.runs(), project.curves()
-    everything = project.client.search_runs([runs[0].info.experiment_id], run_view_type=3)
-    assert "RUNNING" not in {run.info.status for run in everything}
-    trials = [run.data.tags for run in runs if run.data.tags["fitgap.kind"] == "trial"]
-    for tags in trials:
+    experiment_id = runs[0].info.experiment_id
+    with_deleted = project.client.search_runs([experiment_id], run_view_type=ViewType.ALL)
+    assert "RUNNING" not in {run.info.status for run in with_deleted}
+
+    trial_tags = [run.data.tags for run in runs if run.data.tags["fitgap.kind"] == "trial"]
+    for tags in trial_tags:
         steps = [step for step, _ in curves[tags["fitgap.result"], "test_error"]]
         assert steps == list(range(1, EPOCHS + 1))
-    return sorted(tags["fitgap.trial"] for tags in trials), len(runs) - len(trials)
+    return sorted(tags["fitgap.trial"] for tags in trial_tags), len(runs) - len(trial_tags)
 
 
 def test_kills_end_as_an_unbroken_run_and_twin_experiments_log_once():
     Path("params.yaml").write_text(PARAMS)
-    unbroken = run_stages(tracked=False).files("models")
-    project, seeded = Project(Path("killed").resolve(), PARAMS), random.Random(6)
+    unbroken_models = run_stages(tracked=False).files("models")
+    project = Project(Path("killed").resolve(), PARAMS)
+    rng = random.Random(6)
 
-    def ctrl_c(process):
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait() != 0
-
-    moments = [
-        (lambda: after_checkpoints(project, seeded.randint(2, 8)), kill_tree),
-        (lambda: after_checkpoints(project, seeded.randint(2, 8)), ctrl_c),
-        (lambda: wait_until(lambda: list(project.root.glob("mlflow.db*"))), kill_tree),
-        (lambda: wait_until(lambda: list(project.root.glob("mlartifacts/**/*.png"))), kill_tree),
+    # Twice in training, then while the store is created, then while figures are uploaded.
+    interruptions = [
+        (lambda: wait_for_checkpoints(project, rng.randint(2, 8)), kill_tree),
+        (lambda: wait_for_checkpoints(project, rng.randint(2, 8)), press_ctrl_c),
+        (lambda: wait_for_file(project, "mlflow.db*"), kill_tree),
+        (lambda: wait_for_file(project, "mlartifacts/**/*.png"), kill_tree),
     ]
-    for wait, stop in moments:
-        process = started(project, "dvc", "repro")
+    for wait, interrupt in interruptions:
+        process = start(project, "dvc", "repro")
         try:
             wait()
-            stop(process)
+            interrupt(process)
         finally:
             kill_tree(process)
     project.repro()
-    assert project.files("models") == unbroken
-    assert one_whole_run_a_trial(project) == (sorted(row["trial"] for row in project.trials()), 1)
+    assert project.files("models") == unbroken_models
+    trial_ids, num_summaries = check_runs_are_complete(project)
+    assert trial_ids == sorted(row["trial"] for row in project.trials())
+    assert num_summaries == 1
 
+    # As `dvc exp run --queue` runs experiments: in copies, with DVC_ROOT naming the project.
     project.commit()
     project.edit("params.yaml", "hidden: 8", "hidden: 4")
-    copies = [Project(shutil.copytree(project.root, Path(name).resolve())) for name in "ab"]
-    both = [started(one, "env", f"DVC_ROOT={project.root}", "sh", "-c", STAGES) for one in copies]
-    assert [process.wait() for process in both] == [0, 0]
-    assert copies[0].files("models") == copies[1].files("models")
-    trials, summaries = one_whole_run_a_trial(project)
-    assert (len(trials), len(set(trials)), summaries) == (4, 4, 2)
+    twins = [Project(shutil.copytree(project.root, Path(name).resolve())) for name in ("a", "b")]
+    stages = "fitgap stage train && fitgap stage report && fitgap stage track"
+    command = ["env", f"DVC_ROOT={project.root}", "sh", "-c", stages]
+    processes = [start(twin, *command) for twin in twins]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert twins[0].files("models") == twins[1].files("models")
+    trial_ids, num_summaries = check_runs_are_complete(project)
+    assert len(trial_ids) == len(set(trial_ids)) == 4
+    assert num_summaries == 2

@@ -14,7 +14,7 @@ import pytest
 
 import fitgap
 from fitgap.results import StudyResults
-from fitgap.tracking.commits import folder_hash
+from fitgap.tracking.provenance import dvc_folder_hash as folder_hash
 from projects import Project
 from support import browser_page, printed_pages
 

@@ -1,8 +1,13 @@
-"""MLflow as a view of the files. Nothing outside this package imports mlflow."""
+"""Shows a project's results in MLflow. Nothing outside this package imports mlflow.
+
+The files under models/ are the truth, and MLflow is a view of them: `live` streams curves during
+training, and `sync` then adds whatever is missing. `runs` and `model` define what is logged,
+`registry` keeps the champion, and `ui` has the charts.
+"""
 
 import os
 
-# MLflow's own defaults wait minutes for a server that is down, and print a line for every run.
+# By default MLflow waits minutes for a server that is down, and prints a line for every run.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")

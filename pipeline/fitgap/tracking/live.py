@@ -1,6 +1,13 @@
-"""Hands curves to a second process during training, so that the store never holds training up.
+"""Streams curves to MLflow during training, through a second process (`live_writer`).
 
-Whatever fails to arrive is filled in from the files by the track stage.
+Training never waits for the store and never fails because of it. Whatever does not arrive is filled
+in from the files by the track stage.
+
+Neither a thread nor MLflow's asynchronous logging would do:
+- A call to a server that never answers cannot be stopped in a thread, and MLflow's asynchronous
+  logging creates runs synchronously and waits for its queue at exit. A process can be killed.
+- Importing mlflow reconfigures loggers, and `fitgap.study` trains in its caller's process.
+- The import and the database writes would compete with training for the interpreter lock.
 """
 
 import contextlib
@@ -11,81 +18,123 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from fitgap.config import paths
 from fitgap.config.params import Study
 from fitgap.results import Result, Trial
-from fitgap.tracking.address import store_file
+from fitgap.tracking import location
 
-# A file's backlog is work that the track stage would do anyway. A server may never answer.
-SECONDS_TO_DRAIN_TO_A_FILE, SECONDS_TO_DRAIN_TO_A_SERVER = 30, 3
-# Training that ends sooner would only wait for the process, which takes seconds to start.
-SECONDS_UNWATCHED = 15
+# Shorter training would only wait for the writer, which takes seconds to start.
+MIN_TRAINING_SECONDS = 15
+# How long the writer gets to finish after training. Writing to a SQLite file is work that the track
+# stage would do anyway, whereas a server may never answer.
+SQLITE_DRAIN_SECONDS = 30
+SERVER_DRAIN_SECONDS = 3
+
+SECONDS_UNWATCHED = MIN_TRAINING_SECONDS  # SHIM SECONDS_UNWATCHED -> leave the argument out
+
+
+@dataclass(frozen=True)
+class StudyStarted:
+    """The first message to the writer."""
+
+    experiment: str
+    study: Study
+    data_digest: str
+
+
+@dataclass(frozen=True)
+class EpochEnded:
+    trial: Trial
+    # A row of the trial's history, with the key `epoch`.
+    metrics: dict[str, float]
+
+
+# A message after the first. A `Result` says that its trial has ended.
+Update = EpochEnded | Result
 
 
 class LiveTracker:
-    def __init__(self, experiment: str, study: Study, data_digest: str, delay: float = 0) -> None:
-        """It starts once training has taken `delay` seconds, or its epochs promise to."""
-        self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._messages.put(pickle.dumps((experiment, study, data_digest)))
-        self._delay, self._home = delay, paths.project_root()
-        self._first: float | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+    """A context manager that sends one study's epochs and results to the writer process.
+
+    The writer starts once training has taken `delay_seconds`, or is on course to. It then gets
+    everything that was logged before.
+    """
+
+    def __init__(
+        self,
+        experiment: str,
+        study: Study,
+        data_digest: str,
+        delay_seconds: float = MIN_TRAINING_SECONDS,
+    ) -> None:
+        self._delay_seconds = delay_seconds
+        self._project_root = paths.project_root()
+        self._first_epoch_time: float | None = None
+        self._writer: subprocess.Popen[bytes] | None = None
+        # Pickled messages. None ends the stream.
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._send(StudyStarted(experiment, study, data_digest))
 
     def __enter__(self) -> Self:
-        if not self._delay:
-            self._start()
+        if self._delay_seconds == 0:
+            self._start_writer()
         return self
 
-    def _start(self) -> None:
-        # -P keeps the project's own modules from shadowing a library.
-        command = [sys.executable, "-P", "-m", __name__]
-        # In a session of its own it outlives Ctrl-C, and closes its runs when its input ends.
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            cwd=paths.in_project(Path()),
-            env=os.environ | {"DVC_ROOT": str(self._home)},
-            start_new_session=True,
-        )
-        threading.Thread(target=self._send, daemon=True).start()
-
     def __exit__(self, *_: object) -> None:
-        if not self._process:
+        if self._writer is None:
             return
-        self._messages.put(b"")
-        seconds = SECONDS_TO_DRAIN_TO_A_FILE if store_file() else SECONDS_TO_DRAIN_TO_A_SERVER
+        self._outbox.put(None)
+        timeout = SQLITE_DRAIN_SECONDS if location.sqlite_file() else SERVER_DRAIN_SECONDS
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(seconds)
+                self._writer.wait(timeout)
         finally:
-            self._process.kill()
-            self._process.wait()
+            self._writer.kill()
+            self._writer.wait()
 
-    def log_epoch(self, trial: Trial, record: dict[str, float]) -> None:
-        self._messages.put(pickle.dumps((trial, record)))
-        self._first = self._first or time.monotonic()
-        seconds = time.monotonic() - self._first
-        if trial.recipe.optimizer != "exact" and seconds >= 1:
-            seconds *= trial.recipe.epochs / record["epoch"]
-        if not self._process and seconds >= self._delay:
-            self._start()
+    def log_epoch(self, trial: Trial, metrics: dict[str, float]) -> None:
+        """Log an epoch's metrics, which include its number as `epoch`."""
+        self._send(EpochEnded(trial, metrics))
+        if self._writer is None and self._expected_seconds(trial, metrics) >= self._delay_seconds:
+            self._start_writer()
 
     def log_result(self, result: Result) -> None:
-        self._messages.put(pickle.dumps((result.trial, result)))
+        """Log a finished trial."""
+        self._send(result)
 
-    def _send(self) -> None:
-        assert self._process
-        assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
-            for message in iter(self._messages.get, b""):
+    def _send(self, message: StudyStarted | Update) -> None:
+        self._outbox.put(pickle.dumps(message))
+
+    def _expected_seconds(self, trial: Trial, metrics: dict[str, float]) -> float:
+        """Estimate how long training will take, from the time since its first epoch ended."""
+        if self._first_epoch_time is None:
+            self._first_epoch_time = time.monotonic()
+        elapsed = time.monotonic() - self._first_epoch_time
+        # The exact solver has no fixed number of epochs, and under a second is too little to go by.
+        if trial.recipe.optimizer == "exact" or elapsed < 1:
+            return elapsed
+        return elapsed * trial.recipe.epochs / metrics["epoch"]
+
+    def _start_writer(self) -> None:
+        self._writer = subprocess.Popen(
+            # -P keeps the project's modules from shadowing a library.
+            [sys.executable, "-P", "-m", "fitgap.tracking.live_writer"],
+            stdin=subprocess.PIPE,
+            cwd=paths.in_project(Path()),
+            env=os.environ | {"DVC_ROOT": str(self._project_root)},
+            # So it outlives Ctrl-C, and can end its runs when its input closes.
+            start_new_session=True,
+        )
+        # A write to a full pipe blocks, so a thread does the writing.
+        threading.Thread(target=self._feed, args=(self._writer.stdin,), daemon=True).start()
+
+    def _feed(self, pipe: IO[bytes]) -> None:
+        # The pipe breaks if the writer has given up.
+        with contextlib.suppress(OSError), pipe:
+            while (message := self._outbox.get()) is not None:
                 pipe.write(message)
                 pipe.flush()
-
-
-if __name__ == "__main__":
-    from fitgap.tracking.stream import main
-
-    main()

@@ -1,4 +1,4 @@
-"""A study's delivered model as an MLflow model: code and safetensors, and no pickle."""
+"""Packs a study's delivered model as an MLflow model: code and safetensors, and no pickle."""
 
 import ast
 import importlib.metadata
@@ -7,27 +7,30 @@ import shutil
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import mlflow.pyfunc
 import numpy as np
-from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, Metric
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, Metric, Run
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
 from fitgap.config import fingerprints, paths
 from fitgap.results import StudyResults
-from fitgap.tracking.store import Store
+from fitgap.tracking.store import Store, is_complete
+from fitgap.tracking.tags import Tag
 
-ARTIFACT = "model"
+# The model's folder among its run's artifacts.
+MODEL_ARTIFACT = "model"
 # Within the model, the folder that `StudyResults.load` reads.
 STUDY_FOLDER = "artifacts/study"
-LOGGED, DATASET = "fitgap.logged_model", "images"
+ENTRY_POINT = Path(__file__).with_name("served.py")
+DATASET_NAME = "images"
 MODEL_METRICS = ("claimed_error", "train_error", "validation_error", "test_error")
-ENTRY = Path(__file__).with_name("served.py")
-PACKAGES = (
+# What every model lists as its requirements, as far as it is installed.
+BASE_REQUIREMENTS = (
     "mlflow",
     "torch",
     "numpy",
@@ -36,45 +39,88 @@ PACKAGES = (
     "safetensors",
     "tifffile",
     "imagecodecs",
+    "pillow-heif",
 )
 
 
-def _signature(study: StudyResults) -> ModelSignature:
-    measure = study.model().recipe.output_name
-    numbers = [ColSpec("double", name) for name in (measure, *study.class_columns())]
-    images = len(study.input_shape) == 3
-    # No schema admits both files and arrays of any size.
-    inputs = None if images else Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))])
-    return ModelSignature(inputs, Schema([ColSpec("string", "label"), *numbers]))
+def log_model(store: Store, run_id: str, study: StudyResults) -> None:
+    """Log the delivered model among its summary run's artifacts, and as a logged model.
+
+    It is safe to call again after an interruption.
+    """
+    client = store.client
+    run = client.get_run(run_id)
+    unfinished = client.search_logged_models([store.experiment_id], f"source_run_id = '{run_id}'")
+    if unfinished:
+        model = unfinished[0]
+    else:
+        tags = {Tag.STUDY: study.name}
+        model = client.create_logged_model(
+            store.experiment_id, study.name, run_id, tags, run.data.params
+        )
+
+    with tempfile.TemporaryDirectory() as workspace:
+        model_folder = str(_save_model(study, Path(workspace)))
+        # A complete run has the files already, and a registered version may point to them.
+        if not is_complete(run):
+            client.log_artifacts(run_id, model_folder, MODEL_ARTIFACT)
+        client.log_model_artifacts(model.model_id, model_folder)
+
+    _link_model(client, run, model.model_id, study.data_digest)
+    client.finalize_logged_model(model.model_id, "READY")
+    store.set_tags(run_id, {Tag.LOGGED_MODEL: model.model_id})
 
 
-def _imported_by(code: dict[str, bytes]) -> list[str]:
-    """The installed packages that the user's modules import."""
-    modules = set()
-    for node in (node for text in code.values() for node in ast.walk(ast.parse(text))):
-        if isinstance(node, ast.Import):
-            modules |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules.add(node.module)
-    tops = {name.partition(".")[0] for name in modules} - {"fitgap"}
-    providers = importlib.metadata.packages_distributions() if tops else {}
-    return sorted(name.lower() for top in tops for name in providers.get(top, ()))
+def _link_model(client: MlflowClient, run: Run, model_id: str, data_digest: str) -> None:
+    """Link a logged model to its run, to the data set, and to the run's main metrics."""
+    run_id = run.info.run_id
+    source = json.dumps({"uri": paths.DECODED.as_posix()})
+    dataset = Dataset(DATASET_NAME, data_digest, "local", source)
+    context = InputTag("mlflow.data.context", "training")
+    client.log_inputs(run_id, [DatasetInput(dataset, [context])])
+    if not (run.outputs and run.outputs.model_outputs):
+        client.log_outputs(run_id, [LoggedModelOutput(model_id, 0)])
+
+    metrics = []
+    for name in MODEL_METRICS:
+        if name in run.data.metrics:
+            # With the same timestamp and step, the run's own history gains no point.
+            latest = client.get_metric_history(run_id, name)[-1]
+            metrics.append(
+                Metric(
+                    name,
+                    latest.value,
+                    latest.timestamp,
+                    latest.step,
+                    model_id=model_id,
+                    dataset_name=DATASET_NAME,
+                    dataset_digest=data_digest,
+                )
+            )
+    client.log_batch(run_id, metrics)
 
 
-def _requirements(study: StudyResults) -> list[str]:
-    recipe = study.model().recipe
-    wanted = {"pillow-heif": True}
-    wanted["timm"] = wanted["torchvision"] = bool(recipe.encoder)
-    wanted |= dict.fromkeys(_imported_by(study.code), True)
-    pinned = []
-    for name in dict.fromkeys([*PACKAGES, *(name for name, needed in wanted.items() if needed)]):
-        for found in list(importlib.metadata.distributions(name=name))[:1]:
-            # A build's own suffix, as in 2.14.1+cpu, is on no index.
-            pinned.append(f"{name}=={found.version.partition('+')[0]}")
-    return pinned
+def _save_model(study: StudyResults, workspace: Path) -> Path:
+    """Build the MLflow model inside `workspace`, and return its folder."""
+    study.export_model(workspace / "study")
+    _zip_fitgap(workspace / "fitgap.zip")
+    # Pass a copy: MLflow records the path, which would reveal where fitgap is installed.
+    entry_point = shutil.copyfile(ENTRY_POINT, workspace / ENTRY_POINT.name)
+    with warnings.catch_warnings():
+        # MLflow asks for an input example, which would add nothing to the signature.
+        warnings.filterwarnings("ignore", category=UserWarning)
+        mlflow.pyfunc.save_model(
+            workspace / MODEL_ARTIFACT,
+            python_model=str(entry_point),
+            artifacts={"study": str(workspace / "study"), "fitgap": str(workspace / "fitgap.zip")},
+            signature=_signature(study),
+            pip_requirements=_requirements(study),
+        )
+    return workspace / MODEL_ARTIFACT
 
 
 def _zip_fitgap(path: Path) -> None:
+    """Archive fitgap's own code, so that the model loads where fitgap is not installed."""
     with zipfile.ZipFile(
         path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
@@ -82,48 +128,50 @@ def _zip_fitgap(path: Path) -> None:
             archive.write(file, file.relative_to(fingerprints.PACKAGE.parent))
 
 
-@contextmanager
-def _saved(study: StudyResults) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
-        # MLflow asks for an example; the signature says all that one would.
-        warnings.filterwarnings("ignore", category=UserWarning)
-        folder = Path(name)
-        study.export_model(folder / "study")
-        _zip_fitgap(folder / "fitgap.zip")
-        mlflow.pyfunc.save_model(
-            folder / ARTIFACT,
-            # A copy, since MLflow records the path and the installation's is private.
-            python_model=str(shutil.copyfile(ENTRY, folder / ENTRY.name)),
-            artifacts={"study": str(folder / "study"), "fitgap": str(folder / "fitgap.zip")},
-            signature=_signature(study),
-            pip_requirements=_requirements(study),
-        )
-        yield str(folder / ARTIFACT)
-
-
-def log_model(store: Store, run_id: str, study: StudyResults) -> None:
-    """Among the run's artifacts and as a logged model. After a kill it goes on where it was."""
-    client, run = store.client, store.client.get_run(run_id)
-    begun = client.search_logged_models([store.experiment_id], f"source_run_id = '{run_id}'")
-    own = {"fitgap.study": study.name}
-    model = next(iter(begun), None) or client.create_logged_model(
-        store.experiment_id, study.name, run_id, own, run.data.params
+def _signature(study: StudyResults) -> ModelSignature:
+    number_columns = [study.require_delivered().recipe.output_name, *study.class_columns()]
+    outputs = Schema(
+        [ColSpec("string", "label"), *(ColSpec("double", name) for name in number_columns)]
     )
-    with _saved(study) as folder:
-        # A registered version may already point to those that are there.
-        if "fitgap.result" not in run.data.tags:
-            client.log_artifacts(run_id, folder, ARTIFACT)
-        client.log_model_artifacts(model.model_id, folder)
-    source = json.dumps({"uri": paths.DECODED.as_posix()})
-    data = Dataset(DATASET, study.data_digest, "local", source)
-    client.log_inputs(run_id, [DatasetInput(data, [InputTag("mlflow.data.context", "training")])])
-    if not (run.outputs and run.outputs.model_outputs):
-        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
-    # With the run's own times and steps, so that its history gains no point.
-    linked = {"model_id": model.model_id, "dataset_name": DATASET, "dataset_digest": data.digest}
-    shown = (name for name in MODEL_METRICS if name in run.data.metrics)
-    latest = (client.get_metric_history(run_id, name)[-1] for name in shown)
-    points = [Metric(one.key, one.value, one.timestamp, one.step, **linked) for one in latest]
-    client.log_batch(run_id, points)
-    client.finalize_logged_model(model.model_id, "READY")
-    store.tag(run_id, {LOGGED: model.model_id})
+    takes_images = len(study.input_shape) == 3
+    if takes_images:
+        # No input schema admits both files and arrays of any size.
+        return ModelSignature(None, outputs)
+    return ModelSignature(Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))]), outputs)
+
+
+def _requirements(study: StudyResults) -> list[str]:
+    """Return the packages that the model needs, pinned to the installed versions."""
+    packages = list(BASE_REQUIREMENTS)
+    if study.require_delivered().recipe.encoder:
+        packages += ["timm", "torchvision"]
+    packages += _imported_packages(study.code.values())
+
+    requirements = []
+    for package in dict.fromkeys(packages):
+        try:
+            version = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        # No index has a version with a build's suffix, such as 2.14.1+cpu.
+        requirements.append(f"{package}=={version.partition('+')[0]}")
+    return requirements
+
+
+def _imported_packages(sources: Iterable[bytes]) -> list[str]:
+    """Return the installed packages that the user's modules import."""
+    modules = set()
+    for source in sources:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                modules.add(node.module)
+    top_level_modules = {module.partition(".")[0] for module in modules} - {"fitgap"}
+    if not top_level_modules:
+        # The look-up below reads every installed package.
+        return []
+    providers = importlib.metadata.packages_distributions()
+    return sorted(
+        package.lower() for module in top_level_modules for package in providers.get(module, ())
+    )

@@ -1,188 +1,339 @@
-"""A study's registered model in MLflow, and its champion."""
+"""A study's registered model in MLflow: its versions, its champion, promotion and rollback."""
 
 import errno
 import os
+import re
+import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fitgap.config.params import BEST
 from fitgap.errors import DamagedFileError, NewerFormatError, UserError, join_names
 from fitgap.results import Result, StudyResults
-from fitgap.tracking import artifact_store, lines
-from fitgap.tracking.address import is_bare_database, store_file, tracking_uri
-from fitgap.tracking.commits import COMMIT, FIND
-from fitgap.tracking.lines import ALIAS
-from fitgap.tracking.model import ARTIFACT, STUDY_FOLDER
-from fitgap.tracking.store import Store, is_refused_write
-from fitgap.tracking.summaries import WEIGHTS
-from fitgap.tracking.sync import note_commits
-from fitgap.tracking.trials import CURRENT, DATA, DELIVERED, KIND, MODEL, RESULT, STUDY
+from fitgap.tracking import location
+from fitgap.tracking.model import MODEL_ARTIFACT, STUDY_FOLDER
+from fitgap.tracking.provenance import VERSION_COMMIT_TAGS, CommitFinder
+from fitgap.tracking.store import (
+    SUMMARY_RUNS,
+    Store,
+    first_line,
+    is_complete,
+    is_write_failure,
+    search_all_runs,
+)
+from fitgap.tracking.tags import Tag
 from fitgap.utils.console import mask_credentials
 
-REPLACED, ROLLED_BACK = "fitgap.replaced", "fitgap.rolled_back"
-# On the registered model while a rollback is under way: from which version, and to which.
-ROLLING_BACK = "fitgap.rolling_back"
+CHAMPION_ALIAS = "champion"
+
+# fitgap's own table, with the zipped files of each registered version. It is used with a bare
+# database, where artifacts lie in the checkout of the job that wrote them, out of the next's reach.
+MODEL_FILES = sqlalchemy.Table(
+    "fitgap_models",
+    sqlalchemy.MetaData(),
+    sqlalchemy.Column("run_id", sqlalchemy.String(32), primary_key=True),
+    # The length only tells MySQL to take more than 64 kB.
+    sqlalchemy.Column("zip", sqlalchemy.LargeBinary(2**31 - 1), nullable=False),
+)
 
 
 class Registry:
+    """The registered model that a study's versions join, as it was when this object was made.
+
+    It is named EXPERIMENT-STUDY. When a study is renamed, the model keeps its name, by which others
+    load it, and adopts the study under its new name.
+    """
+
     def __init__(self, experiment: str, study: str) -> None:
-        self.experiment, self.study = experiment, study
-        file = store_file()
+        self.experiment = experiment
+        self.study = study
+        file = location.sqlite_file()
         if file and not file.exists():
             raise UserError(f"There is no MLflow store at {file} yet. Run dvc repro.")
-        # Opening a local store mends its paths, if the project has moved.
-        self.client = Store(experiment).client if file else MlflowClient(tracking_uri())
-        line = lines.line_of(self.client, name := lines.line_name(experiment, study))
-        self.name, self._registered = line.name if line else name, bool(line)
-        self._aliases: dict[str, str] = line.aliases if line else {}
-        self._tags: dict[str, str] = line.tags if line else {}
-        self.versions: dict[str, ModelVersion] = {}
+        # Opening a SQLite store through `Store` checks it, and follows a project that has moved.
+        self.client = Store(experiment).client if file else MlflowClient(location.tracking_uri())
+
+        model = self._find_registered_model(study)
+        self._exists = model is not None
+        self.name: str = model.name if model else self._default_name(study)
+        self._aliases: dict[str, str] = model.aliases if model else {}
+        self._tags: dict[str, str] = model.tags if model else {}
+        self.versions = self._load_versions() if model else {}
+
+    def _default_name(self, study: str) -> str:
+        # The name goes into URIs and search filters.
+        return re.sub(r"[^\w.-]+", "-", f"{self.experiment}-{study}")
+
+    def _find_adopters(self, study: str) -> list[RegisteredModel]:
+        search_filter = f"tags.`{Tag.SERVES}` = '{self._default_name(study)}'"
+        return self.client.search_registered_models(search_filter)
+
+    def _find_registered_model(self, study: str) -> RegisteredModel | None:
+        adopters = self._find_adopters(study)
+        name = adopters[0].name if adopters else self._default_name(study)
+        try:
+            return self.client.get_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def _load_versions(self) -> dict[str, ModelVersion]:
+        versions: dict[str, ModelVersion] = {}
         token = None
-        while self._registered:
+        while True:
             page = self.client.search_model_versions(f"name = '{self.name}'", page_token=token)
-            self.versions |= {str(one.version): one for one in page}
-            if not (token := page.token):
-                break
+            versions |= {str(version.version): version for version in page}
+            token = page.token
+            if not token:
+                return versions
 
     def champion(self) -> str | None:
-        return str(self._aliases[ALIAS]) if ALIAS in self._aliases else None
+        """Return the champion's version number, if there is a champion."""
+        return str(self._aliases[CHAMPION_ALIAS]) if CHAMPION_ALIAS in self._aliases else None
 
-    def holds(self, version: str, model: Result) -> bool:
+    def holds(self, version: str, result: Result) -> bool:
+        """Return whether a version is exactly this trained model."""
         tags = self.versions[version].tags
-        return (tags.get(DELIVERED), tags.get(MODEL)) == (model.trial.id, model.digest)
+        return tags.get(Tag.DELIVERED) == result.trial.id and tags.get(Tag.MODEL) == result.digest
 
-    def serve(self, study: str) -> None:
-        """Makes this the line that the study's versions join."""
-        own = lines.line_name(self.experiment, study)
-        for earlier in self.client.search_registered_models(f"tags.`{lines.SERVES}` = '{own}'"):
-            self.client.delete_registered_model_tag(earlier.name, lines.SERVES)
-        self.client.set_registered_model_tag(self.name, lines.SERVES, own)
+    def adopt_study(self, study: str) -> None:
+        """Make the study's versions join this registered model from now on."""
+        for model in self._find_adopters(study):
+            self.client.delete_registered_model_tag(model.name, Tag.SERVES)
+        self.client.set_registered_model_tag(self.name, Tag.SERVES, self._default_name(study))
 
-    def serves(self, study: str) -> bool:
-        """Whether the study's versions join this line in place of their own."""
-        return self._tags.get(lines.SERVES) == lines.line_name(self.experiment, study)
+    def has_adopted(self, study: str) -> bool:
+        return self._tags.get(Tag.SERVES) == self._default_name(study)
 
-    def _weights(self, version: str) -> str | None:
-        if known := self.versions[version].tags.get(WEIGHTS):
-            return known
-        # An earlier release did not note them.
-        with suppress(UserError), tempfile.TemporaryDirectory() as folder:
-            return self.download(version, Path(folder)).model().weights_digest
-        return None
+    def find_orphaned_champions(self, study: str, in_use: Collection[str]) -> dict[str, bool]:
+        """Find the studies that have a champion but are not among those `in_use`.
 
-    def rolled_back(self, model: Result) -> str | None:
-        """By its weights or, since another machine rounds them differently, by its trial."""
-        for number, version in self.versions.items():
-            if ROLLED_BACK in version.tags and number != self.champion():
-                same = version.tags.get(DELIVERED) == model.trial.id
-                if same or self._weights(number) == model.weights_digest:
-                    return number
-        return None
+        Each name is mapped to whether that study ever delivered the same model as `study`, which
+        shows that `study` is its new name.
+        """
+        digests = self._delivered_digests()
+        models_in_use = [self._find_registered_model(name) for name in in_use]
+        names_in_use = {model.name for model in models_in_use if model}
+        orphans = {}
+        for name in sorted({*digests, BEST} - set(in_use)):
+            model = self._find_registered_model(name)
+            if model and CHAMPION_ALIAS in model.aliases and model.name not in names_in_use:
+                orphans[name] = bool(digests[name] & digests[study])
+        return orphans
+
+    def _delivered_digests(self) -> defaultdict[str, set[str]]:
+        """Map each study to the digests of all the results and weights that it has delivered."""
+        digests: defaultdict[str, set[str]] = defaultdict(set)
+        experiment = self.client.get_experiment_by_name(self.experiment)
+        if experiment is None:
+            return digests
+        for run in search_all_runs(self.client, experiment.experiment_id, SUMMARY_RUNS):
+            tags = run.data.tags
+            if Tag.STUDY in tags:
+                run_digests = {tags.get(Tag.WEIGHTS, "none"), tags.get(Tag.MODEL, "none")}
+                digests[tags[Tag.STUDY]] |= run_digests - {"none"}
+        return digests
 
     def download(self, version: str, folder: Path) -> StudyResults:
-        own = self.versions[version]
-        if DELIVERED not in own.tags:
+        """Fetch a version's files into `folder`, and load them."""
+        model_version = self.versions[version]
+        if Tag.DELIVERED not in model_version.tags:
             raise UserError(
                 f"Version {version} of {self.name} is the champion, but not a model of fitgap's. "
                 "Give this project a run.experiment of its own."
             )
         try:
-            if is_bare_database() and (kept := artifact_store.fetch(str(own.run_id), folder)):
-                return StudyResults.load(kept)
-            place = self.client.get_model_version_download_uri(self.name, version)
-            fetched = download_artifacts(
-                f"{place}/{STUDY_FOLDER}", dst_path=str(folder), tracking_uri=tracking_uri()
-            )
-            return StudyResults.load(Path(fetched))
+            return StudyResults.load(self._fetch_study_folder(version, folder))
+        except NewerFormatError:
+            raise
         except (MlflowException, OSError, UserError) as error:
-            if isinstance(error, NewerFormatError):
-                raise
-            # A refused permission can be the reader's, but the other reasons are a write's.
-            if is_refused_write(error) and os.strerror(errno.EACCES) not in str(error):
-                reason = next(filter(is_refused_write, str(error).splitlines()))
-                raise OSError(errno.EIO, reason[-150:]) from error
-            cause = (
-                "a file fails its checksum" if isinstance(error, DamagedFileError) else str(error)
-            )
+            # A full disk is not the champion's fault. A denied permission may be, on reading it.
+            write_failures = [line for line in str(error).splitlines() if is_write_failure(line)]
+            if write_failures and os.strerror(errno.EACCES) not in str(error):
+                raise OSError(errno.EIO, write_failures[0][-150:]) from error
+            is_damaged = isinstance(error, DamagedFileError)
+            cause = "a file fails its checksum" if is_damaged else first_line(error)
             raise UserError(
                 f"The files of the champion, version {version} of {self.name}, cannot be fetched "
-                f"whole: {mask_credentials(cause).splitlines()[0][:200]}\nIt stays the "
-                f"champion. Try again, or restore {mask_credentials(str(own.source))}. If that "
-                "is gone for good, another run.experiment starts anew and leaves this one as it is."
+                f"whole: {cause}\nIt stays the champion. Try again, or restore "
+                f"{mask_credentials(str(model_version.source))}. If that is gone for good, another "
+                "run.experiment starts anew and leaves this one as it is."
             ) from None
 
+    def _fetch_study_folder(self, version: str, folder: Path) -> Path:
+        if location.is_bare_database():
+            study_folder = _load_from_database(str(self.versions[version].run_id), folder)
+            if study_folder:
+                return study_folder
+        model_uri = self.client.get_model_version_download_uri(self.name, version)
+        path = download_artifacts(
+            f"{model_uri}/{STUDY_FOLDER}",
+            dst_path=str(folder),
+            tracking_uri=location.tracking_uri(),
+        )
+        return Path(path)
+
     def promote(self, study: StudyResults, errors: dict[str, float], previous: str | None) -> str:
+        """Make the study's delivered model the champion, and return its version.
+
+        `previous` is the champion that it was compared with. `errors` become the version's tags.
+        """
         if Registry(self.experiment, self.study).champion() != previous:
             raise UserError("The champion changed while the gate was scoring. Run it again.")
-        model = study.model()
-        known = (number for number in self.versions if self.holds(number, model))
-        version = next(known, None) or self._register(study, errors)
+        delivered = study.require_delivered()
+        existing = [version for version in self.versions if self.holds(version, delivered)]
+        version = existing[0] if existing else self._register(study, errors)
         if previous:
-            self.client.set_model_version_tag(self.name, version, REPLACED, previous)
-        if ROLLING_BACK in self._tags:
-            self.client.delete_registered_model_tag(self.name, ROLLING_BACK)
-        self.client.set_registered_model_alias(self.name, ALIAS, version)
+            self.client.set_model_version_tag(self.name, version, Tag.REPLACED, previous)
+        if Tag.ROLLING_BACK in self._tags:
+            self.client.delete_registered_model_tag(self.name, Tag.ROLLING_BACK)
+        self.client.set_registered_model_alias(self.name, CHAMPION_ALIAS, version)
         return version
 
     def _register(self, study: StudyResults, errors: dict[str, float]) -> str:
-        model, store = study.model(), Store(self.experiment)
-        own = {STUDY: study.name, MODEL: model.digest}
-        summaries = store.runs(f"tags.`{KIND}` = 'summary'")
-        whole = [run for run in summaries if RESULT in run.data.tags]
-        # An older summary of the same weights can have another temperature.
-        whole.sort(key=lambda run: run.data.tags.get(CURRENT) != "true")
-        summary = next((run for run in whole if own.items() <= run.data.tags.items()), None)
-        if summary is None:
-            raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")
-        note_commits(store, whole)
-        if is_bare_database():
-            artifact_store.keep(summary.info.run_id, study)
-        if not self._registered:
+        """Create a version from the study's summary run, and return its number."""
+        delivered = study.require_delivered()
+        store = Store(self.experiment)
+        summary_runs = [run for run in store.runs(SUMMARY_RUNS) if is_complete(run)]
+        run = _find_summary_run(summary_runs, study)
+        CommitFinder(store).tag_runs(summary_runs)
+        if location.is_bare_database():
+            _save_to_database(run.info.run_id, study)
+        if not self._exists:
             self.client.create_registered_model(self.name)
-        tags = {key: text for key, text in summary.data.tags.items() if key in (COMMIT, FIND)}
-        tags |= own | {DELIVERED: model.trial.id, WEIGHTS: model.weights_digest}
-        tags |= {DATA: study.data_digest} | {name: f"{at:.6g}" for name, at in errors.items()}
-        source = f"{summary.info.artifact_uri}/{ARTIFACT}"
-        made = self.client.create_model_version(self.name, source, summary.info.run_id, tags)
-        return str(made.version)
 
-    def _from_and_to(self, to: str | None) -> tuple[str, str]:
-        current, begun = self.champion(), self._tags.get(ROLLING_BACK, "").split()
-        if current is None:
-            raise UserError(f"{self.name} has no champion. fitgap gate makes one.")
-        # One that was cut short is finished, or running it again would go back twice.
-        if current in begun and to in (None, begun[1]):
-            return begun[0], begun[1]
-        target = to or self.versions[current].tags.get(REPLACED)
-        if target not in self.versions or target == current:
-            others = sorted(set(self.versions) - {current}, key=int)
-            cure = f"Name one of {join_names(others)} with --to." if others else "It has no other."
-            raise UserError(f"There is no version of {self.name} to go back to. {cure}")
-        return current, target
+        tags = {key: run.data.tags[key] for key in VERSION_COMMIT_TAGS if key in run.data.tags}
+        tags |= {
+            Tag.STUDY: study.name,
+            Tag.MODEL: delivered.digest,
+            Tag.DELIVERED: delivered.trial.id,
+            Tag.WEIGHTS: delivered.weights_digest,
+            Tag.DATA: study.data_digest,
+        }
+        tags |= {name: f"{error:.6g}" for name, error in errors.items()}
+        source = f"{run.info.artifact_uri}/{MODEL_ARTIFACT}"
+        version = self.client.create_model_version(self.name, source, run.info.run_id, tags)
+        return str(version.version)
 
-    def roll_back(self, to: str | None, tell: Callable[[str], None] | None = None) -> str:
-        """To the champion before this one, unless a version is named. Says what it did."""
-        current, target = self._from_and_to(to)
-        # A later version that is restored replaces this one, as if it were promoted.
+    def find_rolled_back(self, result: Result) -> str | None:
+        """Return the version of this model that was rolled back, if there is one."""
+        for number, version in self.versions.items():
+            if Tag.ROLLED_BACK not in version.tags or number == self.champion():
+                continue
+            # Another machine rounds the weights differently, so the same trial counts too.
+            same_trial = version.tags.get(Tag.DELIVERED) == result.trial.id
+            if same_trial or self._weights_digest(number) == result.weights_digest:
+                return number
+        return None
+
+    def _weights_digest(self, version: str) -> str | None:
+        tags = self.versions[version].tags
+        if Tag.WEIGHTS in tags:
+            return tags[Tag.WEIGHTS]
+        # A version stored without that tag, as in format 1, has to be downloaded.
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                return self.download(version, Path(folder)).require_delivered().weights_digest
+        except UserError:
+            return None
+
+    def roll_back(self, to: str | None, announce: Callable[[str], None] | None = None) -> str:
+        """Make version `to`, or else the previous champion, the champion, and bar the present one.
+
+        Returns a message that says so. `announce` is called with it before the rollback is marked
+        as finished, so a user who has not seen the message can safely run the command again.
+        """
+        current, target = self._plan_rollback(to)
+        client = self.client
+        # Restoring a later version counts as promoting it.
         if to and int(target) > int(current):
-            self.client.set_model_version_tag(self.name, target, REPLACED, current)
-        self.client.set_registered_model_tag(self.name, ROLLING_BACK, f"{current} {target}")
-        self.client.set_model_version_tag(self.name, current, ROLLED_BACK, "true")
-        self.client.set_registered_model_alias(self.name, ALIAS, target)
-        if ROLLED_BACK in self.versions[target].tags:
-            self.client.delete_model_version_tag(self.name, target, ROLLED_BACK)
-        done = (
+            client.set_model_version_tag(self.name, target, Tag.REPLACED, current)
+        client.set_registered_model_tag(self.name, Tag.ROLLING_BACK, f"{current} {target}")
+        client.set_model_version_tag(self.name, current, Tag.ROLLED_BACK, "true")
+        client.set_registered_model_alias(self.name, CHAMPION_ALIAS, target)
+        if Tag.ROLLED_BACK in self.versions[target].tags:
+            client.delete_model_version_tag(self.name, target, Tag.ROLLED_BACK)
+        message = (
             f"The champion of {self.name} is now version {target}. "
             f"The gate will not promote version {current} again."
         )
-        # Before the mark goes, so that whoever has not been told can safely run it again.
-        if tell:
-            tell(done)
-        self.client.delete_registered_model_tag(self.name, ROLLING_BACK)
-        return done
+        if announce:
+            announce(message)
+        client.delete_registered_model_tag(self.name, Tag.ROLLING_BACK)
+        return message
+
+    def _plan_rollback(self, to: str | None) -> tuple[str, str]:
+        """Return the version to leave and the version to restore."""
+        current = self.champion()
+        if current is None:
+            raise UserError(f"{self.name} has no champion. fitgap gate makes one.")
+        # Finish an interrupted rollback, or running the command again would go back twice.
+        if Tag.ROLLING_BACK in self._tags:
+            old_version, new_version = self._tags[Tag.ROLLING_BACK].split()
+            if current in (old_version, new_version) and to in (None, new_version):
+                return old_version, new_version
+
+        target = to or self.versions[current].tags.get(Tag.REPLACED)
+        if target not in self.versions or target == current:
+            others = sorted(set(self.versions) - {current}, key=int)
+            hint = f"Name one of {join_names(others)} with --to." if others else "It has no other."
+            raise UserError(f"There is no version of {self.name} to go back to. {hint}")
+        return current, target
+
+    serve = adopt_study  # SHIM Registry.serve -> Registry.adopt_study
+    serves = has_adopted  # SHIM Registry.serves -> Registry.has_adopted
+    rolled_back = find_rolled_back  # SHIM Registry.rolled_back -> Registry.find_rolled_back
+
+
+def _find_summary_run(summary_runs: list[Run], study: StudyResults) -> Run:
+    wanted_tags = {Tag.STUDY: study.name, Tag.MODEL: study.require_delivered().digest}
+    matches = [run for run in summary_runs if wanted_tags.items() <= run.data.tags.items()]
+    if not matches:
+        raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")
+    # Prefer the current run: an older one of the same weights can have another temperature.
+    current = [run for run in matches if run.data.tags.get(Tag.CURRENT) == "true"]
+    return (current or matches)[0]
+
+
+@contextmanager
+def _transaction() -> Iterator[sqlalchemy.Connection]:
+    engine = sqlalchemy.create_engine(location.tracking_uri(), poolclass=sqlalchemy.NullPool)
+    with engine.begin() as connection:
+        yield connection
+
+
+def _save_to_database(run_id: str, study: StudyResults) -> None:
+    with tempfile.TemporaryDirectory() as workspace:
+        study_folder = Path(workspace, "study")
+        study.export_model(study_folder)
+        archive = Path(shutil.make_archive(str(study_folder), "zip", study_folder)).read_bytes()
+    with _transaction() as database:
+        MODEL_FILES.create(database, checkfirst=True)
+        database.execute(MODEL_FILES.delete().where(MODEL_FILES.c.run_id == run_id))
+        database.execute(MODEL_FILES.insert().values(run_id=run_id, zip=archive))
+
+
+def _load_from_database(run_id: str, folder: Path) -> Path | None:
+    """Unpack a run's study into `folder` and return its path, or None if it is not stored."""
+    with _transaction() as database:
+        if not sqlalchemy.inspect(database).has_table(MODEL_FILES.name):
+            return None
+        query = sqlalchemy.select(MODEL_FILES.c.zip).where(MODEL_FILES.c.run_id == run_id)
+        archive = database.scalar(query)
+    if archive is None:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "study.zip").write_bytes(archive)
+    shutil.unpack_archive(folder / "study.zip", folder / "study")
+    return folder / "study"

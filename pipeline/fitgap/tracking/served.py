@@ -7,18 +7,20 @@ from typing import Any
 import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
-from mlflow.pyfunc.model import PythonModel
+from mlflow.pyfunc import PythonModel
 
 
 class Model(PythonModel):
+    """A `Classifier` behind MLflow's pyfunc interface."""
+
     def load_context(self, context: Any) -> None:
-        # Last, so that the copy of fitgap in the model serves only where none is installed.
+        # Appended, so that the model's copy of fitgap is used only where none is installed.
         sys.path.append(context.artifacts["fitgap"])
         from fitgap.serving.classifier import Classifier
 
         self.classifier = Classifier.load(Path(context.artifacts["study"]))
 
-    # MLflow warns of any other hint. For a model of points, the input is an array.
+    # The input can also be a list or an array, but MLflow warns of any other type hint.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         from fitgap.errors import UserError
         from fitgap.serving.requests import answer

@@ -1,12 +1,15 @@
-"""The MLflow store, and the project's experiment in it."""
+"""Opens the project's experiment in the MLflow store, writes to it, and explains its failures."""
 
 import errno
 import os
+import shutil
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 from mlflow import MlflowClient
@@ -16,136 +19,222 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from fitgap.config import paths
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
-from fitgap.tracking import local
-from fitgap.tracking.address import artifact_folder, is_served, store_file, tracking_uri
-from fitgap.tracking.owned import unless_edited
+from fitgap.tracking import location
+from fitgap.tracking.relocation import relocate_artifacts
+from fitgap.tracking.tags import Tag, editable_tag_updates
 from fitgap.utils.console import mask_credentials
 
 STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
-REFUSED_WRITES = (*NO_SPACE_ERRNOS, errno.EFBIG, errno.EROFS, errno.EACCES)
-# Modules that MLflow imports only for some stores, where pip knows them by another name.
-PACKAGES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
+WRITE_ERRNOS = (*NO_SPACE_ERRNOS, errno.EFBIG, errno.EROFS, errno.EACCES)
+# Modules that MLflow imports only for some stores, and that pip knows by another name.
+PIP_NAMES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
+
+FITGAP_RUNS = f"tags.`{Tag.STUDY}` != ''"
+SUMMARY_RUNS = f"tags.`{Tag.KIND}` = 'summary'"
 
 
-def project_lock(name: str) -> FileLock:
-    """Keeps two processes of one project from doing the same thing at once."""
-    return FileLock(paths.cache_dir() / f"{name}.lock")
-
-
-def _reason(error: Exception) -> str:
-    return mask_credentials(str(error)).partition("\n")[0][:200]
-
-
-def failure(error: Exception) -> str:
-    return f"MLflow at {mask_credentials(tracking_uri())} failed: {_reason(error)}"
-
-
-def is_refused_write(error: object) -> bool:
-    """Whether a disk refused a write. MLflow often keeps only an error's text."""
-    reasons = [*map(os.strerror, REFUSED_WRITES), "disk is full", "disk I/O error"]
-    return any(reason in str(error) for reason in reasons)
-
-
-@contextmanager
-def explained_failures() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        package = PACKAGES.get(error.name or "", error.name)
-        raise UserError(
-            f"MLflow needs a package to reach its store or its artifacts: pip install {package}"
-        ) from error
-    except STORE_ERRORS as error:
-        # Such an error names its own file and cause, which need not be MLflow's.
-        if (
-            getattr(error, "filename", None)
-            and getattr(error, "errno", None) not in NO_SPACE_ERRNOS
-        ):
-            raise
-        if is_refused_write(error) and (getattr(error, "errno", None) or not is_served()):
-            raise UserError(
-                f"This machine could not write a file: {_reason(error)}\nNothing is lost. Free "
-                "some space (fitgap prune may help) or allow the write, and run the command again."
-            ) from error
-        raise UserError(
-            f"{failure(error)}\nModels and reports are safe on disk. Check the store or "
-            "MLFLOW_TRACKING_URI, and run the command again: it fills the gap without training."
-        ) from error
-
-
-def all_runs(client: MlflowClient, experiment_id: str, only: str) -> list[Run]:
-    """By id, since a run that is added between two pages can make a row repeat."""
-    runs: dict[str, Run] = {}
-    token = None
-    while True:
-        order = ["attributes.start_time ASC"]
-        page = client.search_runs([experiment_id], only, order_by=order, page_token=token)
-        runs |= {run.info.run_id: run for run in page}
-        if not (token := page.token):
-            return list(runs.values())
+class MetricPoint(NamedTuple):
+    name: str
+    value: float
+    step: int
 
 
 class Store:
+    """An experiment in the MLflow store. Opening creates it, and a SQLite store, if missing."""
+
     def __init__(self, experiment: str) -> None:
-        self.name, file = experiment, store_file()
+        file = location.sqlite_file()
         # Two processes that create one store at the same time would race.
         with project_lock("store"):
-            if file and not file.exists():
-                local.create(file)
+            if file and file.exists():
+                _check_sqlite_store(file)
             elif file:
-                local.check(file)
-            self.client = MlflowClient(tracking_uri())
-            self.experiment_id = self._open(experiment)
+                create_sqlite_store(file)
+            self.client = MlflowClient(location.tracking_uri())
+            self.experiment_id = self._open_experiment(experiment)
 
-    def _open(self, name: str) -> str:
-        found = self.client.get_experiment_by_name(name)
-        if found is None:
-            root = os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT") or artifact_folder().as_uri()
-            artifacts = None if is_served() else root
-            # Without this tag the UI opens the experiment in its GenAI view, which shows no runs.
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            return self.client.create_experiment(name, artifacts, kind)
-        if found.lifecycle_stage == "deleted":
-            self.client.restore_experiment(found.experiment_id)
-        file, old, new = store_file(), found.artifact_location, artifact_folder().as_uri()
-        moved = old != new and old.startswith("file:") and old.endswith("/mlartifacts")
-        if moved and file and file.is_relative_to(paths.project_root()):
-            local.move_artifacts(file, old, new)
-        return found.experiment_id
+    def _open_experiment(self, name: str) -> str:
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            return self._create_experiment(name)
+        if experiment.lifecycle_stage == "deleted":
+            self.client.restore_experiment(experiment.experiment_id)
+        _follow_moved_project(experiment.artifact_location)
+        return experiment.experiment_id
 
-    def discard(self, run_id: str) -> None:
-        """Ended first, so that it is not shown as running even among the deleted runs."""
+    def _create_experiment(self, name: str) -> str:
+        artifact_root = None
+        if not location.is_server():
+            configured_root = os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT")
+            artifact_root = configured_root or location.artifact_folder().as_uri()
+        # Without this tag the UI opens the experiment in its GenAI view, which shows no runs.
+        tags = {Tag.EXPERIMENT_KIND: "custom_model_development"}
+        return self.client.create_experiment(name, artifact_root, tags)
+
+    def runs(self, search_filter: str = FITGAP_RUNS) -> list[Run]:
+        """Return the matching runs, oldest first."""
+        return search_all_runs(self.client, self.experiment_id, search_filter)
+
+    def start_run(self, name: str, tags: Mapping[str, str], params: Mapping[str, str]) -> str:
+        """Create a run and return its id."""
+        run = self.client.create_run(self.experiment_id, tags=dict(tags), run_name=name)
+        run_id = run.info.run_id
+        self.client.log_batch(run_id, params=[Param(key, value) for key, value in params.items()])
+        return run_id
+
+    def discard_run(self, run_id: str) -> None:
+        """Delete a run, or hide it where deleting is not allowed."""
+        # End it first, or the UI would list it as running among the deleted runs.
         self.client.set_terminated(run_id, "KILLED")
         try:
             self.client.delete_run(run_id)
         except MlflowException as error:
-            # A server can let a user edit runs and not delete them. The views then hide it.
             if error.error_code != "PERMISSION_DENIED":
                 raise
-            self.tag(run_id, {"fitgap.current": "false"})
-            self.client.delete_tag(run_id, "fitgap.study")
+            # A server can let a user edit runs but not delete them. The views filter on these tags.
+            self.set_tags(run_id, {Tag.CURRENT: "false"})
+            self.client.delete_tag(run_id, Tag.STUDY)
 
-    def runs(self, only: str = "tags.`fitgap.study` != ''") -> list[Run]:
-        """fitgap's own runs, oldest first."""
-        return all_runs(self.client, self.experiment_id, only)
+    def log_metrics(self, run_id: str, points: Iterable[MetricPoint]) -> None:
+        now_ms = int(1000 * time.time())
+        metrics = [Metric(point.name, point.value, now_ms, point.step) for point in points]
+        # The client cuts the list into batches that a server accepts.
+        self.client.log_batch(run_id, metrics)
 
-    def start(self, name: str, tags: Mapping[str, str], params: Mapping[str, str]) -> str:
-        made = self.client.create_run(self.experiment_id, tags=dict(tags), run_name=name).info
-        self.client.log_batch(made.run_id, params=[Param(*pair) for pair in params.items()])
-        return made.run_id
-
-    def log(self, run_id: str, points: Iterable[tuple[str, Any, int]]) -> None:
-        """Points are (name, value, step). The client cuts them into batches that a server takes."""
-        now = int(1000 * time.time())
-        self.client.log_batch(run_id, [Metric(name, at, now, step) for name, at, step in points])
-
-    def tag(self, run_id: str, tags: Mapping[str, str]) -> None:
+    def set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
         if tags:
-            self.client.log_batch(run_id, tags=[RunTag(key, text) for key, text in tags.items()])
+            self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
 
-    def retag(self, run: Run, tags: Mapping[str, str], editable: Mapping[str, str] = {}) -> None:
-        """Writes what has changed. Of `editable`, nothing that the user has edited."""
-        changed = {key: text for key, text in tags.items() if run.data.tags.get(key) != text}
-        changed |= unless_edited(editable, run.data.tags)
-        self.tag(run.info.run_id, changed)
+    def update_tags(
+        self, run: Run, tags: Mapping[str, str], editable: Mapping[str, str] | None = None
+    ) -> None:
+        """Write the tags that differ from the run's, to the store and to `run` itself.
+
+        Those in `editable` are left alone if a user has edited them.
+        """
+        changed = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
+        changed |= editable_tag_updates(editable or {}, run.data.tags)
+        self.set_tags(run.info.run_id, changed)
         run.data.tags.update(changed)
+
+
+def is_complete(run: Run) -> bool:
+    """Return whether everything of the run has been written."""
+    return Tag.RESULT in run.data.tags
+
+
+def is_summary(run: Run) -> bool:
+    return run.data.tags[Tag.KIND] == "summary"
+
+
+def search_all_runs(client: MlflowClient, experiment_id: str, search_filter: str) -> list[Run]:
+    """Return the matching runs of all pages, oldest first."""
+    # Keyed by id: a run that is added between two pages can make a row repeat.
+    runs: dict[str, Run] = {}
+    order = ["attributes.start_time ASC"]
+    token = None
+    while True:
+        page = client.search_runs([experiment_id], search_filter, order_by=order, page_token=token)
+        runs |= {run.info.run_id: run for run in page}
+        token = page.token
+        if not token:
+            return list(runs.values())
+
+
+def project_lock(name: str) -> FileLock:
+    """Return a lock that keeps two processes of one project from doing the same thing at once."""
+    return FileLock(paths.cache_dir() / f"{name}.lock")
+
+
+def create_sqlite_store(path: Path) -> None:
+    """Create an empty store atomically: MLflow cannot open one whose creation was interrupted."""
+    with tempfile.TemporaryDirectory(
+        prefix=f"{path.name}-", dir=path.parent, ignore_cleanup_errors=True
+    ) as folder:
+        new_store = Path(folder, "new.db")
+        # MLflow creates its tables on first use.
+        MlflowClient(location.sqlite_uri(new_store)).search_experiments()
+        # Move a copy, because the client keeps its own file open.
+        copy = shutil.copyfile(new_store, Path(folder, "copy.db"))
+        # SQLite would replay a deleted store's journal into the new store.
+        path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
+        copy.replace(path)
+
+
+def _check_sqlite_store(path: Path) -> None:
+    """Refuse a damaged file, which MLflow would retry for minutes without naming the cause."""
+    try:
+        with closing(sqlite3.connect(path, timeout=30)) as database:
+            database.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise
+        raise _damaged_store_error(path, str(error)) from None
+    # SQLite takes an empty file for a new database, but artifacts show that there were runs.
+    if path.stat().st_size == 0 and any(location.artifact_folder().glob("*")):
+        raise _damaged_store_error(path, "it is empty")
+
+
+def _damaged_store_error(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is damaged ({cause}), and dvc repro cannot mend it. It alone holds your earlier "
+        "runs and names the champion, so restore it from a backup if there is one. If not, rename "
+        "it and keep it: dvc repro then logs the current results to a new store, and the "
+        "champion's files stay in mlartifacts/."
+    )
+
+
+def _follow_moved_project(stored_uri: str) -> None:
+    """Update the store's paths if `stored_uri` is the mlartifacts/ of the project's old folder."""
+    file, folder = location.sqlite_file(), location.artifact_folder()
+    is_default_root = stored_uri.startswith("file:") and stored_uri.endswith(f"/{folder.name}")
+    if file and location.is_in_project() and is_default_root and stored_uri != folder.as_uri():
+        relocate_artifacts(file, stored_uri, folder.as_uri())
+
+
+@contextmanager
+def explain_failures() -> Iterator[None]:
+    """Turn a failure of the store into a `UserError` that says what to do."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = PIP_NAMES.get(error.name or "", error.name)
+        raise UserError(
+            f"MLflow needs a package to reach its store or its artifacts: pip install {package}"
+        ) from error
+    except STORE_ERRORS as error:
+        error_number = getattr(error, "errno", None)
+        # An error about a named file explains itself, and the file need not be MLflow's.
+        if getattr(error, "filename", None) and error_number not in NO_SPACE_ERRNOS:
+            raise
+        # With a server, an error without a number may be about the server's disk.
+        if is_write_failure(str(error)) and (error_number or not location.is_server()):
+            raise UserError(
+                f"This machine could not write a file: {first_line(error)}\nNothing is lost. Free "
+                "some space (fitgap prune may help) or allow the write, and run the command again."
+            ) from error
+        raise UserError(
+            f"{describe_failure(error)}\nModels and reports are safe on disk. Check the store or "
+            "MLFLOW_TRACKING_URI, and run the command again: it fills the gap without training."
+        ) from error
+
+
+def describe_failure(error: Exception) -> str:
+    return f"MLflow at {mask_credentials(location.tracking_uri())} failed: {first_line(error)}"
+
+
+def first_line(error: Exception) -> str:
+    """Return the start of an error's message, without credentials."""
+    return mask_credentials(str(error)).partition("\n")[0][:200]
+
+
+def is_write_failure(message: str) -> bool:
+    """Return whether an error's message says that a disk refused a write.
+
+    MLflow often keeps only the text of the error that it caught.
+    """
+    reasons = [*map(os.strerror, WRITE_ERRNOS), "disk is full", "disk I/O error"]
+    return any(reason in message for reason in reasons)
+
+
+explained_failures = explain_failures  # SHIM explained_failures -> explain_failures

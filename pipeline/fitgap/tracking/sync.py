@@ -1,141 +1,157 @@
-"""Makes MLflow agree with the files. Safe to repeat, and never deletes a result's only run."""
+"""Makes MLflow agree with the project's files.
+
+There is one run for each distinct result. Syncing is safe to repeat, and never deletes a result's
+only run: a result that has left the project keeps its run, marked as not current.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from mlflow.entities import Run
 
-from fitgap.config.paths import is_experiment
-from fitgap.results import Result, StudyResults
-from fitgap.tracking.commits import COMMIT, FIND, History, folder_hash
-from fitgap.tracking.owned import COLOUR, NAME, NOTE
-from fitgap.tracking.store import Store
-from fitgap.tracking.summaries import REPORT, Summary, retire
-from fitgap.tracking.sweeps import Sweep
-from fitgap.tracking.trials import (
-    CURRENT,
-    KIND,
-    RESULT,
-    SELECTED,
-    STUDY,
-    TRIAL,
-    TrialRuns,
-)
-from fitgap.tracking.views import save_views
-from fitgap.tracking.writers import abandoned
+from fitgap.analysis.summary import ProjectSummary, StudySummary
+from fitgap.config import paths
+from fitgap.results import Result, StudyResults, Trial
+from fitgap.tracking.provenance import CommitFinder, dvc_folder_hash, is_abandoned
+from fitgap.tracking.runs import SummaryLogger, TrialLogger, mark_summary_replaced
+from fitgap.tracking.store import Store, is_complete, is_summary
+from fitgap.tracking.tags import Tag
+from fitgap.tracking.ui import DecayChart, update_views
 from fitgap.utils.console import progress
-from fitgap.utils.files import read_json
-
-__all__ = ["REPORT", "Sync", "note_commits"]
 
 
-def note_commits(
-    store: Store, runs: Iterable[Run], held_by: str | None = None, history: History | None = None
-) -> None:
-    """In these runs, and in the registered versions of their models."""
-    history = history or History()
-    for run in runs:
-        tags = history.tags(run.data.tags, held_by)
-        told = {key: tags[key] for key in (COMMIT, FIND) if key in tags}
-        if run.data.tags[KIND] == "summary" and not told.items() <= run.data.tags.items():
-            for one in store.client.search_model_versions(f"run_id = '{run.info.run_id}'"):
-                for key, text in told.items():
-                    store.client.set_model_version_tag(one.name, one.version, key, text)
-        store.retag(run, tags)
+def sync_project(store: Store, studies: Sequence[StudyResults], summary: ProjectSummary) -> None:
+    """Log what the store lacks of these studies, and mark all other runs as not current."""
+    sync = _Sync(store)
+    for study in studies:
+        sync.log_study(study, summary.studies[study.name])
+    sync.update_past_runs()
+    if not paths.is_experiment():
+        update_views(store, studies, summary)
 
 
-class Sync:
-    def __init__(self, store: Store, reports: Path) -> None:
-        self.store, self.reports, self.history = store, reports, History()
-        self.verdicts = read_json(reports / "verdicts.json")["studies"]
-        runs = store.runs()
-        for run in abandoned(run for run in runs if RESULT not in run.data.tags):
-            self._discard(run)
-            runs.remove(run)
-        # By study and trial, where a summary has no trial. What stays in it is history.
-        self.by_trial: dict[tuple[str, str | None], list[Run]] = defaultdict(list)
-        for run in runs:
-            self.by_trial[run.data.tags[STUDY], run.data.tags.get(TRIAL)].append(run)
+class _Sync:
+    """Matches the store's runs with the project's results."""
 
-    def run(self, studies: Sequence[StudyResults]) -> None:
-        for study in studies:
-            held_by = folder_hash(study.results[0].folder.parent)
-            current = [*self._trials(study, held_by), self._summary(study)]
-            note_commits(self.store, current, held_by, self.history)
-        past = [run for own in self.by_trial.values() for run in own if RESULT in run.data.tags]
-        # An experiment in a copy of the project replaces nothing.
-        for run in () if is_experiment() else past:
-            if run.data.tags[KIND] == "summary":
-                retire(self.store, run)
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.commits = CommitFinder(store)
+        # The runs that no result has matched yet, by study and trial id. A summary's id is None.
+        self.unmatched: dict[tuple[str, str | None], list[Run]] = defaultdict(list)
+        for run in store.runs():
+            if is_abandoned(run):
+                self._discard_abandoned(run)
             else:
-                self.store.retag(run, {CURRENT: "false"})
-        note_commits(self.store, past, None, self.history)
-        if not is_experiment():
-            described = {one.name: (one, self._sweep(one)) for one in studies}
-            save_views(self.store, list(described), described)
+                self.unmatched[run.data.tags[Tag.STUDY], run.data.tags.get(Tag.TRIAL)].append(run)
 
-    def _sweep(self, study: StudyResults) -> Sweep:
-        return Sweep(self.verdicts[study.name].get("by_decay", []))
-
-    def _discard(self, run: Run) -> None:
-        client, run_id = self.store.client, run.info.run_id
-        if run.data.tags[KIND] == "summary":
-            own = f"source_run_id = '{run_id}'"
-            for model in client.search_logged_models([self.store.experiment_id], own):
-                client.finalize_logged_model(model.model_id, "FAILED")
-        self.store.discard(run_id)
-
-    def _find(self, study: str, result: Result) -> Run | None:
-        runs = self.by_trial[study, result.trial.id]
-        alike = [run for run in runs if run.data.tags.get(RESULT) == result.digest]
-        for run in [run for run in runs if RESULT not in run.data.tags]:
-            # Another job is writing it, or was. It is that job's to finish, and only hidden.
-            self.store.retag(run, {CURRENT: "false"})
-        for run in alike:
-            # The same curves from a simultaneous experiment go, unless someone has written on them.
-            if run.data.tags.get(NOTE) == alike[0].data.tags.get(NOTE):
-                runs.remove(run)
-                if run is not alike[0]:
-                    self.store.discard(run.info.run_id)
-        return alike[0] if alike else None
-
-    def _trials(self, study: StudyResults, held_by: str) -> list[Run]:
-        """Returns the runs that were there before."""
-        results, verdict, known = [*study.results, *study.cures], self.verdicts[study.name], []
-        recipes, sweep = (result.recipe for result in results), self._sweep(study)
-        chosen = study.delivered and study.delivered.trial.setting
-        plain = (one for one in study.results if one.trial.role == "holdout")
-        holder = next((one for one in plain if one.trial.setting == chosen), None)
-        runs = TrialRuns(
-            self.store, study.name, study.protocol, study.swept, recipes, study.data_digest
-        )
+    def log_study(self, study: StudyResults, summary: StudySummary) -> None:
+        """Give each trial of the study, and its delivered model, an up-to-date run."""
+        folder_hash = dvc_folder_hash(paths.study_folder(study.name))
+        logger = TrialLogger(self.store, study.name, study.protocol, study.swept, study.data_digest)
+        chart = DecayChart.for_study(summary)
+        chart_owner = _chosen_holdout_result(study)
+        results = [*study.results, *study.cures]
         with progress(f"Tracking {study.name}", len(results), "trials") as advance:
-            for done, result in enumerate(results, 1):
-                trial = result.trial
-                winners = [verdict["cured"].get(trial.cure)] if trial.cure else verdict["selected"]
-                selected = trial.setting in winners and trial.role not in ("screen", "curve")
-                tags = {CURRENT: "true", SELECTED: str(selected).lower()}
-                name = runs.name(trial, selected and not trial.cure)
-                drawn = bool(sweep) and result is holder
-                if found := self._find(study.name, result):
-                    known.append(found)
-                    if drawn and sweep.axis not in found.data.metrics:
-                        self.store.log(found.info.run_id, sweep.points())
-                    if not is_experiment():
-                        self.store.retag(found, tags, {NAME: name, COLOUR: runs.colour(trial)})
-                else:
-                    run_id = runs.start(trial, name)
-                    runs.log(run_id, result.history)
-                    self.store.log(run_id, sweep.points() if drawn else ())
-                    placed = self.history.tags(runs.origin, held_by)
-                    runs.finish(run_id, result, placed | {SELECTED: tags[SELECTED]})
-                advance(done)
-        return known
+            for count, result in enumerate(results, 1):
+                selected = _is_selected(result.trial, summary)
+                trial_chart = chart if result is chart_owner else None
+                self._log_trial(logger, result, selected, trial_chart, folder_hash)
+                advance(count)
+        self.commits.tag_runs([self._log_summary(study, summary)], folder_hash)
 
-    def _summary(self, study: StudyResults) -> Run:
-        summary, runs = Summary(self.store, study, self.reports), self.by_trial[study.name, None]
-        alike = [run for run in runs if RESULT in run.data.tags and summary.is_logged_as(run)]
-        if alike:
-            runs.remove(alike[-1])
-        return summary.write(alike[-1] if alike else None)
+    def update_past_runs(self) -> None:
+        """Mark the runs that no result matched as not current, and look for their commits."""
+        past_runs = [run for runs in self.unmatched.values() for run in runs if is_complete(run)]
+        # A DVC experiment or a dry run replaces none of the project's results.
+        if not paths.is_experiment():
+            for run in past_runs:
+                if is_summary(run):
+                    mark_summary_replaced(self.store, run)
+                else:
+                    self.store.update_tags(run, {Tag.CURRENT: "false"})
+        self.commits.tag_runs(past_runs)
+
+    def _log_trial(
+        self,
+        logger: TrialLogger,
+        result: Result,
+        selected: bool,
+        chart: DecayChart | None,
+        folder_hash: str,
+    ) -> None:
+        trial = result.trial
+        starred = selected and not trial.cure
+        tags = {Tag.SELECTED: "true" if selected else "false"}
+        run = self._match_trial_run(logger.study, result)
+        if run is None:
+            run_id = logger.start(trial, starred)
+            logger.log_epochs(run_id, result.history)
+            if chart:
+                self.store.log_metrics(run_id, chart.points())
+            commit_tags = self.commits.commit_tags(logger.origin_tags, folder_hash)
+            logger.finish(run_id, result, commit_tags | tags)
+            return
+
+        if chart and chart.x_metric not in run.data.metrics:
+            self.store.log_metrics(run.info.run_id, chart.points())
+        if not paths.is_experiment():
+            name, colour = logger.run_name(trial, starred), logger.run_colour(trial)
+            tags[Tag.CURRENT] = "true"
+            self.store.update_tags(run, tags, editable={Tag.NAME: name, Tag.COLOUR: colour})
+        self.commits.tag_runs([run], folder_hash)
+
+    def _match_trial_run(self, study: str, result: Result) -> Run | None:
+        """Take the result's oldest run out of `unmatched`, and discard its duplicates."""
+        candidates = self.unmatched[study, result.trial.id]
+        for run in candidates:
+            if not is_complete(run):
+                # Another job may still be writing it, so it is only hidden.
+                self.store.update_tags(run, {Tag.CURRENT: "false"})
+
+        matches = [run for run in candidates if run.data.tags.get(Tag.RESULT) == result.digest]
+        if not matches:
+            return None
+        oldest, *duplicates = matches
+        candidates.remove(oldest)
+        # Simultaneous experiments log a result twice. Keep a duplicate that someone has written on.
+        for run in duplicates:
+            if run.data.tags.get(Tag.DESCRIPTION) == oldest.data.tags.get(Tag.DESCRIPTION):
+                candidates.remove(run)
+                self.store.discard_run(run.info.run_id)
+        return oldest
+
+    def _log_summary(self, study: StudyResults, summary: StudySummary) -> Run:
+        logger = SummaryLogger(self.store, study, summary)
+        candidates = self.unmatched[study.name, None]
+        matches = [run for run in candidates if is_complete(run) and logger.matches(run)]
+        if not matches:
+            return logger.write(None)
+        candidates.remove(matches[-1])
+        return logger.write(matches[-1])
+
+    def _discard_abandoned(self, run: Run) -> None:
+        client = self.store.client
+        if is_summary(run):
+            from_this_run = f"source_run_id = '{run.info.run_id}'"
+            for model in client.search_logged_models([self.store.experiment_id], from_this_run):
+                client.finalize_logged_model(model.model_id, "FAILED")
+        self.store.discard_run(run.info.run_id)
+
+
+def _is_selected(trial: Trial, summary: StudySummary) -> bool:
+    """Return whether the trial's setting won its sweep, or is the best one of its cure."""
+    if trial.role in ("screen", "curve"):
+        return False
+    if trial.cure:
+        return trial.setting == summary.cured.get(trial.cure)
+    return trial.setting in summary.selected
+
+
+def _chosen_holdout_result(study: StudyResults) -> Result | None:
+    """Return the delivered setting's first trial on the plain train and validation split."""
+    if study.delivered is None:
+        return None
+    for result in study.results:
+        if result.trial.role == "holdout" and result.trial.setting == study.delivered.trial.setting:
+            return result
+    return None

@@ -1,0 +1,76 @@
+"""The tags that fitgap writes to MLflow. They are stored data, so their keys never change."""
+
+from collections.abc import Mapping
+
+from fitgap.utils.files import digest
+
+
+class Tag:
+    """The keys of the tags."""
+
+    # On every run.
+    STUDY = "fitgap.study"
+    KIND = "fitgap.kind"  # trial, cure or summary
+    DATA = "fitgap.data"  # the data set's digest
+    CURRENT = "fitgap.current"  # true while the result is among the project's files
+    RESULT = "fitgap.result"  # the result's digest; written last, so it marks a complete run
+    WRITER = "fitgap.writer"  # the process that started the run
+    STARTED_FROM = "fitgap.started_from"  # what was checked out when the run started
+    COMMIT = "fitgap.commit"  # the commit whose dvc.lock holds the result
+    FOLDER_HASHES = "fitgap.locks"  # DVC's hashes of the study folders that have held the result
+    FIND_COMMIT = "fitgap.find_commit"  # a git command that finds those hashes
+
+    # On a trial's run, as in trials.csv.
+    TRIAL = "fitgap.trial"
+    SETTING = "fitgap.setting"
+    ROLE = "fitgap.role"
+    STATUS = "fitgap.status"
+    SELECTED = "fitgap.selected"
+    CURE = "fitgap.cure"
+
+    # On a summary run and on a registered version.
+    DELIVERED = "fitgap.delivered"  # the delivered trial's id
+    MODEL = "fitgap.model"  # the digest of that trial's result
+    WEIGHTS = "fitgap.weights"  # the digest of its weights alone
+
+    # On a summary run.
+    VERDICT = "fitgap.verdict"  # the verdict's headline
+    REPORT = "fitgap.report"  # the digest of the verdict and figures that were uploaded
+    PREPROCESSING = "fitgap.preparation"  # the digest of the preprocessing and temperature
+    LOGGED_MODEL = "fitgap.logged_model"  # the id of its logged model
+    UNTIL = "fitgap.until"  # `now`, or when it was replaced; absent if it was never current
+
+    # On a registered version.
+    REPLACED = "fitgap.replaced"  # the version that was the champion before it
+    ROLLED_BACK = "fitgap.rolled_back"
+
+    # On a registered model.
+    SERVES = "fitgap.serves"  # after a study is renamed: the model name that it stands in for
+    ROLLING_BACK = "fitgap.rolling_back"  # during a rollback: from which version, and to which
+
+    # MLflow's own. Users can edit the first three in the UI.
+    NAME = "mlflow.runName"
+    COLOUR = "mlflow.runColor"
+    DESCRIPTION = "mlflow.note.content"
+    SOURCE_NAME = "mlflow.source.name"
+    SOURCE_COMMIT = "mlflow.source.git.commit"
+    EXPERIMENT_KIND = "mlflow.experimentKind"
+
+
+# Beside each tag that users can edit lies a marker tag, with a digest of what fitgap wrote there.
+# The UI hides tags that start with `mlflow.`.
+MARKER_PREFIX = "mlflow.fitgap.wrote."
+
+
+def editable_tag_updates(desired: Mapping[str, str], existing: Mapping[str, str]) -> dict[str, str]:
+    """Return the writes that set the `desired` tags, except those that a user has edited."""
+    updates = {}
+    for key, value in desired.items():
+        old_value = existing.get(key)
+        our_digests = existing.get(MARKER_PREFIX + key, "").split()
+        edited_by_user = old_value is not None and digest(old_value) not in our_digests
+        if value != old_value and not edited_by_user:
+            # The marker goes first and covers both values, in case a kill comes between the writes.
+            updates[MARKER_PREFIX + key] = f"{digest(old_value)} {digest(value)}"
+            updates[key] = value
+    return updates

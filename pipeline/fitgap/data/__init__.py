@@ -1,1 +1,1 @@
-"""Sources, decoding and splitting."""
+"""From a source to a split data set: reading, decoding, finding siblings, and splitting."""

@@ -1,15 +1,16 @@
-"""A decoded data set: a few arrays with one row an image."""
+"""A decoded data set: a few arrays with one row per image, and how they are stored."""
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fitgap.config.params import CROPPED, Preprocessing
+from fitgap.config.recipe import ENCODER_SIDE, Recipe
 from fitgap.errors import MissingFileError, UserError, did_you_mean
 from fitgap.utils.files import (
     array_checksum,
@@ -23,13 +24,34 @@ from fitgap.utils.files import (
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST, DROPPED = range(4)
-INPUTS = "inputs.npy"
+# The columns of `Dataset.file_info`.
+HEIGHT, WIDTH, FILE_SIZE, SIGNATURE = range(4)
+INPUTS_FILE = "inputs.npy"
 # A smaller share of images with siblings can hardly move an error.
-NOTABLE_SIBLINGS = 0.02
-# What trials can learn from, and so what the digest covers.
-_LEARNED_FROM = ("inputs", "labels", "identities", "given", "groups", "soft_labels")
-_ARRAYS = (*_LEARNED_FROM, "originals", "thumbnails", "uncorrected")
-_ABOUT = ("title", "classes", "bayes_errors", "ignored", "skipped", "notes", "cautions", "decided")
+MIN_NOTABLE_SIBLING_SHARE = 0.02
+# Photos must be this many times larger than the inputs for a caution about thumbnails.
+MIN_NOTABLE_SIZE_RATIO = 1.5
+
+# The arrays that trials can learn from, and so those that the digest covers.
+_DIGEST_ARRAYS = ("inputs", "labels", "identities", "source_splits", "groups", "soft_labels")
+_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected")
+_JSON_FIELDS = (
+    "title",
+    "classes",
+    "bayes_errors",
+    "ignored",
+    "skipped",
+    "notes",
+    "cautions",
+    "corrections",
+)
+# Fields that have another name on disk. The digest depends on the stored names.
+_STORED_NAMES = {
+    "source_splits": "given",
+    "file_info": "originals",
+    "corrections": "decided",
+    "preprocessing": "preparation",
+}
 
 
 class Caution(NamedTuple):
@@ -41,56 +63,70 @@ class Caution(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
+    """Decoded images, or generated points, with their labels. Every array has n rows."""
+
     title: str
     classes: list[str]
-    # Bytes (n, height, width, channels), or floats (n, d) for a generated source.
+    # uint8 (n, height, width, channels), or float32 (n, dimensions) for a generated source.
     inputs: np.ndarray
     labels: np.ndarray
+    # A hash of each image's pixels before resizing.
     identities: np.ndarray
-    # The side that the source itself names; TRAIN where it names none; DROPPED by a correction.
-    given: np.ndarray
-    # Each image's file name, or its place in the source.
+    # The split that the source itself assigns: TRAIN if it assigns none, DROPPED by a correction.
+    source_splits: np.ndarray
+    # Each image's file name, or its position in the source.
     names: list[str]
-    # Keys shared by images that are not independent of each other.
+    # Images that are not independent of each other share a key.
     groups: np.ndarray | None = None
+    # Class probabilities (n, classes).
     soft_labels: np.ndarray | None = None
     # The least possible error with the first 1, 2, ... coordinates, where it is known.
     bayes_errors: list[float] = field(default_factory=list)
-    # How many files of the source are no images, and the names of those that were unreadable.
+    # How many of the source's files are hidden, not images, or in no class folder.
     ignored: int = 0
+    # The names of unreadable images.
     skipped: list[str] = field(default_factory=list)
-    if not TYPE_CHECKING:
-        # Accepted, and ignored: a digest that is given could be that of other data.
-        digest: InitVar[str]
-    preparation: Preprocessing = CROPPED
-    # Of a user's images: height, width, and the file's size and first two bytes, or 0 and 0.
-    originals: np.ndarray | None = None
-    # How the source was read, a sentence each.
+    preprocessing: Preprocessing = CROPPED
+    # Only for a user's images, (n, 4): the original height and width, then the file's size and its
+    # first two bytes as a number. The last two are 0 for images that came as arrays.
+    file_info: np.ndarray | None = None
+    # Sentences on how the source was read.
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
-    # Of the source, as it was read.
+    # The fingerprint of the source as it was read. It is not stored.
     fingerprint: str = ""
-    # Each whole picture, small and grey, where `inputs` are too small or not whole.
+    # Grey (n, size, size, 1) for the sibling search, where `inputs` are small, cropped or padded.
     thumbnails: np.ndarray | None = None
-    # With data.corrections: each image's label and side as the source gives them.
+    # With data.corrections, (n, 2): each image's label and split as the source gives them.
     uncorrected: np.ndarray | None = None
-    # Where sets of siblings have become the groups: the data set as it was before.
-    apart: "Dataset | None" = None
-    # The rows of data.corrections: an image's name, and its label or nothing.
-    decided: dict[str, str] = field(default_factory=dict)
+    # The rows of data.corrections: an image's name and its new label, or "" to drop it.
+    corrections: dict[str, str] = field(default_factory=dict)
+    # Where sets of siblings have become the groups: this data set with its original groups.
+    without_siblings: "Dataset | None" = None
 
-    @cached_property
-    def digest(self) -> str:
-        arrays = self._arrays().items()
-        return self._digest({name: array_checksum(array) for name, array in arrays})
-
-    def _digest(self, checksums: dict[str, str]) -> str:
-        return digest(
-            self.classes, {key: checksums[key] for key in _LEARNED_FROM if key in checksums}
-        )
+    given = property(lambda self: self.source_splits)  # SHIM given -> source_splits
+    originals = property(lambda self: self.file_info)  # SHIM originals -> file_info
+    apart = property(lambda self: self.without_siblings)  # SHIM apart -> without_siblings
+    decided = property(lambda self: self.corrections)  # SHIM decided -> corrections
+    preparation = property(lambda self: self.preprocessing)  # SHIM preparation -> preprocessing
+    _arrays = property(lambda self: self.arrays)  # SHIM _arrays -> arrays
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def arrays(self) -> dict[str, Any]:
+        """Return the arrays that this data set has, by field name."""
+        return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that a trial can learn from."""
+        arrays = _with_stored_names(self.arrays())
+        return _digest(self.classes, {name: array_checksum(arrays[name]) for name in arrays})
+
+    def _cache_digest(self, value: str) -> None:
+        # cached_property keeps its value in the instance's __dict__.
+        vars(self)["digest"] = value
 
     @property
     def is_images(self) -> bool:
@@ -98,92 +134,136 @@ class Dataset:
 
     @property
     def is_user_data(self) -> bool:
-        return self.originals is not None
+        return self.file_info is not None
 
-    def with_sets(self, keys: np.ndarray) -> Self:
-        """With these as its groups, unless they join nothing."""
-        units = len(self) if self.groups is None else len(np.unique(self.groups))
-        if len(np.unique(keys)) == units:
-            return self
-        joined = dataclasses.replace(self, groups=keys, apart=self)
-        # The sets decide a trial's rows, and those are in its id already.
-        vars(joined)["digest"] = self.digest
-        return joined
+    @property
+    def split_keys(self) -> np.ndarray:
+        """A key for each image. No split or fold separates images with the same key."""
+        return self.identities if self.groups is None else self.groups
 
     @cached_property
     def has_siblings(self) -> np.ndarray:
-        """For each image, whether its set holds more than its own group or itself."""
-        if self.apart is None:
+        """For each image, whether its set holds more than the image itself, or than its group."""
+        if self.without_siblings is None:
             return np.zeros(len(self), bool)
-        set_of = np.unique(self.split_keys, return_inverse=True)[1]
-        units = np.arange(len(self)) if self.apart.groups is None else self.apart.groups
-        return (np.bincount(set_of[np.unique(units, return_index=True)[1]]) > 1)[set_of]
+        set_ids = np.unique(self.split_keys, return_inverse=True)[1]
+        groups = self.without_siblings.groups
+        if groups is None:
+            groups = np.arange(len(self))
+        first_rows = np.unique(groups, return_index=True)[1]
+        groups_per_set = np.bincount(set_ids[first_rows])
+        return groups_per_set[set_ids] > 1
 
     @property
     def siblings_matter(self) -> bool:
-        return bool(self.has_siblings.mean() >= NOTABLE_SIBLINGS)
+        return bool(self.has_siblings.mean() >= MIN_NOTABLE_SIBLING_SHARE)
 
     def positive_class(self, name: str | None) -> int:
+        """Return the index of the class that `data.positive` names, by default the second."""
         if name is None:
             return 1
         if len(self.classes) != 2:
             raise UserError(
                 f"data.positive is for two classes, and there are {len(self.classes)}. Remove it."
             )
-        check_classes([name], self.classes, "positive")
+        require_classes([name], self.classes, "positive")
         return self.classes.index(name)
 
-    @property
-    def split_keys(self) -> np.ndarray:
-        """Images with one key are never parted by a split or a fold."""
-        return self.identities if self.groups is None else self.groups
-
     def bayes_error(self, dimensions: int | None) -> float | None:
+        """Return the least possible error with the first `dimensions` coordinates, if known."""
         return self.bayes_errors[:dimensions][-1] if self.bayes_errors else None
 
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
+    def take(self, rows: np.ndarray) -> Self:
+        """Return a data set of these rows."""
+        arrays = {name: array[rows] for name, array in self.arrays().items()}
+        return dataclasses.replace(self, names=[self.names[row] for row in rows], **arrays)
 
-    def with_classes(self, wanted: Sequence[str]) -> Self:
-        """Only these classes, numbered in this order."""
-        check_classes(wanted, self.classes)
-        columns = [self.classes.index(name) for name in wanted]
-        numbers = np.full(len(self.classes), -1)
-        numbers[columns] = range(len(wanted))
-        rows = np.flatnonzero(numbers[self.labels] >= 0)
-        kept: dict[str, Any] = {name: array[rows] for name, array in self._arrays().items()}
-        kept["labels"] = numbers[kept["labels"]]
-        if "soft_labels" in kept:
-            soft = kept["soft_labels"][:, columns]
-            kept["soft_labels"] = soft / soft.sum(1, keepdims=True)
-        names = [self.names[row] for row in rows]
-        return dataclasses.replace(self, classes=list(wanted), names=names, **kept)
+    def with_classes(self, classes: Sequence[str]) -> Self:
+        """Return a data set of only these classes, numbered in this order."""
+        require_classes(classes, self.classes)
+        old_labels = [self.classes.index(name) for name in classes]
+        new_labels = np.full(len(self.classes), -1)
+        new_labels[old_labels] = range(len(classes))
+        subset = self.take(np.flatnonzero(new_labels[self.labels] >= 0))
+        soft_labels = subset.soft_labels
+        if soft_labels is not None:
+            soft_labels = soft_labels[:, old_labels]
+            soft_labels = soft_labels / soft_labels.sum(1, keepdims=True)
+        return dataclasses.replace(
+            subset, classes=list(classes), labels=new_labels[subset.labels], soft_labels=soft_labels
+        )
+
+    def with_sibling_sets(self, set_keys: np.ndarray) -> Self:
+        """Return the data set with these sets as its groups, or unchanged if they join nothing."""
+        group_count = len(self) if self.groups is None else len(np.unique(self.groups))
+        if len(np.unique(set_keys)) == group_count:
+            return self
+        dataset = dataclasses.replace(self, groups=set_keys, without_siblings=self)
+        # The sets only decide a trial's rows, and the trial's id covers those already.
+        dataset._cache_digest(self.digest)
+        return dataset
 
     def save(self, folder: Path) -> None:
-        about = {key: getattr(self, key) for key in _ABOUT} | {
-            "digest": self._digest(save_arrays(folder, self._arrays())),
-            "preparation": self.preparation.model_dump(),
-            "names": self.names,
-        }
-        write_checked_json(folder / "dataset.json", about)
+        checksums = save_arrays(folder, _with_stored_names(self.arrays()))
+        metadata = {name: getattr(self, name) for name in _JSON_FIELDS}
+        metadata["digest"] = _digest(self.classes, checksums)
+        metadata["preprocessing"] = self.preprocessing.model_dump()
+        metadata["names"] = self.names
+        write_checked_json(folder / "dataset.json", _with_stored_names(metadata))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Load a saved data set. Its arrays are verified, then memory-mapped."""
         path = folder / "dataset.json"
         if not path.is_file():
             raise MissingFileError(path)
-        about = checked(path, read_json(path))
-        about["preparation"] = Preprocessing(**about.get("preparation", CROPPED.model_dump()))
-        about["cautions"] = [Caution(*one) for one in about.get("cautions", [])]
-        dataset = cls(**about, **load_arrays(folder))
-        # Its arrays have just been checked, and need not be read again.
-        vars(dataset)["digest"] = about["digest"]
+        fields = _with_field_names(checked(path, read_json(path)) | load_arrays(folder))
+        stored_digest = fields.pop("digest")
+        # Format 1 stored neither of these.
+        if "preprocessing" in fields:
+            fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        fields["cautions"] = [Caution(*caution) for caution in fields.get("cautions", [])]
+        dataset = cls(**fields)
+        dataset._cache_digest(stored_digest)
         return dataset
 
 
-def check_classes(wanted: Sequence[str], present: Sequence[str], key: str = "classes") -> None:
+def _with_stored_names(fields: dict[str, Any]) -> dict[str, Any]:
+    return {_STORED_NAMES.get(name, name): value for name, value in fields.items()}
+
+
+def _with_field_names(stored: dict[str, Any]) -> dict[str, Any]:
+    field_names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
+    return {field_names.get(name, name): value for name, value in stored.items()}
+
+
+def _digest(classes: list[str], checksums: dict[str, str]) -> str:
+    """Combine the classes with the arrays' checksums, which are keyed by stored name."""
+    names = [_STORED_NAMES.get(name, name) for name in _DIGEST_ARRAYS]
+    return digest(classes, {name: checksums[name] for name in names if name in checksums})
+
+
+def require_classes(wanted: Sequence[str], present: Sequence[str], key: str = "classes") -> None:
+    """Raise a UserError about `data.<key>` if a wanted class is not present."""
     for name in wanted:
         if name not in present:
             raise UserError(
                 f"data.{key}: the source has no class {name}. {did_you_mean(name, present)}"
             )
+
+
+def thumbnail_cautions(dataset: Dataset, study: str, recipe: Recipe) -> list[Caution]:
+    """Return a caution if the study's encoder is shown enlarged thumbnails of larger photos."""
+    if not recipe.encoder or dataset.file_info is None:
+        return []
+    input_size = max(dataset.inputs.shape[1:3])
+    photo_size = np.median(dataset.file_info[:, [HEIGHT, WIDTH]].max(1))
+    useful_size = int(min(recipe.encoder_size or ENCODER_SIDE, photo_size))
+    if useful_size < MIN_NOTABLE_SIZE_RATIO * input_size:
+        return []
+    text = (
+        f"The encoder of {study} is shown {input_size}-pixel thumbnails, enlarged, though the "
+        f"images have about {photo_size:,.0f} pixels a side. To show it their detail, write in "
+        f"params.yaml, under data:\n  image_size: {useful_size}"
+    )
+    return [Caution("thumbnails", text)]

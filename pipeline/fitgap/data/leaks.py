@@ -1,166 +1,123 @@
-"""Copies and near-copies of images, which flatter an error when they lie on two sides."""
+"""Leaks: copies of one image in two splits, which make an error look lower than it is."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL.Image import Resampling
 
 from fitgap.data.dataset import DROPPED, Dataset
-from fitgap.data.images import as_image
 from fitgap.data.splitting import Splits
-from fitgap.utils.console import progress
-from fitgap.utils.files import load_arrays, save_arrays
 
-# The quick check of split.siblings: ignore. docs/siblings.md says what it finds and misses.
-MOST_DIFFERING_BITS = 8
-MOST_DIFFERENCE = 0.1
-ORDERINGS, NEIGHBOURS = 24, 6
-HASHED, THUMBNAIL, PATCH = 32, 16, 4
-ROWS_A_PASS, IMAGES_A_PASS = 20_000, 256
+# In smaller images, neither a sibling nor a near-copy can be told from a look-alike.
+MIN_SEARCH_SIZE = 16
 
 
-def _squares(greys: np.ndarray, side: int, way: Resampling) -> np.ndarray:
-    """What Pillow makes of each of (n, height, width). It too scales across, and then down."""
-    for _ in range(2):
-        count, height, width = greys.shape
-        column = as_image(greys.reshape(-1, width, 1)).resize((side, count * height), way)
-        greys = np.asarray(column).reshape(count, height, side).swapaxes(1, 2)
-    return greys
+def images_to_search(dataset: Dataset) -> np.ndarray | None:
+    """Return the images in which to look for siblings, or None for points and tiny images."""
+    images = dataset.inputs if dataset.thumbnails is None else dataset.thumbnails
+    if dataset.is_images and max(images.shape[1:3]) >= MIN_SEARCH_SIZE:
+        return images
+    return None
 
 
-def _hashes_and_thumbnails(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """pHash: whether each of the 8 x 8 slowest cosine waves is stronger than their median."""
-    waves = np.cos(np.pi / HASHED * np.arange(8)[:, None] * (np.arange(HASHED) + 0.5))
-    strengths = np.empty((len(rows), 64), np.float32)
-    thumbnails = np.empty((len(rows), THUMBNAIL**2), np.uint8)
-    inputs = np.asarray(dataset.inputs)
-    with progress("Looking for near-copies", len(rows), "images") as advance:
-        for start in range(0, len(rows), IMAGES_A_PASS):
-            images = inputs[rows[part := slice(start, start + IMAGES_A_PASS)]]
-            column = as_image(images.reshape(-1, *images.shape[2:])).convert("L")
-            greys = np.asarray(column).reshape(images.shape[:3])
-            hashed = _squares(greys, HASHED, Resampling.LANCZOS)
-            strengths[part] = (waves @ hashed @ waves.T).reshape(len(greys), -1)
-            small = _squares(greys, THUMBNAIL, Resampling.BILINEAR)
-            thumbnails[part] = small.reshape(len(greys), -1)
-            advance(start + len(greys))
-    return strengths > np.median(strengths, 1, keepdims=True), thumbnails
-
-
-def _similar_hashes(bits: np.ndarray) -> Iterator[np.ndarray]:
-    """Pairs, an order of the bits at a time. In one or another, near hashes sort side by side."""
-    random = np.random.default_rng(0)
-    for _ in range(ORDERINGS):
-        packed = np.ascontiguousarray(np.packbits(bits[:, random.permutation(64)], axis=1))
-        hashes = packed.view(">u8").ravel().astype(np.uint64)
-        order, pairs = np.argsort(hashes, kind="stable"), []
-        for gap in range(1, NEIGHBOURS + 1):
-            one, other = order[:-gap], order[gap:]
-            near = np.bitwise_count(hashes[one] ^ hashes[other]) <= MOST_DIFFERING_BITS
-            pairs.append(np.column_stack([one[near], other[near]]))
-        yield np.sort(np.concatenate(pairs), axis=1)
-
-
-def _passes(rows: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(rows, 1 + len(rows) // ROWS_A_PASS)
-
-
-def _alike(pictures: np.ndarray, contrasts: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    kept = []
-    for part in _passes(pairs):
-        one, other = pictures[part.T].astype(np.float32)
-        difference = np.sqrt(np.square(one - other).mean(1))
-        kept.append(part[difference <= MOST_DIFFERENCE * contrasts[part.T].min(0)])
-    return np.concatenate(kept)
-
-
-def _near_copies(bits: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
-    """Simple pictures, such as two different shirts, often share a hash. Their pixels decide."""
-    contrasts = np.concatenate([part.astype(np.float32).std(1) for part in _passes(thumbnails)])
-    # Patches' means differ no more than their pixels, so they rule out most pairs cheaply.
-    across = THUMBNAIL // PATCH
-    patches = thumbnails.reshape(-1, across, PATCH, across, PATCH).mean((2, 4), dtype=np.float32)
-    patches = patches.reshape(-1, across**2)
-    codes, count = np.empty(0, np.int64), len(bits)
-    for pairs in _similar_hashes(bits):
-        alike = _alike(thumbnails, contrasts, _alike(patches, contrasts, pairs))
-        codes = np.union1d(codes, alike @ (count, 1))
-    return np.column_stack(np.divmod(codes, count))
+def distinct_rows(dataset: Dataset) -> np.ndarray:
+    """Return the first row of each distinct image."""
+    return np.unique(dataset.identities, return_index=True)[1]
 
 
 @dataclass(frozen=True, eq=False)
 class Copies:
+    """The images of a data set that repeat each other. Exact copies simply share an identity."""
+
     dataset: Dataset
-    # Pairs of identities (pairs, 2) whose images look the same.
+    # Identities (pairs, 2) of siblings, or only of near-copies where siblings are ignored.
     near: np.ndarray
-    # Where siblings were looked for: the key by which each image drew its side,
-    drawn_by: np.ndarray | None = None
-    # and how many images were in chains of look-alikes that were too large to keep whole.
+    # Where siblings are kept together: the key from which each image's split was drawn.
+    draw_keys: np.ndarray | None = None
+    # How many images were in chains of look-alikes that were too large to keep together.
     chained: int = 0
 
+    drawn_by = property(lambda self: self.draw_keys)  # SHIM drawn_by -> draw_keys
+
     @classmethod
-    def found_in(cls, dataset: Dataset) -> Self:
-        if not dataset.is_images:
+    def find(cls, dataset: Dataset) -> Self:
+        """Find the near-copies in a data set whose siblings are ignored."""
+        images = images_to_search(dataset)
+        if images is None:
             return cls(dataset, np.empty((0, 2), np.uint64))
-        rows = np.sort(np.unique(dataset.identities, return_index=True)[1])
-        pairs = _near_copies(*_hashes_and_thumbnails(dataset, rows))
-        return cls(dataset, dataset.identities[rows[pairs]])
+        # faiss and SciPy are slow to import, and later stages only load the result.
+        from fitgap.data.siblings.search import find_near_copies
 
-    def save(self, folder: Path) -> None:
-        save_arrays(folder / "copies", {"near": self.near})
+        return cls(dataset, dataset.identities[find_near_copies(images, distinct_rows(dataset))])
 
-    @classmethod
-    def load(cls, folder: Path, dataset: Dataset) -> Self:
-        return cls(dataset, load_arrays(folder / "copies")["near"])
+    found_in = find  # SHIM found_in -> find
 
-    def leaks(self, rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        """Pairs: each of `rows` that has a copy among `seen`, and that copy, an exact one first."""
-        keys = self.dataset.identities
-        row_of = dict(zip(keys[seen].tolist(), seen.tolist(), strict=True))
-        both_ways = np.concatenate([self.near, self.near[:, ::-1]]).tolist()
-        twin_of = {one: row_of[other] for one, other in both_ways if other in row_of} | row_of
-        pairs = zip(rows.tolist(), keys[rows].tolist(), strict=True)
-        found = {row: twin_of[key] for row, key in pairs if key in twin_of}
-        if self.dataset.apart:
-            sets = self.dataset.split_keys
-            mate_of = dict(zip(sets[seen].tolist(), seen.tolist(), strict=True))
-            pairs = zip(rows.tolist(), sets[rows].tolist(), strict=True)
-            found = {row: mate_of[key] for row, key in pairs if key in mate_of} | found
-        return np.array(sorted(found.items()), np.int64).reshape(-1, 2)
+    @property
+    def siblings_searched(self) -> bool:
+        """Whether `near` holds siblings, and not only near-copies."""
+        return self.draw_keys is not None
+
+    def leaks(self, rows: np.ndarray, seen_rows: np.ndarray) -> np.ndarray:
+        """Return pairs (leaks, 2): each of `rows` that repeats one of `seen_rows`, and that row.
+
+        An exact copy is preferred to a near one, and that to another member of the same set.
+        """
+        identities = self.dataset.identities
+        exact = _row_by_key(identities, seen_rows)
+        both_directions = np.concatenate([self.near, self.near[:, ::-1]]).tolist()
+        near = {first: exact[second] for first, second in both_directions if second in exact}
+        matches = _look_up(identities, rows, near | exact)
+        if self.dataset.without_siblings:
+            set_keys = self.dataset.split_keys
+            matches = _look_up(set_keys, rows, _row_by_key(set_keys, seen_rows)) | matches
+        return np.array(sorted(matches.items()), np.int64).reshape(-1, 2)
 
     def conflicts(self) -> np.ndarray:
-        """Pairs of identical images with different labels."""
-        keys, labels = self.dataset.identities, self.dataset.labels
-        order = np.lexsort((labels, keys))
-        order = order[self.dataset.given[order] != DROPPED]
-        one, other = order[:-1], order[1:]
-        return np.column_stack([one, other])[
-            (keys[one] == keys[other]) & (labels[one] != labels[other])
-        ]
+        """Return pairs of rows that hold identical images with different labels."""
+        identities, labels = self.dataset.identities, self.dataset.labels
+        order = np.lexsort((labels, identities))
+        order = order[self.dataset.source_splits[order] != DROPPED]
+        first, second = order[:-1], order[1:]
+        in_conflict = (identities[first] == identities[second]) & (labels[first] != labels[second])
+        return np.column_stack([first, second])[in_conflict]
 
     def by_kind(self, splits: Splits) -> dict[tuple[str, str], np.ndarray]:
-        """Pairs of rows, by kind (copy, near-copy or conflict) and the leaking side."""
-        found = {}
-        for side, seen in (("test", splits.non_test), ("validation", splits.train)):
-            pairs = self.leaks(getattr(splits, side), seen)
-            exact = np.equal(*self.dataset.identities[pairs.T])
-            found["copy", side], found["near-copy", side] = pairs[exact], pairs[~exact]
-        found["conflict", ""] = self.conflicts()
-        return {kind: pairs for kind, pairs in found.items() if len(pairs)}
+        """Return pairs of rows by (kind, leaking split), leaving out the kinds that have none.
+
+        The kind is "copy", "near-copy" or "conflict". A conflict's split is "".
+        """
+        identities = self.dataset.identities
+        pairs_by_kind = {}
+        for split, seen_rows in (("test", splits.non_test), ("validation", splits.train)):
+            pairs = self.leaks(getattr(splits, split), seen_rows)
+            is_exact = identities[pairs[:, 0]] == identities[pairs[:, 1]]
+            pairs_by_kind["copy", split] = pairs[is_exact]
+            pairs_by_kind["near-copy", split] = pairs[~is_exact]
+        pairs_by_kind["conflict", ""] = self.conflicts()
+        return {kind: pairs for kind, pairs in pairs_by_kind.items() if len(pairs)}
 
     def warnings(self, splits: Splits) -> list[str]:
-        found, sentences = self.by_kind(splits), []
-        for side in ("test", "validation"):
-            exact, near = (len(found.get((kind, side), ())) for kind in ("copy", "near-copy"))
+        """Return a sentence for each split that leaks, and one for conflicting labels."""
+        counts = {kind: len(pairs) for kind, pairs in self.by_kind(splits).items()}
+        sentences = []
+        for split in ("test", "validation"):
+            exact, near = counts.get(("copy", split), 0), counts.get(("near-copy", split), 0)
             if exact or near:
                 sentences.append(
-                    f"{side.capitalize()} images that repeat one the model has seen: "
-                    f"{exact + near:,} of {len(getattr(splits, side)):,} ({exact:,} exactly, "
-                    f"{near:,} nearly). They can flatter the {side} error."
+                    f"{split.capitalize()} images that repeat one the model has seen: "
+                    f"{exact + near:,} of {len(getattr(splits, split)):,} ({exact:,} exactly, "
+                    f"{near:,} nearly). They can flatter the {split} error."
                 )
-        if conflicts := len(found.get(("conflict", ""), ())):
+        if conflicts := counts.get(("conflict", "")):
             sentences.append(f"Pairs of identical images with different labels: {conflicts:,}.")
         return sentences
+
+
+def _row_by_key(keys: np.ndarray, rows: np.ndarray) -> dict[int, int]:
+    return dict(zip(keys[rows].tolist(), rows.tolist(), strict=True))
+
+
+def _look_up(keys: np.ndarray, rows: np.ndarray, row_by_key: dict[int, int]) -> dict[int, int]:
+    """Map each of `rows` whose key is in `row_by_key` to the row that is listed there."""
+    rows_and_keys = zip(rows.tolist(), keys[rows].tolist(), strict=True)
+    return {row: row_by_key[key] for row, key in rows_and_keys if key in row_by_key}

@@ -1,8 +1,8 @@
-"""Which images train, validate and test: the plain split, folds, and random splits."""
+"""Which images train, validate and test: the holdout split, folds, and random splits."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -17,14 +17,14 @@ NO_ROWS = np.empty(0, np.int64)
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """Rows of the data set."""
+    """The rows of the data set that are in each split."""
 
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
 
     def by_name(self) -> dict[str, np.ndarray]:
-        return {side: getattr(self, side) for side in SPLITS}
+        return {name: getattr(self, name) for name in SPLITS}
 
     @property
     def non_test(self) -> np.ndarray:
@@ -35,139 +35,178 @@ class Splits:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**{side: np.array(rows) for side, rows in load_arrays(folder).items()})
+        return cls(**{name: np.array(rows) for name, rows in load_arrays(folder).items()})
 
 
 def holdout_split(
-    dataset: Dataset, split: SplitConfig, drawn_by: np.ndarray | None = None
+    dataset: Dataset, config: SplitConfig, draw_keys: np.ndarray | None = None
 ) -> Splits:
-    """A side that the source names is kept as it is; the others are drawn from its train side."""
-    splits, keys = np.array(dataset.given), dataset.split_keys if drawn_by is None else drawn_by
-    shares = {TEST: split.test, VALIDATION: split.validation}
-    chances = {at: draws(keys, SPLITS[at], split.seed) for at in shares if at not in dataset.given}
-    for side, chance in chances.items():
-        splits[(chance < shares[side]) & (splits == TRAIN)] = side
-    # A generated source has two even classes, and more points for the asking.
+    """Keep the splits that the source has, and draw the others from its training images.
+
+    `draw_keys` seed each image's draw, and are the data set's split keys by default.
+    """
+    if draw_keys is None:
+        draw_keys = dataset.split_keys
+    assigned = np.array(dataset.source_splits)
+    shares = {TEST: config.test, VALIDATION: config.validation}
+    split_draws = {
+        split: draws(draw_keys, SPLITS[split], config.seed)
+        for split in shares
+        if split not in dataset.source_splits
+    }
+    for split, draw in split_draws.items():
+        assigned[(draw < shares[split]) & (assigned == TRAIN)] = split
+    # Generated points need no such care: they are plentiful, in two even classes.
     if dataset.is_images:
-        _train_on_every_class(dataset, splits, split.seed)
-    for side, chance in chances.items():
-        if dataset.apart and shares[side] and side not in splits:
-            _fill(dataset, splits, side, chance)
-    return Splits(*(np.flatnonzero(splits == side) for side in (TRAIN, VALIDATION, TEST)))
+        _keep_every_class_in_train(dataset, assigned, config.seed)
+    if dataset.without_siblings:
+        for split, draw in split_draws.items():
+            if shares[split] and split not in assigned:
+                _fill_empty_split(dataset, assigned, split, draw)
+    return Splits(*(np.flatnonzero(assigned == split) for split in (TRAIN, VALIDATION, TEST)))
 
 
-def _fill(dataset: Dataset, splits: np.ndarray, side: int, chance: np.ndarray) -> None:
-    """A few large sets can all miss a side. It then gets the nearest that training can spare."""
-    keys, training = dataset.split_keys, splits == TRAIN
-    for key in dict.fromkeys(keys[training][np.argsort(chance[training], kind="stable")]):
-        moved = training & (keys == key)
-        if np.isin(dataset.labels[moved], dataset.labels[training & ~moved]).all():
-            splits[moved] = side
+def _keep_every_class_in_train(dataset: Dataset, assigned: np.ndarray, seed: int) -> None:
+    """Move one image or group back to train for each class that chance has held out entirely."""
+    keys, labels = dataset.split_keys, dataset.labels
+    movable = dataset.source_splits == TRAIN
+    untrained = ~np.isin(labels, labels[assigned == TRAIN])
+    rows = np.flatnonzero(untrained & movable)
+    # Validation images come first, in random order, and then test images.
+    rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), assigned[rows]))]
+    first_of_each_class = rows[np.unique(labels[rows], return_index=True)[1]]
+    assigned[np.isin(keys, keys[first_of_each_class]) & movable] = TRAIN
+
+
+def _fill_empty_split(dataset: Dataset, assigned: np.ndarray, split: int, draw: np.ndarray) -> None:
+    """Move to `split` the set of siblings with the lowest draw whose classes train can spare.
+
+    With only a few large sets, all of them can miss a split by chance.
+    """
+    keys, in_train = dataset.split_keys, assigned == TRAIN
+    keys_by_draw = keys[in_train][np.argsort(draw[in_train], kind="stable")]
+    for key in dict.fromkeys(keys_by_draw):
+        in_set = in_train & (keys == key)
+        if np.isin(dataset.labels[in_set], dataset.labels[in_train & ~in_set]).all():
+            assigned[in_set] = split
             return
 
 
-def _train_on_every_class(dataset: Dataset, splits: np.ndarray, seed: int) -> None:
-    """Chance can hold out a whole small class. One of its images or groups is then taken back."""
-    keys, labels = dataset.split_keys, dataset.labels
-    lacking = ~np.isin(labels, labels[splits == TRAIN])
-    rows = np.flatnonzero(lacking & (dataset.given == TRAIN))
-    # From validation rather than from test.
-    rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), splits[rows]))]
-    taken = keys[rows[np.unique(labels[rows], return_index=True)[1]]]
-    splits[np.isin(keys, taken) & (dataset.given == TRAIN)] = TRAIN
+def _hold_out(outer: Splits, is_held_out: np.ndarray) -> Splits:
+    rows = outer.non_test
+    return Splits(rows[~is_held_out], rows[is_held_out], outer.test)
 
 
-def random_splits(dataset: Dataset, outer: Splits, count: int, split: SplitConfig) -> list[Splits]:
-    pool = outer.non_test
-    held = (
-        draws(dataset.split_keys[pool], "random split", split.seed, number) < split.validation
+def random_splits(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> list[Splits]:
+    """Return `count` independent draws of a validation set from the non-test images."""
+    keys = dataset.split_keys[outer.non_test]
+    return [
+        _hold_out(outer, draws(keys, "random split", config.seed, number) < config.validation)
         for number in range(count)
-    )
-    return [Splits(pool[~out], pool[out], outer.test) for out in held]
+    ]
 
 
-def _inseparable(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-    """Split keys, with one key for all the groups that copies of an image tie together."""
-    keys = np.array(dataset.split_keys[rows])
-    # Sets are tied already, as far as their size allows.
-    while dataset.groups is not None and dataset.apart is None:
-        before = keys
-        for ties in (dataset.identities[rows], dataset.groups[rows]):
-            slots = np.unique(ties, return_inverse=True)[1]
-            least = np.full(len(rows), np.iinfo(keys.dtype).max, keys.dtype)
-            np.minimum.at(least, slots, keys)
-            keys = least[slots]
-        if np.array_equal(keys, before):
-            break
-    return keys
-
-
-def folds(dataset: Dataset, outer: Splits, count: int, split: SplitConfig) -> list[Splits]:
-    """Stratified folds of the non-test images that keep groups and copies whole."""
-    pool = outer.non_test
-    keys, group_of = np.unique(_inseparable(dataset, pool), return_inverse=True)
+def folds(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> list[Splits]:
+    """Return stratified folds of the non-test images that keep groups and copies together."""
+    rows = outer.non_test
+    keys, group_ids = np.unique(_fold_keys(dataset, rows), return_inverse=True)
     if len(keys) < count:
         raise UserError(f"folds: {count} is more than the {len(keys)} images or groups to share.")
-    members = np.zeros((len(keys), len(dataset.classes)))
-    np.add.at(members, (group_of, dataset.labels[pool]), 1)
-    shares = members / members.sum(0).clip(1)
+    group_counts = np.zeros((len(keys), len(dataset.classes)))
+    np.add.at(group_counts, (group_ids, dataset.labels[rows]), 1)
+    group_sizes = group_counts.sum(1)
+    class_shares = group_counts / group_counts.sum(0).clip(1)
 
-    # Large groups first, each to the fold that has least of its classes, then least in all.
-    filled, sizes = np.zeros((count, len(dataset.classes))), np.zeros(count)
-    fold_of = np.empty(len(keys), int)
-    for group in np.lexsort((draws(keys, "folds", split.seed), -members.sum(1))):
-        fold = fold_of[group] = np.lexsort((sizes, filled @ shares[group]))[0]
-        filled[fold] += members[group]
-        sizes[fold] += members[group].sum()
-    held = (fold_of[group_of] == fold for fold in range(count))
-    return [Splits(pool[~out], pool[out], outer.test) for out in held]
+    # Large groups go first, each to the fold with the fewest images of its classes, then in all.
+    fold_counts, fold_sizes = np.zeros((count, len(dataset.classes))), np.zeros(count)
+    fold_ids = np.empty(len(keys), int)
+    for group in np.lexsort((draws(keys, "folds", config.seed), -group_sizes)):
+        fold = np.lexsort((fold_sizes, fold_counts @ class_shares[group]))[0]
+        fold_ids[group] = fold
+        fold_counts[fold] += group_counts[group]
+        fold_sizes[fold] += group_sizes[group]
+    return [_hold_out(outer, fold_ids[group_ids] == fold) for fold in range(count)]
+
+
+def _fold_keys(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Return the rows' split keys, merged across groups that hold copies of the same image."""
+    keys = np.array(dataset.split_keys[rows])
+    # Sets of siblings are merged already, as far as their size allows.
+    if dataset.groups is None or dataset.without_siblings is not None:
+        return keys
+    while True:
+        merged = _minimum_by(dataset.identities[rows], keys)
+        merged = _minimum_by(dataset.groups[rows], merged)
+        if np.array_equal(merged, keys):
+            return keys
+        keys = merged
+
+
+def _minimum_by(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Replace each value by the least of those with the same id."""
+    indices = np.unique(ids, return_inverse=True)[1]
+    minimums = np.full(len(values), np.iinfo(values.dtype).max, values.dtype)
+    np.minimum.at(minimums, indices, values)
+    return minimums[indices]
 
 
 def subsample(dataset: Dataset, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
-    """A random `count` of the rows; a smaller count's images lie within a larger one's."""
+    """Return a random `count` of the rows. A smaller sample lies within a larger one."""
     order = np.argsort(draws(dataset.split_keys[rows], "train size", seed), kind="stable")
     return np.sort(rows[order[:count]])
 
 
 def noisy_labels(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """The rows' labels, with about that share moved to another class, any of them alike."""
-    keys, labels, classes = dataset.identities[rows], dataset.labels[rows], len(dataset.classes)
-    offsets = 1 + (draws(keys, "wrong class", seed) * (classes - 1)).astype(np.int64)
-    return np.where(draws(keys, "label noise", seed) < share, (labels + offsets) % classes, labels)
+    """Return the rows' labels, with about `share` of them changed to a uniformly random other."""
+    keys, labels, class_count = dataset.identities[rows], dataset.labels[rows], len(dataset.classes)
+    offsets = 1 + (draws(keys, "wrong class", seed) * (class_count - 1)).astype(np.int64)
+    is_noisy = draws(keys, "label noise", seed) < share
+    return np.where(is_noisy, (labels + offsets) % class_count, labels)
 
 
-def summarise(dataset: Dataset, splits: Splits) -> dict[str, Any]:
-    """Each side's count of each class, and the classes that it lacks."""
+@dataclass(frozen=True)
+class SplitSummary:
+    """The classes in each split, by the split's name."""
+
+    # The number of images of each class.
+    counts: dict[str, list[int]]
+    # The classes with no image, for each split that is not empty and lacks some.
+    lacking: dict[str, list[str]]
+
+    def warnings(self, has_folds: bool = False) -> list[str]:
+        """Return a sentence for each split that lacks a class. Folds replace the validation set."""
+        sentences = []
+        for split, classes in self.lacking.items():
+            if split == "test":
+                remedy = "Studies with folds: 5 and split.test: 0 test on every class."
+            elif has_folds:
+                continue
+            else:
+                remedy = "Studies with folds: 5 validate on every class."
+            sentences.append(f"The {split} set has no image of {join_names(classes)}. {remedy}")
+        return sentences
+
+
+def summarise(dataset: Dataset, splits: Splits) -> SplitSummary:
+    """Count each split's classes. Raise a UserError if no model could be trained."""
     if len(np.unique(dataset.identities)) == 1:
         raise UserError(
             f"All {len(dataset):,} images are identical, so there is nothing to learn. Check that "
             "they were exported whole."
         )
-    counts = {
-        side: np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
-        for side, rows in splits.by_name().items()
-    }
-    lacking = {
-        side: [name for name, held in zip(dataset.classes, count, strict=True) if not held]
-        for side, count in counts.items()
-        if side == "train" or count.any()
-    }
-    if lacking["train"]:
-        raise UserError(
-            f"No training image is left for {join_names(lacking['train'])}. Add images to the "
-            "source's training set, or leave the class out with data.classes."
-        )
-    return {
-        "counts": {side: count.tolist() for side, count in counts.items()},
-        "lacking": {side: names for side, names in lacking.items() if names},
-    }
+    counts, lacking = {}, {}
+    for split, rows in splits.by_name().items():
+        class_counts = np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
+        counts[split] = class_counts.tolist()
+        missing = [dataset.classes[label] for label in np.flatnonzero(class_counts == 0)]
+        if missing and split == "train":
+            raise UserError(
+                f"No training image is left for {join_names(missing)}. Add images to the "
+                "source's training set, or leave the class out with data.classes."
+            )
+        if missing and len(rows):
+            lacking[split] = missing
+    return SplitSummary(counts, lacking)
 
 
-def warnings(summary: dict[str, Any], has_folds: bool = False) -> list[str]:
-    return [
-        f"The {side} set has no image of {join_names(names)}. Studies with folds: 5 "
-        + ("and split.test: 0 test" if side == "test" else "validate")
-        + " on every class."
-        for side, names in summary["lacking"].items()
-        if side == "test" or not has_folds
-    ]
+warnings = SplitSummary.warnings  # SHIM warnings -> SplitSummary.warnings

@@ -1,4 +1,6 @@
-"""Assigns each image to train, validation or test, with its siblings, and checks for leaks."""
+"""The split stage: assigns each image and its siblings to a split, and checks for leaks."""
+
+from dataclasses import asdict
 
 from fitgap.config import paths
 from fitgap.config.params import Params
@@ -10,18 +12,18 @@ from fitgap.utils.files import write_json
 
 
 def run(params: Params) -> None:
-    partition = Partition.of(Dataset.load(paths.in_project(paths.DECODED)), params.split)
+    partition = Partition.build(Dataset.load(paths.in_project(paths.DECODED)), params.split)
     dataset, splits = partition.dataset, partition.splits
     summary = splitting.summarise(dataset, splits)
     partition.save()
     # Folds and label noise read these settings too, so training must depend on them.
     write_json(
         paths.in_project(paths.SPLIT) / "summary.json",
-        {"settings": params.split.model_dump(), **summary},
+        {"settings": params.split.model_dump(), **asdict(summary)},
     )
-    echo(", ".join(f"{len(rows):,} {side}" for side, rows in splits.by_name().items()))
+    echo(", ".join(f"{len(rows):,} {split}" for split, rows in splits.by_name().items()))
     if dataset.siblings_matter:
         echo(f"Images with siblings, which show the same thing: {dataset.has_siblings.sum():,}.")
     has_folds = all(study.protocol.folds for study in params.studies.values())
-    for warning in splitting.warnings(summary, has_folds) + partition.copies.warnings(splits):
+    for warning in summary.warnings(has_folds) + partition.copies.warnings(splits):
         echo(warning)

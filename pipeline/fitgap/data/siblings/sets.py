@@ -1,86 +1,132 @@
-"""From links between images to sets that a split never parts, none of them too large to place."""
+"""Turns links between images into sets that a split keeps together, none of them too large.
 
-from typing import NamedTuple
+The graph's nodes are split keys: an image with its exact copies, or one of the user's groups.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from fitgap.data.dataset import Dataset
-from fitgap.data.siblings.links import Links
 
-# A set is too large beyond this share of the images, or of an average class.
-MOST_OF_ALL, MOST_OF_A_CLASS = 0.2, 0.5
-# What is too large is cut into pieces of this share, small enough for a draw to come out even.
-PIECE = 0.02
-NEVER_TOO_LARGE = 8
+# A set is too large beyond this share of all images, or of an average class.
+MAX_SHARE_OF_IMAGES, MAX_SHARE_OF_CLASS = 0.2, 0.5
+# Such a set is cut into pieces of this share, small enough for a random split to come out even.
+PIECE_SHARE = 0.02
+# A set of this many images is never too large.
+MIN_SIZE_LIMIT = 8
 
 
-class Sets(NamedTuple):
+@dataclass(frozen=True)
+class Links:
+    """Pairs of siblings."""
+
+    # Rows of the data set, (links, 2).
+    pairs: np.ndarray
+    strength: np.ndarray
+    # Whether the two are copies, or far more alike than their look-alikes are.
+    stands_out: np.ndarray
+
+    def select(self, index: np.ndarray) -> "Links":
+        return Links(self.pairs[index], self.strength[index], self.stands_out[index])
+
+
+NO_LINKS = Links(np.empty((0, 2), np.int64), np.empty(0), np.empty(0, bool))
+
+
+@dataclass(frozen=True)
+class SiblingSets:
     # For each image, the least split key in its set.
     keys: np.ndarray
-    # Those that still count.
+    # The links that were believed, including those across which a set had to be cut.
     links: Links
-    # How many images were in chains that had to be cut.
+    # How many images were in chains that were too large.
     chained: int
 
 
-def _with_copies(dataset: Dataset, links: Links) -> Links:
-    """Identical images in different groups tie those groups."""
-    order = np.lexsort((dataset.split_keys, dataset.identities))
-    pairs = np.column_stack([order[:-1], order[1:]])
-    same, together = (np.equal(*at[pairs.T]) for at in (dataset.identities, dataset.split_keys))
-    pairs = pairs[same & ~together]
-    copies = Links(pairs, np.full(len(pairs), np.inf), np.ones(len(pairs), bool))
-    return Links(*map(np.concatenate, zip(links, copies, strict=True)))
+def build_sets(dataset: Dataset, links: Links) -> SiblingSets:
+    """Join linked images into sets. Labels play no part, so test labels cannot move an image."""
+    keys, nodes, node_sizes = np.unique(dataset.split_keys, return_inverse=True, return_counts=True)
+    max_share = min(MAX_SHARE_OF_IMAGES, MAX_SHARE_OF_CLASS / len(dataset.classes))
+    max_set_size = max(MIN_SIZE_LIMIT, max_share * len(dataset))
+    max_piece_size = max(MIN_SIZE_LIMIT, min(PIECE_SHARE, max_share) * len(dataset))
+
+    def in_oversized_set(pairs: np.ndarray) -> np.ndarray:
+        """Return for each image whether these pairs put it in a set that is too large."""
+        components = _components(nodes[pairs], len(keys))
+        is_large = np.bincount(components, node_sizes) > max_set_size
+        has_several_nodes = np.bincount(components) > 1
+        return (is_large & has_several_nodes)[components[nodes]]
+
+    # A backdrop that all images share links them all, but none of those links stands out.
+    links = _add_exact_copies(dataset, links)
+    chained = in_oversized_set(_joining_pairs(dataset, links))
+    links = links.select(links.stands_out | ~chained[links.pairs[:, 0]])
+
+    # What is still too large, such as one long film, is cut at its weakest links.
+    links = links.select(np.argsort(-links.strength, kind="stable"))
+    pairs = _joining_pairs(dataset, links)
+    edges = nodes[pairs]
+    needs_cutting = in_oversized_set(pairs)[pairs[:, 0]]
+    keep = ~needs_cutting
+    keep[needs_cutting] = _edges_within_limit(edges[needs_cutting], node_sizes, max_piece_size)
+
+    components = _components(edges[keep], len(keys))
+    least_keys = keys[np.unique(components, return_index=True)[1]]
+    return SiblingSets(least_keys[components[nodes]], links, int(chained.sum()))
 
 
-def _components(edges: np.ndarray, count: int) -> np.ndarray:
-    graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), (count, count))
+def _add_exact_copies(dataset: Dataset, links: Links) -> Links:
+    """Add links between identical images that are in different groups."""
+    identities, keys = dataset.identities, dataset.split_keys
+    order = np.lexsort((keys, identities))
+    first, second = order[:-1], order[1:]
+    crosses_groups = (identities[first] == identities[second]) & (keys[first] != keys[second])
+    pairs = np.column_stack([first, second])[crosses_groups]
+    return Links(
+        np.concatenate([links.pairs, pairs]),
+        np.concatenate([links.strength, np.full(len(pairs), np.inf)]),
+        np.concatenate([links.stands_out, np.ones(len(pairs), bool)]),
+    )
+
+
+def _joining_pairs(dataset: Dataset, links: Links) -> np.ndarray:
+    """Return the linked pairs that join sets.
+
+    Groups are not joined across the source's own splits: one leaked image would then take its
+    whole group out of the claim.
+    """
+    if dataset.groups is None:
+        return links.pairs
+    splits = dataset.source_splits[links.pairs]
+    return links.pairs[splits[:, 0] == splits[:, 1]]
+
+
+def _components(edges: np.ndarray, node_count: int) -> np.ndarray:
+    """Return the number of each node's connected component."""
+    graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), (node_count, node_count))
     return connected_components(graph, directed=False)[1]
 
 
-def _fitting(edges: np.ndarray, sizes: np.ndarray, most: float) -> np.ndarray:
-    """Which edges, taken in their order, join no more than `most` images."""
-    parent, held, taken = list(range(len(sizes))), sizes.tolist(), np.zeros(len(edges), bool)
+def _edges_within_limit(edges: np.ndarray, node_sizes: np.ndarray, limit: float) -> np.ndarray:
+    """Add the edges in order by union-find, skipping any that would join over `limit` images.
 
-    def root(unit: int) -> int:
-        while parent[unit] != unit:
-            unit = parent[unit]
-        return unit
+    Return for each edge whether it was added.
+    """
+    parents, sizes = list(range(len(node_sizes))), node_sizes.tolist()
 
-    for at, ends in enumerate(edges.tolist()):
-        small, large = sorted(map(root, ends), key=held.__getitem__)
-        if small != large and held[small] + held[large] <= most:
-            parent[small], held[large], taken[at] = large, held[small] + held[large], True
-    return taken
+    def find_root(node: int) -> int:
+        while parents[node] != node:
+            node = parents[node]
+        return node
 
-
-def sets_of(dataset: Dataset, links: Links) -> Sets:
-    """No label has a say, so that test labels cannot move an image."""
-    keys, unit_of, sizes = np.unique(dataset.split_keys, return_inverse=True, return_counts=True)
-    share = min(MOST_OF_ALL, MOST_OF_A_CLASS / len(dataset.classes))
-    links = _with_copies(dataset, links)
-
-    def joining(links: Links) -> Links:
-        """One leak across a source's own sides must not void a whole group of the user's."""
-        return links.where(np.equal(*dataset.given[links.pairs.T]) | (dataset.groups is None))
-
-    def in_a_giant(links: Links) -> np.ndarray:
-        component = _components(unit_of[joining(links).pairs], len(keys))
-        giant = np.bincount(component, sizes) > max(NEVER_TOO_LARGE, share * len(dataset))
-        return (giant & (np.bincount(component) > 1))[component[unit_of]]
-
-    # A backdrop that all images share links them all, and none of them distinctly.
-    chained = in_a_giant(links)
-    links = links.where(links.distinct | ~chained[links.pairs[:, 0]])
-    links = links.where(np.argsort(-links.strength, kind="stable"))
-    pairs = joining(links).pairs
-    edges, to_cut = unit_of[pairs], in_a_giant(links)[pairs[:, 0]]
-    kept = ~to_cut
-    kept[to_cut] = _fitting(
-        edges[to_cut], sizes, max(NEVER_TOO_LARGE, min(PIECE, share) * len(dataset))
-    )
-    component = _components(edges[kept], len(keys))
-    least = keys[np.unique(component, return_index=True)[1]]
-    return Sets(least[component[unit_of]], links, int(chained.sum()))
+    added = np.zeros(len(edges), bool)
+    for index, edge in enumerate(edges.tolist()):
+        smaller, larger = sorted(map(find_root, edge), key=lambda root: sizes[root])
+        if smaller != larger and sizes[smaller] + sizes[larger] <= limit:
+            parents[smaller] = larger
+            sizes[larger] += sizes[smaller]
+            added[index] = True
+    return added

@@ -1,4 +1,8 @@
-"""From `data` in params.yaml to a decoded data set."""
+"""From the `data` section of params.yaml to a decoded data set.
+
+A source is either a name in NAMED_SOURCES (`builtin`) or a path to the user's images
+(`user_images`). To add a named source, write a function in `builtin` and list it here.
+"""
 
 import dataclasses
 import os
@@ -10,58 +14,112 @@ import numpy as np
 
 from fitgap.config import paths
 from fitgap.config.params import DataConfig, Preprocessing
-from fitgap.data import corrections, images
+from fitgap.data import images
 from fitgap.data.dataset import Dataset
-from fitgap.data.sources import denoised, generated, own, public
+from fitgap.data.sources import builtin, corrections, user_images
+from fitgap.data.sources.collection import Collection
+from fitgap.data.sources.user_images import Inspection
 from fitgap.errors import UserError, did_you_mean, join_names
 from fitgap.utils.files import digest, file_digest
 
 NAMED_SOURCES: dict[str, Callable[[DataConfig], Dataset]] = {
-    "fashion-mnist-sample": public.fashion_mnist_sample,
-    "mnist": public.mnist,
-    "fashion-mnist": public.fashion_mnist,
-    "cifar10": public.cifar10,
-    "xor": generated.xor,
-    "circle": generated.circle,
-    "bands": generated.bands,
-    "gaussians": generated.gaussians,
+    "fashion-mnist-sample": builtin.fashion_mnist_sample,
+    "mnist": builtin.mnist,
+    "fashion-mnist": builtin.fashion_mnist,
+    "cifar10": builtin.cifar10,
+    "xor": builtin.xor,
+    "circle": builtin.circle,
+    "bands": builtin.bands,
+    "gaussians": builtin.gaussians,
 }
-DATA_SUFFIXES = (*images.SUFFIXES, ".parquet", "ubyte", "ubyte.gz")
-FIRST_KEYS = {
-    "source",
-    "classes",
-    "image_size",
-    "group",
-    "skip_unreadable",
-    "samples",
-    "task",
-    "noise",
-}
+# A folder with one of these holds the data themselves, and not just a manifest or a .dvc file.
+_DATA_SUFFIXES = (*images.SUFFIXES, ".parquet", "ubyte", "ubyte.gz")
+# Only the report reads these keys, so editing them must not decode the source again.
+_REPORT_KEYS = {"positive", "recall"}
 
 
-def source_path(source: str, home: Path) -> Path:
-    # Not resolved further: a link may bear the ending that says what kind of file it is.
-    path = Path(os.path.normpath(home / Path(source).expanduser()))
+def read(data: DataConfig, into: Path | None = None) -> Dataset:
+    """Read and decode the source, and apply the corrections and the task.
+
+    `into` is the folder in which the data set will be saved. A user's images are decoded straight
+    into it, so that they are written only once.
+    """
+    if data.source in NAMED_SOURCES:
+        dataset = _read_named(data)
+    else:
+        dataset = user_images.read(_locate(data), data, into)
+    dataset = dataclasses.replace(dataset, fingerprint=_add_settings(data, dataset.fingerprint))
+    return _apply_corrections_and_task(dataset, data)
+
+
+def read_collection(
+    collection: Collection, data: DataConfig, title: str, into: Path | None = None
+) -> Dataset:
+    """Like `read`, for images that are in memory."""
+    _require_no_path_keys(data, "an array")
+    return _apply_corrections_and_task(user_images.decode(collection, data, title, into), data)
+
+
+def fingerprint(data: DataConfig) -> str:
+    """Return a hash that changes when the decoded data would, without decoding anything."""
+    if data.source in NAMED_SOURCES:
+        return _add_settings(data, "")
+    return _add_settings(data, user_images.fingerprint(_locate(data), data))
+
+
+def check(data: DataConfig) -> list[str]:
+    """Refuse a layout that `read` would refuse. Return the notes and cautions on any other."""
+    if data.source in NAMED_SOURCES:
+        _require_no_path_keys(data, data.source)
+        return []
+    return user_images.check(_locate(data), data)
+
+
+def inspect(data: DataConfig) -> Inspection:
+    """Check a path as `check` does, and in the same listing find masks and sample image sizes."""
+    return user_images.inspect(_locate(data), data)
+
+
+@contextmanager
+def open_originals(data: DataConfig) -> Iterator[Callable[..., np.ndarray]]:
+    """Yield a function `(name, min_size=None)` that returns an image's pixels before resizing.
+
+    `min_size` is as in `images.read`.
+    """
+    if data.source in NAMED_SOURCES or data.task == "denoised":
+        # Denoised copies are made after resizing, so they have no other size.
+        image_size = data.image_size if data.task == "denoised" else None
+        dataset = read(data.model_copy(update={"image_size": image_size}))
+        pixels_by_name = dict(zip(dataset.names, dataset.inputs, strict=True))
+        yield lambda name, min_size=None: pixels_by_name[name]
+    else:
+        with user_images.open_source(_locate(data), data) as collection:
+            yield collection.read
+
+
+def source_path(source: str, project: Path) -> Path:
+    """Return the absolute path of a source, or refuse one that this project cannot use."""
+    # Links are not resolved: a link's own suffix may be what says which kind of file it is.
+    path = Path(os.path.normpath(project / Path(source).expanduser()))
     if not path.exists():
         raise UserError(
             f"data.source: {source} is neither a path nor a known data set. "
             + did_you_mean(source, NAMED_SOURCES)
         )
-    if not path.is_dir() and not path.name.lower().endswith(own.FILE_SUFFIXES):
-        raise UserError(
-            f"data.source: {source} should be a folder, or end in {join_names(own.FILE_SUFFIXES)}."
-        )
+    if not path.is_dir() and not path.name.lower().endswith(user_images.FILE_SUFFIXES):
+        suffixes = join_names(user_images.FILE_SUFFIXES)
+        raise UserError(f"data.source: {source} should be a folder, or end in {suffixes}.")
     for output in paths.STAGE_OUTPUTS:
-        if path.resolve().is_relative_to(home / output):
+        if path.resolve().is_relative_to(project / output):
             raise UserError(
                 f"data.source: {source} lies in {output}, which DVC empties. Move it elsewhere."
             )
-    if home.is_relative_to(path.resolve()):
+    if project.is_relative_to(path.resolve()):
         raise UserError(
             f"data.source: the project lies within {source}, which must not be written to. "
             "Keep the images in a folder of their own."
         )
-    if (home / paths.DECODED).is_relative_to(path.resolve()):
+    if (project / paths.DECODED).is_relative_to(path.resolve()):
         raise UserError(
             f"data.source: fitgap writes its own files to {source}. Move the images to a folder "
             "such as data/photos."
@@ -69,95 +127,61 @@ def source_path(source: str, home: Path) -> Path:
     return path
 
 
-def _located(data: DataConfig) -> Path:
-    """In an experiment's own copy, if git or DVC has put the data there."""
-    *copies, _ = paths.candidates(paths.project_root() / Path(data.source).expanduser())
-    for path in copies:
-        inside = (one.name.lower() for one in path.rglob("*"))
-        if path.is_file() or any(one.endswith(DATA_SUFFIXES) for one in inside):
+def _locate(data: DataConfig) -> Path:
+    """Return the source's path, in an experiment's copy if git or DVC has put the data there."""
+    for path in paths.candidates(paths.project_root() / Path(data.source).expanduser())[:-1]:
+        names = (child.name.lower() for child in path.rglob("*"))
+        if path.is_file() or any(name.endswith(_DATA_SUFFIXES) for name in names):
             return path
     return source_path(data.source, paths.project_root())
 
 
-def _with_settings(data: DataConfig, *content: str) -> str:
-    # Keys that later releases added count only when they are set.
-    settings = data.model_dump(exclude_defaults=True) | data.model_dump(include=FIRST_KEYS)
-    # Only the report reads these.
-    settings = {key: at for key, at in settings.items() if key not in ("positive", "recall")}
-    if data.encoder_side and data.source not in NAMED_SOURCES:
-        settings["encoder_side"] = data.encoder_side
+def _add_settings(data: DataConfig, content_fingerprint: str) -> str:
+    """Combine the fingerprint of a source's content with the settings that affect its decoding."""
+    settings = data.model_dump(exclude=_REPORT_KEYS)
     if data.corrections:
-        settings["corrections"] = file_digest(corrections.corrections_file(data.corrections))
-    if data.source in NAMED_SOURCES:
-        return digest(settings)
-    return digest(settings | {"source": _located(data).name}, *content)
-
-
-def fingerprint(data: DataConfig) -> str:
-    """Changes when the decoded data would: a named source by its name, a path by its content."""
-    if data.source in NAMED_SOURCES:
-        return _with_settings(data)
-    return _with_settings(data, own.fingerprint(_located(data), data))
-
-
-def check(data: DataConfig) -> list[str]:
-    """Refuses a layout that cannot be read, and returns what there is to say of one that can."""
+        settings["corrections"] = file_digest(corrections.find_corrections_file(data.corrections))
     if data.source not in NAMED_SOURCES:
-        return own.check(_located(data), data)
-    require_no_paths(data, data.source)
-    return []
+        # Without its folders, so that moving the project changes nothing.
+        settings["source"] = _locate(data).name
+        settings["encoder_size"] = data.encoder_side
+    return digest(settings, content_fingerprint)
 
 
-def require_no_paths(data: DataConfig, title: str) -> None:
+def _read_named(data: DataConfig) -> Dataset:
+    _require_no_path_keys(data, data.source)
+    dataset = NAMED_SOURCES[data.source](data)
+    dataset = dataclasses.replace(dataset, preprocessing=Preprocessing(resize=data.resize))
+    if data.classes:
+        dataset = dataset.with_classes(data.classes)
+    if data.image_size:
+        _require_images(dataset, "data.image_size")
+        inputs = images.resize_all(dataset.inputs, data.image_size)
+        dataset = dataclasses.replace(dataset, inputs=inputs)
+    return dataset
+
+
+def _apply_corrections_and_task(dataset: Dataset, data: DataConfig) -> Dataset:
+    dataset = corrections.apply_corrections(dataset, data)
+    if data.task == "denoised":
+        _require_images(dataset, "data.task: denoised")
+        dataset = builtin.real_or_denoised(dataset, data.noise)
+    # Refuses a wrong data.positive before any training.
+    dataset.positive_class(data.positive)
+    return dataset
+
+
+def _require_no_path_keys(data: DataConfig, title: str) -> None:
     for key in ("group", "label", "include", "exclude", "columns"):
         if getattr(data, key):
             raise UserError(f"data.{key} reads file paths, and {title} has none. Remove it.")
 
 
-def read(data: DataConfig, into: Path | None = None) -> Dataset:
-    """`into` is the folder in which the data set will be saved."""
-    if data.source in NAMED_SOURCES:
-        check(data)
-        dataset = NAMED_SOURCES[data.source](data)
-        dataset = dataclasses.replace(dataset, preparation=Preprocessing(resize=data.resize))
-        if data.classes:
-            dataset = dataset.with_classes(data.classes)
-        if data.image_size:
-            _require_images(dataset, "data.image_size")
-            resized = images.resize_all(dataset.inputs, data.image_size)
-            dataset = dataclasses.replace(dataset, inputs=resized)
-    else:
-        dataset = own.read(_located(data), data, into)
-    dataset = dataclasses.replace(dataset, fingerprint=_with_settings(data, dataset.fingerprint))
-    return for_task(dataset, data)
-
-
-def for_task(dataset: Dataset, data: DataConfig) -> Dataset:
-    dataset = corrections.corrected(dataset, data)
-    if data.task == "denoised":
-        _require_images(dataset, "data.task: denoised")
-        dataset = denoised.real_or_denoised(dataset, data.noise)
-    dataset.positive_class(data.positive)
-    return dataset
-
-
-@contextmanager
-def originals(data: DataConfig) -> Iterator[Callable[..., np.ndarray]]:
-    """Yields a function from an image's name to its pixels before any resizing.
-
-    Its second argument, if any, is the `side` of `images.read`.
-    """
-    if data.source in NAMED_SOURCES or data.task == "denoised":
-        # Denoised copies are made after resizing, so they have no other size.
-        size = data.image_size if data.task == "denoised" else None
-        whole = read(data.model_copy(update={"image_size": size}))
-        by_name = dict(zip(whole.names, whole.inputs, strict=True))
-        yield lambda name, side=None: by_name[name]
-    else:
-        with own.opened(_located(data), data) as collection:
-            yield collection.reduced
-
-
 def _require_images(dataset: Dataset, key: str) -> None:
     if not dataset.is_images:
         raise UserError(f"{key} needs a source of images, and {dataset.title} holds points.")
+
+
+originals = open_originals  # SHIM originals -> open_originals
+for_task = _apply_corrections_and_task  # SHIM for_task -> read_collection
+require_no_paths = _require_no_path_keys  # SHIM require_no_paths -> read_collection

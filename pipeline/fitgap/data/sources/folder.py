@@ -1,275 +1,328 @@
-"""A folder of images, labelled by the first convention in `READINGS` that fits it."""
+"""Reads a folder of images, labelled by the first layout in `LAYOUTS` that fits it."""
 
 import dataclasses
 import glob
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from fitgap.config.params import DataConfig
-from fitgap.data.dataset import SPLITS, TRAIN
-from fitgap.data.sources import manifest, parquet, tables
+from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION
+from fitgap.data.sources import containers, manifest, tables
 from fitgap.data.sources.collection import (
-    SIDE_WORDS,
+    SPLIT_WORDS,
+    AmbiguousSourceError,
     Collection,
     Entry,
-    Unsettled,
-    captured,
-    in_natural_order,
-    normal,
-    side_in,
-    side_of_path,
+    Folder,
+    Listing,
+    capture,
+    describe_filters,
+    folder_of,
+    is_wanted,
+    list_images,
+    natural_sorted,
+    normalize_name,
+    split_in_name,
+    split_in_path,
 )
-from fitgap.data.sources.listing import Folder, Listing, filter_notes, is_clutter
-from fitgap.data.sources.locating import Locator
 from fitgap.errors import UserError, join_names
 from fitgap.utils.formatting import count
 
-UNLABELLED = re.compile(r"pred|unlabell?ed|infer", re.IGNORECASE)
-# Where a name may hold its label: great_dane_12.jpg, cat_a7f.jpg, 12_t-shirt.jpg, a7f_cat.jpg.
-LABEL_PATTERNS = (
-    "(?:^|/)([^/0-9][^/]*?)[._ (-]*[0-9]+[)]?[.][^./]+$",
-    "(?:^|/)([^/._ -]+)[._ -][^/]*[.][^./]+$",
-    "(?:^|/)[0-9]+[._ -]+([^/]+)[.][^./]+$",
-    "[._ -]([^/._ -]+)[.][^./]+$",
+# Beyond this many tables, the .txt files are taken for notes on single images.
+MAX_TABLES = 20
+_UNLABELLED_FOLDER = re.compile(r"pred|unlabell?ed|infer", re.IGNORECASE)
+# Where a file's name may hold its label.
+_LABEL_PATTERNS = (
+    "(?:^|/)([^/0-9][^/]*?)[._ (-]*[0-9]+[)]?[.][^./]+$",  # great_dane_12.jpg
+    "(?:^|/)([^/._ -]+)[._ -][^/]*[.][^./]+$",  # cat_a7f.jpg
+    "(?:^|/)[0-9]+[._ -]+([^/]+)[.][^./]+$",  # 12_t-shirt.jpg
+    "[._ -]([^/._ -]+)[.][^./]+$",  # a7f_cat.jpg
 )
 
 
-class Source(NamedTuple):
-    files: Listing
-    # What the patterns leave of the files.
+@dataclass(frozen=True)
+class _Source:
+    listing: Listing
+    # The listing's tree after data.include and data.exclude.
     top: Folder
     data: DataConfig
 
-    def without(self, names: Iterable[str]) -> dict[str, list[str]]:
+    def files_ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
+        return [name for name in self.top.all_other_files() if name.lower().endswith(suffixes)]
+
+    def keys_to_exclude(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Return the keys of `data` that would also leave out these files or folders."""
         return {"exclude": [*self.data.exclude, *(f"/{glob.escape(name)}" for name in names)]}
 
-    def others(self, suffixes: tuple[str, ...]) -> list[str]:
-        names = (name for folder in self.top.walk() for name in folder.other_files)
-        return [name for name in names if name.lower().endswith(suffixes)]
+
+def collect(root: Path, data: DataConfig) -> Collection:
+    """List a folder and label its images, or refuse it with the keys that would settle it."""
+    listing = Listing(root)
+    top, notes = listing.top, []
+    if data.include or data.exclude:
+        top = listing.top.apply_filters(data) or Folder("")
+        notes = describe_filters(listing.top.all_images(), data)
+    if listing.loops:
+        notes.append(f"Links back into the source are not followed: {join_names(listing.loops)}.")
+    source = _Source(listing, top, data)
+
+    # Naming columns says that a table has the labels.
+    for read_layout in TABLE_LAYOUTS if data.columns else LAYOUTS:
+        if collection := read_layout(source):
+            ignored = collection.ignored + len(listing.top.all_other_files()) + listing.hidden_files
+            return dataclasses.replace(collection, ignored=ignored, notes=collection.notes + notes)
+    if not data.columns:
+        _suggest_label_patterns(source)
+    details = " ".join([f"It holds {count(len(top.all_images()), 'image')}.", *notes])
+    raise UserError(
+        "data.source: the folder needs a subfolder for each of two classes or more, as in cat/ "
+        "and dog/, or a table with a row for each image, or data.label to take the labels from "
+        f"its file names. {details}"
+    )
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_clutter(path.name))
+# Labels in file names
 
 
-def image_names(folder: Path) -> list[str]:
-    return Listing(folder).top.all_images()
+def _read_label_pattern(source: _Source) -> Collection | None:
+    """Take each label from the image's path with the regular expression data.label."""
+    if not source.data.label:
+        return None
+    names, pattern = source.top.all_images(), re.compile(source.data.label)
+    splits = [split for name in names if (split := split_in_path(folder_of(name))) is not None]
+    # Folders count as splits only if every image is in one, and one of them is train.
+    if len(splits) < len(names) or TRAIN not in splits:
+        splits = [TRAIN] * len(names)
+    entries = [
+        Entry(name, capture(pattern, name), split)
+        for name, split in zip(names, splits, strict=True)
+    ]
+    entries, notes = manifest.drop_unlabelled_splits(entries)
+    if unlabelled := [entry.name for entry in entries if not entry.label]:
+        raise UserError(
+            f"data.label: {pattern.pattern} finds no label in {join_names(unlabelled, 3)}. Mend "
+            "it, or leave such files out with data.exclude."
+        )
+    return Collection(entries, root=source.listing.root, notes=notes)
 
 
-def _unwrapped(folder: Folder, classes: Sequence[str] = ()) -> Folder:
-    """Past folders that only wrap another, and whatever holds no images beside them."""
-    while len(inner := folder.with_images()) == 1 and inner[0].name.casefold() not in classes:
-        others = (one for one in folder.subfolders if one is not inner[0])
-        # An empty folder is a class that lacks images.
-        if not all(any(one.other_files for one in other.walk()) for other in others):
+def _suggest_label_patterns(source: _Source) -> None:
+    """Refuse with each data.label that would fit. Labels in file names are never guessed."""
+    names = source.top.all_images()
+    names = [name for name in names if split_in_path(folder_of(name)) not in (VALIDATION, TEST)]
+    options: dict[str, dict[str, str]] = {}
+    for pattern in map(re.compile, _LABEL_PATTERNS):
+        labels = {capture(pattern, name) for name in names}
+        if "" not in labels and 2 <= len(labels) <= len(names) / 2:
+            description = f"For the classes {join_names(natural_sorted(labels), 5)}"
+            options.setdefault(description, {"label": pattern.pattern})
+    if options:
+        cause = "there are no class folders, but the file names may hold the labels"
+        raise AmbiguousSourceError(cause, options)
+
+
+# Labels in folder names
+
+
+def _read_class_folders(source: _Source) -> Collection | None:
+    """Read CLASS/, SPLIT/CLASS/ or CLASS/SPLIT/, inside any folders that only wrap them."""
+    top = _unwrap(source.top)
+    split_folders = _find_split_folders(top, source) or {top: TRAIN}
+    train_folders = [_unwrap(folder) for folder, split in split_folders.items() if split == TRAIN]
+    train_classes = [child.name.casefold() for train in train_folders for child in train.subfolders]
+    if len(train_classes) < 2 or not any(train.image_subfolders() for train in train_folders):
+        return None
+
+    entries, notes, unlabelled_count = [], [], 0
+    classes: set[str] = set()
+    for split_folder, split in split_folders.items():
+        # A test folder may hold only one class, which must not be taken for a wrapper.
+        folder = _unwrap(split_folder, stop_at=() if split == TRAIN else train_classes)
+        if split is None or not folder.image_subfolders():
+            image_count = len(split_folder.all_images())
+            unlabelled_count += image_count
+            images = count(image_count, "image")
+            notes.append(f"{split_folder.path} has no labels, so it is set aside ({images}).")
+            continue
+        classes.update(class_folder.name for class_folder in folder.subfolders)
+        if split_folder is top and _have_split_subfolders(folder.subfolders):
+            for class_folder in folder.subfolders:
+                for part in class_folder.subfolders:
+                    entries += _entries_in(part, class_folder.name, SPLIT_WORDS[part.name.lower()])
+            notes.append("Each class's folder holds its own splits.")
+            continue
+        for class_folder in folder.subfolders:
+            entries += _entries_in(class_folder, class_folder.name, split)
+        if folder.path.rstrip("/").lower() not in ("", *SPLIT_WORDS):
+            content = "the classes" if split_folder is top else f"the {SPLITS[split]} split"
+            notes.append(f"{folder.path} holds {content}.")
+
+    if unread_tables := source.files_ending_in((".csv", ".tsv", ".xlsx", ".jsonl")):
+        notes.append(
+            f"Folders name the classes, so {join_names(unread_tables, 3)} is not read. To read "
+            "such a table instead, make it the data.source."
+        )
+    return Collection(
+        entries,
+        root=source.listing.root,
+        declared_classes=frozenset(classes),
+        ignored=len(source.top.all_images()) - len(entries) - unlabelled_count,
+        notes=notes,
+    )
+
+
+def _entries_in(folder: Folder, label: str, split: int) -> list[Entry]:
+    return [Entry(name, label, split) for name in folder.all_images()]
+
+
+def _unwrap(folder: Folder, stop_at: Sequence[str] = ()) -> Folder:
+    """Descend while just one subfolder has images, unless its casefolded name is in `stop_at`."""
+    while len(inner := folder.image_subfolders()) == 1 and inner[0].name.casefold() not in stop_at:
+        # A folder of other files is passed over, but an empty one is a class that lacks images.
+        others = (child for child in folder.subfolders if child is not inner[0])
+        if not all(other.all_other_files() for other in others):
             break
         folder = inner[0]
     return folder
 
 
-def _set_aside(where: str, images: int) -> str:
-    return f"{where} has no labels, so it is set aside ({count(images, 'image')})."
-
-
-def _side_folders(top: Folder, source: Source) -> dict[Folder, int | None]:
-    """Empty if the subfolders are classes. None marks a folder of images to be predicted."""
-    folders, wanted = top.with_images(), set(map(normal, source.data.classes or ()))
-    if wanted and wanted <= {folder.name for folder in top.subfolders}:
+def _find_split_folders(top: Folder, source: _Source) -> dict[Folder, int | None]:
+    """Return each subfolder's split, with None for unlabelled images. Empty if they are classes."""
+    wanted_classes = set(map(normalize_name, source.data.classes or ()))
+    if wanted_classes and wanted_classes <= {folder.name for folder in top.subfolders}:
         return {}
-    splits = {one: side_in(one.name) for one in folders}
-    others = [one for one in folders if splits[one] is None and not UNLABELLED.search(one.name)]
-    deep = [one for one in folders if splits[one] == TRAIN and one.subfolders]
-    as_classes = {"If they are classes": {"classes": [one.name for one in folders]}}
-    if not others and TRAIN in splits.values() and (deep or len(set(splits.values())) > 1):
-        for side, word in enumerate(SPLITS):
-            alike = [one for one in folders if splits[one] == side]
-            if len(alike) > 1 and any(one.name.lower() not in SIDE_WORDS for one in alike):
-                ways = {
-                    f"If it is {one.path}": source.without(at.path for at in alike if at is not one)
-                    for one in alike
-                }
-                names = join_names(one.path for one in alike)
-                raise Unsettled(f"{names} could each be the {word} side", ways | as_classes)
+    folders = top.image_subfolders()
+    splits = {folder: split_in_name(folder.name) for folder in folders}
+    others = [
+        folder.path
+        for folder in folders
+        if splits[folder] is None and not _UNLABELLED_FOLDER.search(folder.name)
+    ]
+    # Among classes such as bus, car and train, train/ holds images where a split holds folders.
+    nested_train = [folder for folder in folders if splits[folder] == TRAIN and folder.subfolders]
+    as_classes = {"If they are classes": {"classes": [folder.name for folder in folders]}}
+
+    if not others and TRAIN in splits.values() and (nested_train or len(set(splits.values())) > 1):
+        for split, split_name in enumerate(SPLITS):
+            rivals = [folder for folder in folders if splits[folder] == split]
+            if len(rivals) > 1 and any(rival.name.lower() not in SPLIT_WORDS for rival in rivals):
+                names = [rival.path for rival in rivals]
+                raise AmbiguousSourceError(
+                    f"{join_names(names)} could each be the {split_name} split",
+                    {f"If it is {name}": _keys_to_keep_only(name, names, source) for name in names}
+                    | as_classes,
+                )
         return splits
-    if any(one.name.lower() in SIDE_WORDS for one in deep):
-        raise Unsettled(
-            f"beside {deep[0].path} there are images in {join_names(one.path for one in others)}",
-            {"If they are no part of the data": source.without(one.path for one in others)}
-            | as_classes,
+    if any(folder.name.lower() in SPLIT_WORDS for folder in nested_train):
+        raise AmbiguousSourceError(
+            f"beside {nested_train[0].path} there are images in {join_names(others)}",
+            {"If they are no part of the data": source.keys_to_exclude(others)} | as_classes,
         )
-    # Among classes such as bus, car and train, train/ holds images where a side holds folders.
-    doubtful = [one for one in folders if _looks_like_a_side(one)]
-    if doubtful and not wanted:
-        raise Unsettled(
-            f"{join_names(one.name for one in doubtful)} could be a class or a side of a split",
-            as_classes | {"To leave it out": source.without(one.path for one in doubtful)},
+    doubtful = list(filter(_looks_like_a_split, folders))
+    if doubtful and not wanted_classes:
+        leave_out = source.keys_to_exclude(folder.path for folder in doubtful)
+        raise AmbiguousSourceError(
+            f"{join_names(folder.name for folder in doubtful)} could be a class or a split",
+            as_classes | {"To leave it out": leave_out},
         )
     return {}
 
 
-def _looks_like_a_side(folder: Folder) -> bool:
+def _keys_to_keep_only(name: str, rivals: list[str], source: _Source) -> dict[str, list[str]]:
+    return source.keys_to_exclude(rival for rival in rivals if rival != name)
+
+
+def _looks_like_a_split(folder: Folder) -> bool:
+    name = folder.name.lower()
     if folder.subfolders:
-        return not SIDE_WORDS.keys().isdisjoint(re.split("[^a-z]", folder.name.lower()))
-    return SIDE_WORDS.get(folder.name.lower(), TRAIN) != TRAIN
+        return any(word in SPLIT_WORDS for word in re.split("[^a-z]", name))
+    return SPLIT_WORDS.get(name) in (VALIDATION, TEST)
 
 
-def _sides_within(classes: list[Folder]) -> bool:
-    """As in cat/train/ and cat/test/."""
-    splits = {SIDE_WORDS.get(one.name.lower()) for folder in classes for one in folder.subfolders}
-    loose = any(folder.images for folder in classes)
-    return not loose and None not in splits and TRAIN in splits and len(splits) > 1
+def _have_split_subfolders(class_folders: list[Folder]) -> bool:
+    """Return whether the layout is that of cat/train/ and cat/test/."""
+    if any(folder.images for folder in class_folders):
+        return False
+    parts = (part for folder in class_folders for part in folder.subfolders)
+    splits = {SPLIT_WORDS.get(part.name.lower()) for part in parts}
+    return None not in splits and TRAIN in splits and len(splits) > 1
 
 
-def _by_folders(source: Source) -> Collection | None:
-    """CLASS/, SIDE/CLASS/ or CLASS/SIDE/, in any wrapping."""
-    top = _unwrapped(source.top)
-    splits = _side_folders(top, source) or {top: TRAIN}
-    trained = [_unwrapped(folder) for folder, side in splits.items() if side == TRAIN]
-    known = [one.name.casefold() for folder in trained for one in folder.subfolders]
-    if len(known) < 2 or not any(folder.with_images() for folder in trained):
-        return None
-    entries, classes, notes, aside = [], set(), [], 0
-    for outer, side in splits.items():
-        folder = _unwrapped(outer, () if side == TRAIN else known)
-        if side is None or not folder.with_images():
-            notes.append(_set_aside(outer.path, images := len(outer.all_images())))
-            aside += images
-            continue
-        within = outer is top and _sides_within(folder.subfolders)
-        for one in folder.subfolders:
-            classes.add(label := one.name)
-            for part in one.subfolders if within else [one]:
-                own = SIDE_WORDS[part.name.lower()] if within else side
-                entries += [Entry(name, label, own) for name in part.all_images()]
-        if within:
-            notes.append("Each class's folder holds its own sides.")
-        elif folder.path.rstrip("/").lower() not in ("", *SIDE_WORDS):
-            role = "the classes" if outer is top else f"the {SPLITS[side]} side"
-            notes.append(f"{folder.path} holds {role}.")
-    if unused := source.others((".csv", ".tsv", ".xlsx", ".jsonl")):
-        notes.append(
-            f"Folders name the classes, so {join_names(unused, 3)} is not read. To read such a "
-            "table instead, make it the data.source."
-        )
-    loose = len(source.top.all_images()) - len(entries) - aside
-    return Collection.of_files(
-        entries, source.files.root, declared=frozenset(classes), ignored=loose, notes=notes
-    )
+# Labels in tables
 
 
-def _by_pattern(source: Source) -> Collection | None:
-    """`data.label` takes the label from each path."""
-    if not source.data.label:
-        return None
-    names, pattern = source.top.all_images(), re.compile(source.data.label)
-    splits = [side_of_path(name.rpartition("/")[0]) for name in names]
-    split = None not in splits and TRAIN in splits
-    entries = [
-        Entry(name, captured(pattern, name), side if split and side else TRAIN)
-        for name, side in zip(names, splits, strict=True)
-    ]
-    entries, notes = manifest.without_unlabelled_sides(entries)
-    if missed := [entry.name for entry in entries if not entry.label]:
-        raise UserError(
-            f"data.label: {pattern.pattern} finds no label in {join_names(missed, 3)}. Mend it, or "
-            "leave such files out with data.exclude."
-        )
-    return Collection.of_files(entries, source.files.root, notes=notes)
-
-
-def _one_a_side(names: list[str], source: Source, belongs: Callable[[str], str]) -> None:
-    """Refuses rival tables. Those for which `belongs` is equal are parts of one."""
-    for side in {side_of_path(name) or TRAIN for name in names}:
-        alike = [name for name in names if (side_of_path(name) or TRAIN) == side]
-        if len(rivals := list(dict.fromkeys(map(belongs, alike)))) > 1:
-            ways = {
-                f"If it is {one}": source.without(other for other in rivals if other != one)
-                for one in rivals[:4]
-            }
-            raise Unsettled(f"{join_names(rivals)} could each give the labels", ways)
-
-
-def _by_parquet(source: Source) -> Collection | None:
-    root = source.files.root
-    names = [name for name in source.others((".parquet",)) if parquet.image_columns(root / name)]
+def _read_parquet_files(source: _Source) -> Collection | None:
+    root, names = source.listing.root, source.files_ending_in((".parquet",))
+    names = [name for name in names if containers.parquet_image_columns(root / name)]
     if not names:
         return None
-    # Hugging Face gives each variant of a data set a folder.
-    _one_a_side(names, source, lambda name: name[: name.rfind("/") + 1])
-    return parquet.collect(root, names, source.data)
+    # Hugging Face gives each variant of a data set a folder, in which a split has many files.
+    _refuse_rival_tables({name: folder_of(name) for name in names}, source)
+    return containers.collect_parquet(root, names, source.data)
 
 
-def _by_tables(source: Source) -> Collection | None:
-    """A metadata.csv, or whichever tables in the folder label its images."""
-    names = [name for name in source.others(tables.SUFFIXES) if "submission" not in name.lower()]
-    names = [name for name in names if Path(name).stem.lower() == "metadata"] or names
-    # A text file beside each image is no table.
-    if len(names) > manifest.MOST_TABLES:
-        names = [name for name in names if not name.lower().endswith(".txt")]
-    locator, read, failures = Locator(source.files.root, source.data, source.files), {}, []
-    for name in names:
+def _read_manifests(source: _Source) -> Collection | None:
+    """Read each metadata.csv, or else whichever tables in the folder label its images."""
+    root, data = source.listing.root, source.data
+    locator = manifest.FileLocator(root, source.listing.top.all_images())
+    manifest_names, all_entries, manifest_notes = [], [], []
+    for name in _find_tables(source):
         try:
-            read[name] = manifest.labelled(name, locator, source.data, side_of_path(name))
-        except manifest.NoManifest:
+            entries, notes = manifest.read_entries(
+                root / name, name, locator, data, split_in_path(name)
+            )
+        except tables.NotAManifestError:
             continue
-        except UserError as failure:
-            failures.append(failure)
-    if failures:
-        raise failures[0]
-    if not read:
+        manifest_names.append(name)
+        all_entries += [entry for entry in entries if is_wanted(entry.name, data)]
+        manifest_notes += notes
+    if not manifest_names:
         return None
-    # Each metadata.csv labels its own folder.
-    _one_a_side([name for name in read if Path(name).stem.lower() != "metadata"], source, str)
-    entries, notes = manifest.without_unlabelled_sides(
-        [one for own, _ in read.values() for one in own]
-    )
-    notes = [f"The labels are those of {join_names(read)}.", *notes]
-    notes += [note for _, own in read.values() for note in own]
-    named = {entry.name for own, _ in read.values() for entry in own}
-    if aside := [name for name in source.top.all_images() if name not in named]:
-        notes.append(
-            f"No row names {count(len(aside), 'image')}, set aside: {join_names(aside, 2)}."
-        )
-    return manifest.collection(entries, source.files.root, notes)
+    # Each metadata.csv labels its own folder, so those are no rivals.
+    _refuse_rival_tables({name: name for name in manifest_names if not _is_metadata(name)}, source)
+
+    entries, unlabelled_notes = manifest.drop_unlabelled_splits(all_entries)
+    notes = [f"The labels are those of {join_names(manifest_names)}."]
+    notes += unlabelled_notes + manifest_notes
+    listed = {entry.name for entry in all_entries}
+    if unlisted := [name for name in source.top.all_images() if name not in listed]:
+        images = count(len(unlisted), "image")
+        notes.append(f"No row names {images}, set aside: {join_names(unlisted, 2)}.")
+    return manifest.to_collection(entries, root, notes)
 
 
-def _by_names(source: Source) -> None:
-    """Labels in file names are never guessed, but the line that reads them is offered."""
-    names = [name for name in source.top.all_images() if not side_of_path(name.rpartition("/")[0])]
-    ways: dict[str, dict[str, str]] = {}
-    for pattern in map(re.compile, LABEL_PATTERNS):
-        labels = {captured(pattern, name) for name in names}
-        if "" not in labels and 2 <= len(labels) <= len(names) / 2:
-            words = f"For the classes {join_names(in_natural_order(labels), 5)}"
-            ways.setdefault(words, {"label": pattern.pattern})
-    if ways:
-        raise Unsettled("there are no class folders, but the file names may hold the labels", ways)
+def _is_metadata(name: str) -> bool:
+    return Path(name).stem.lower() == "metadata"
 
 
-READINGS = (_by_pattern, _by_folders, _by_parquet, _by_tables, _by_names)
+def _find_tables(source: _Source) -> list[str]:
+    names = source.files_ending_in(tables.SUFFIXES)
+    names = [name for name in names if "submission" not in name.lower()]
+    names = tables.narrow_down(names, _is_metadata)
+    if len(names) > MAX_TABLES:
+        names = [name for name in names if not name.lower().endswith(".txt")]
+    return names
 
 
-def collect(root: Path, wanted: Sequence[str] | None, data: DataConfig | None = None) -> Collection:
-    data = data or DataConfig(source=str(root), classes=tuple(wanted) if wanted else None)
-    files = Listing(root)
-    patterns = data.include or data.exclude
-    source = Source(
-        files, (files.top.filtered(data) if patterns else files.top) or Folder(""), data
-    )
-    notes = filter_notes(files.top.all_images(), data) if patterns else []
-    if files.loops:
-        notes.append(f"Links back into the source are not followed: {join_names(files.loops)}.")
-    # Naming columns says that a table has the labels.
-    for reading in (_by_parquet, _by_tables) if data.columns else READINGS:
-        if found := reading(source):
-            others = sum(len(folder.other_files) for folder in files.top.walk())
-            ignored = found.ignored + others + files.clutter
-            return dataclasses.replace(found, ignored=ignored, notes=found.notes + notes)
-    held = " ".join([f"It holds {count(len(source.top.all_images()), 'image')}.", *notes])
-    raise UserError(
-        "data.source: the folder needs a subfolder for each of two classes or more, as in cat/ "
-        "and dog/, or a table with a row for each image, or data.label to take the labels from "
-        f"its file names. {held}"
-    )
+def _refuse_rival_tables(table_by_file: dict[str, str], source: _Source) -> None:
+    """Refuse if one split has several tables. Files that are parts of one table map to one name."""
+    tables_by_split = defaultdict(list)
+    for file, table in table_by_file.items():
+        tables_by_split[split_in_path(file) or TRAIN].append(table)
+    for split in sorted(tables_by_split):
+        rivals = list(dict.fromkeys(tables_by_split[split]))
+        if len(rivals) > 1:
+            options = {
+                f"If it is {name}": _keys_to_keep_only(name, rivals, source) for name in rivals[:4]
+            }
+            raise AmbiguousSourceError(f"{join_names(rivals)} could each give the labels", options)
+
+
+# Each returns None if the folder does not have its layout.
+TABLE_LAYOUTS = (_read_parquet_files, _read_manifests)
+LAYOUTS = (_read_label_pattern, _read_class_folders, *TABLE_LAYOUTS)
+
+image_names = list_images  # SHIM image_names -> collection.list_images

@@ -1,0 +1,149 @@
+"""Searches a data set for siblings and near-copies.
+
+Comparing all pairs would be too slow, so each image is compared only with its nearest neighbours.
+A pair is linked if it is very similar, or far more similar than its images are to their
+look-alikes: images that are close to them, but too far down the list to be siblings.
+"""
+
+import math
+from dataclasses import dataclass
+
+import faiss
+import numpy as np
+
+from fitgap.data.siblings.sets import Links
+from fitgap.data.siblings.similarity import Descriptors, grey_squares
+
+# Evidence that links a pair by itself.
+SURE_EVIDENCE = 11.0
+# Evidence that links a pair if it is also this many times that of the images' look-alikes.
+LIKELY_EVIDENCE, MIN_EVIDENCE_RATIO = 6.5, 2.5
+# Simple pictures have too little texture for that, so their pixels' correlation links them: the
+# first by itself, and the second if it is this many times nearer to 1 than the look-alikes'.
+SURE_CORRELATION, LIKELY_CORRELATION, MIN_DISTANCE_RATIO = 0.997, 0.985, 10
+# The rank of a look-alike among an image's neighbours is a tenth of the images, within these.
+MIN_LOOK_ALIKE_RANK, MAX_LOOK_ALIKE_RANK = 8, 32
+
+# At this size, the RMS difference of near-copies is at most this share of their contrast.
+NEAR_COPY_SIZE, MAX_NEAR_COPY_DIFFERENCE = 16, 0.1
+PAIRS_PER_BATCH = 4096
+
+# Up to this many images, an index would cost more to build than it saves.
+MAX_IMAGES_WITHOUT_INDEX = 8000
+INDEX_CELLS_SEARCHED = 3
+
+
+@dataclass(frozen=True)
+class NeighbourCounts:
+    """How many neighbours of each kind an image is compared with."""
+
+    upright: int
+    turned: int
+    reframed: int
+    look_alikes: int
+
+
+MAX_IMAGES_FOR_THOROUGH_SEARCH = 20_000
+THOROUGH_SEARCH = NeighbourCounts(upright=6, turned=3, reframed=4, look_alikes=4)
+QUICK_SEARCH = NeighbourCounts(upright=2, turned=1, reframed=0, look_alikes=1)
+
+
+def find_links(images: np.ndarray, rows: np.ndarray) -> Links:
+    """Return the pairs of siblings among these rows of uint8 (n, height, width, channels)."""
+    descriptors = Descriptors(images, rows)
+    counts = THOROUGH_SEARCH if len(rows) <= MAX_IMAGES_FOR_THOROUGH_SEARCH else QUICK_SEARCH
+    look_alike_rank = min(MAX_LOOK_ALIKE_RANK, max(MIN_LOOK_ALIKE_RANK, len(rows) // 10))
+    ranking = _nearest_neighbours(descriptors.sketches, look_alike_rank)
+    candidates = [
+        ranking[:, : 1 + counts.upright],
+        _nearest_neighbours(_without_orientation(descriptors.sketches), counts.turned),
+    ]
+    if counts.reframed:
+        candidates.append(_nearest_neighbours(descriptors.outlines, counts.reframed))
+    pairs = _unique_pairs(np.hstack(candidates))
+
+    similarity = descriptors.compare(pairs)
+    evidence = similarity.evidence
+    correlation = np.where(similarity.same_texture, similarity.pixel_correlation, 0)
+
+    # What chance gives differs from image to image: all handwritten ones look alike.
+    is_likely = (evidence >= LIKELY_EVIDENCE) | (correlation >= LIKELY_CORRELATION)
+    chance_evidence, chance_correlation = _score_look_alikes(
+        descriptors, ranking, np.unique(pairs[is_likely]), counts.look_alikes
+    )
+    min_evidence = np.maximum(LIKELY_EVIDENCE, MIN_EVIDENCE_RATIO * chance_evidence[pairs].max(1))
+    min_correlation = 1 - (1 - chance_correlation[pairs].max(1)) / MIN_DISTANCE_RATIO
+    min_correlation = min_correlation.clip(LIKELY_CORRELATION, SURE_CORRELATION)
+    stands_out = (evidence >= min_evidence) | (correlation >= min_correlation)
+    links = Links(rows[pairs], evidence, stands_out)
+    return links.select(stands_out | (evidence >= SURE_EVIDENCE))
+
+
+def find_near_copies(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return (pairs, 2) of these rows that are one picture, rescaled or compressed again.
+
+    This is the sibling search with a stricter rule: the pixels must agree as they are, without
+    turning, reframing or a change of exposure.
+    """
+    descriptors = Descriptors(images, rows)
+    pairs = _unique_pairs(_nearest_neighbours(descriptors.sketches, THOROUGH_SEARCH.upright))
+    near_copies = []
+    for batch in np.array_split(pairs, 1 + len(pairs) // PAIRS_PER_BATCH):
+        a, b = (
+            grey_squares(descriptors.grey[indices, ..., None], NEAR_COPY_SIZE).astype(np.float32)
+            for indices in batch.T
+        )
+        difference = np.sqrt(np.square(a - b).mean((1, 2)))
+        contrast = np.minimum(a.std((1, 2)), b.std((1, 2)))
+        near_copies.append(batch[difference <= MAX_NEAR_COPY_DIFFERENCE * contrast])
+    return rows[np.concatenate(near_copies)]
+
+
+def _score_look_alikes(
+    descriptors: Descriptors, ranking: np.ndarray, indices: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each image's highest evidence and correlation with its last `count` neighbours.
+
+    Only the images at `indices` are scored, and the others get zero.
+    """
+    last_rank = (ranking[indices] >= 0).sum(1, keepdims=True) - 1
+    look_alikes = ranking[indices[:, None], (last_rank - np.arange(count)).clip(0)]
+    similarity = descriptors.compare(np.column_stack([indices.repeat(count), look_alikes.ravel()]))
+    evidence, correlation = np.zeros(len(ranking)), np.zeros(len(ranking))
+    evidence[indices] = similarity.evidence.reshape(-1, count).max(1)
+    correlation[indices] = similarity.pixel_correlation.reshape(-1, count).max(1)
+    return evidence, correlation
+
+
+def _nearest_neighbours(sketches: np.ndarray, count: int) -> np.ndarray:
+    """Return indices (n, 1 + count) of each sketch's nearest, itself included. -1 means none."""
+    vectors = np.ascontiguousarray(sketches.reshape(len(sketches), -1))
+    if len(vectors) <= MAX_IMAGES_WITHOUT_INDEX:
+        description = "Flat"
+    else:
+        description = f"IVF{math.isqrt(len(vectors))},Flat"
+    index = faiss.index_factory(vectors.shape[1], description, faiss.METRIC_INNER_PRODUCT)
+    if inverted_index := faiss.try_extract_index_ivf(index):
+        inverted_index.nprobe = INDEX_CELLS_SEARCHED
+        inverted_index.cp.max_points_per_centroid = 64
+    index.train(vectors)
+    index.add(vectors)
+    return index.search(vectors, 1 + count)[1]
+
+
+def _without_orientation(sketches: np.ndarray) -> np.ndarray:
+    """Return a form of the sketches that no rotation or mirroring changes."""
+    # A flip only changes signs, and transposing swaps coefficient (i, j) with (j, i).
+    magnitudes = abs(sketches)
+    transposed = magnitudes.swapaxes(1, 2)
+    upper = np.triu(np.ones(magnitudes.shape[1:], bool))
+    return np.where(upper, np.maximum(magnitudes, transposed), np.minimum(magnitudes, transposed))
+
+
+def _unique_pairs(neighbours: np.ndarray) -> np.ndarray:
+    """Turn each image's neighbours (n, k) into (pairs, 2): each pair once, lower index first."""
+    count = len(neighbours)
+    indices = np.arange(count)[:, None]
+    codes = np.minimum(indices, neighbours) * count + np.maximum(indices, neighbours)
+    codes = np.unique(codes[(neighbours >= 0) & (neighbours != indices)])
+    return np.column_stack(np.divmod(codes, count))

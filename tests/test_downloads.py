@@ -1,3 +1,5 @@
+"""Downloading the public data sets, from a local server that misbehaves in several ways."""
+
 import dataclasses
 import gzip
 import hashlib
@@ -14,7 +16,7 @@ import pytest
 
 from fitgap.config.params import DataConfig
 from fitgap.data.dataset import TEST
-from fitgap.data.sources import downloads, public
+from fitgap.data.sources import builtin, downloads
 from fitgap.errors import UserError
 from fitgap.utils import console
 from support import serving
@@ -25,18 +27,18 @@ PACKED = gzip.compress(CONTENT)
 
 @pytest.fixture
 def host(monkeypatch):
-    """The first part of a request's path says how this server behaves."""
+    """Yield a server's address, and the modes requested. A path's first part sets the mode."""
     monkeypatch.setattr(downloads, "FIRST_RETRY_SECONDS", 0)
-    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.3)
-    asked = []
+    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.3)
+    requested = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             mode = self.path.split("/")[1]
-            asked.append(mode)
-            if mode == "missing" or (mode == "flaky" and asked.count(mode) < 3):
+            requested.append(mode)
+            if mode == "missing" or (mode == "flaky" and requested.count(mode) < 3):
                 return self.send_error(404 if mode == "missing" else 503)
-            if mode == "busy" and asked.count(mode) == 1:
+            if mode == "busy" and requested.count(mode) == 1:
                 self.send_response(429)
                 self.send_header("Retry-After", self.path.split("/")[2])
                 return self.end_headers()
@@ -59,28 +61,28 @@ def host(monkeypatch):
             return time.sleep(1 if mode == "stall" else 0)
 
     with serving(Handler) as address:
-        yield address, asked
+        yield address, requested
 
 
 def remote(*hosts):
     checksum = hashlib.sha256(CONTENT).hexdigest()
-    return downloads.RemoteFile("set", "file.gz", hosts, checksum, public.unpacked_checksum)
+    return downloads.RemoteFile("set", "file.gz", hosts, checksum, builtin.unpacked_checksum)
 
 
 def test_a_file_is_fetched_once_with_progress(host, monkeypatch, capsys):
-    address, asked = host
+    address, requested = host
     monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
     for _ in range(2):
         assert downloads.fetch(remote(f"{address}/good/")).read_bytes() == PACKED
-    assert asked == ["good"]
+    assert requested == ["good"]
     assert f"file.gz: {len(PACKED):,} of {len(PACKED):,} bytes\n" in capsys.readouterr().err
 
 
 def test_the_mirror_comes_first_then_each_host_with_retries(host, monkeypatch):
-    address, asked = host
+    address, requested = host
     monkeypatch.setenv("FITGAP_MIRROR", f"{address}/missing")
     downloads.fetch(remote(f"{address}/page/", f"{address}/flaky/", f"{address}/good/"))
-    assert asked == ["missing", "page", "flaky", "flaky", "flaky"]
+    assert requested == ["missing", "page", "flaky", "flaky", "flaky"]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +112,13 @@ def test_a_right_file_arrives_whatever_its_encoding_and_in_pieces(host, mode):
 def test_a_host_is_given_the_time_that_it_asks_for_within_reason(
     host, monkeypatch, seconds, waits, last
 ):
-    address, asked = host
+    address, requested = host
     monkeypatch.setattr(downloads, "time", mock.Mock())
     downloads.fetch(remote(f"{address}/busy/{seconds}/", f"{address}/good/"))
-    assert ([call.args[0] for call in downloads.time.sleep.mock_calls], asked[-1]) == (waits, last)
+    assert ([call.args[0] for call in downloads.time.sleep.mock_calls], requested[-1]) == (
+        waits,
+        last,
+    )
 
 
 def test_a_failure_of_tls_is_named(host):
@@ -143,11 +148,11 @@ def test_a_damaged_cache_entry_is_replaced_from_a_mirror_folder(monkeypatch):
 
 def test_fashion_mnist_cannot_stand_in_for_mnist(monkeypatch):
     Path("mirror").mkdir()
-    Path("mirror/mnist").symlink_to(public.SAMPLE_FOLDER)
+    Path("mirror/mnist").symlink_to(builtin.SAMPLE_FOLDER)
     monkeypatch.setenv("FITGAP_MIRROR", "mirror")
-    monkeypatch.setattr(public, "MNIST_HOSTS", ())
+    monkeypatch.setattr(builtin, "MNIST_HOSTS", ())
     with pytest.raises(UserError, match="wrong checksum"):
-        public.mnist(DataConfig(source="mnist"))
+        builtin.mnist(DataConfig(source="mnist"))
 
 
 def test_cifar_is_read_from_its_archive_only_when_the_checksum_matches(monkeypatch):
@@ -159,21 +164,21 @@ def test_cifar_is_read_from_its_archive_only_when_the_checksum_matches(monkeypat
         "batches.meta": {"label_names": ["cat", "dog"]},
         "data_batch_1": {"data": planes[:2], "labels": [0, 0]},
     }
-    path = Path("cache/cifar10", public.CIFAR_FILE.name)
+    path = Path("cache/cifar10", builtin.CIFAR_FILE.name)
     path.parent.mkdir(parents=True)
     with tarfile.open(path, "w:gz") as archive:
         for name, part in parts.items():
             entry, raw = tarfile.TarInfo(f"cifar-10-batches-py/{name}"), pickle.dumps(part, 2)
             entry.size = len(raw)
             archive.addfile(entry, io.BytesIO(raw))
-    offline = dataclasses.replace(public.CIFAR_FILE, hosts=())
-    monkeypatch.setattr(public, "CIFAR_FILE", offline)
+    offline = dataclasses.replace(builtin.CIFAR_FILE, hosts=())
+    monkeypatch.setattr(builtin, "CIFAR_FILE", offline)
     with pytest.raises(UserError, match="wrong checksum"):
-        public.cifar10(DataConfig(source="cifar10"))
+        builtin.cifar10(DataConfig(source="cifar10"))
 
     checksum = hashlib.md5(path.read_bytes()).hexdigest()
-    monkeypatch.setattr(public, "CIFAR_FILE", dataclasses.replace(offline, checksum=checksum))
-    dataset = public.cifar10(DataConfig(source="cifar10"))
+    monkeypatch.setattr(builtin, "CIFAR_FILE", dataclasses.replace(offline, checksum=checksum))
+    dataset = builtin.cifar10(DataConfig(source="cifar10"))
     assert np.array_equal(dataset.inputs, images)
     assert dataset.labels.tolist() == [0, 0, 1, 1, 1, 0]
-    assert np.flatnonzero(dataset.given == TEST).tolist() == [4, 5]
+    assert np.flatnonzero(dataset.source_splits == TEST).tolist() == [4, 5]

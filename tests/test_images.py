@@ -1,4 +1,4 @@
-"""Image files as people have them."""
+"""Decoding image files of every format, and resizing them."""
 
 import io
 import struct
@@ -65,10 +65,12 @@ def test_transparency_lies_on_white():
     assert {images.decode(Path(name)).min() for name in ("clear.png", "clear.gif")} == {255}
 
 
-def test_a_wide_picture_keeps_its_middle():
+def test_cropping_a_wide_picture_keeps_its_middle():
     wide = np.zeros((40, 120, 1), np.uint8)
     wide[:, 30:90] = 200
-    assert (images.prepare(wide, (8, 8, 3)) == np.full((8, 8, 3), 200)).all()
+    assert (
+        images.prepare(wide, (8, 8, 3), Preprocessing(resize="crop")) == np.full((8, 8, 3), 200)
+    ).all()
 
 
 def test_a_huge_picture_is_refused_from_its_header():
@@ -81,7 +83,8 @@ def test_a_huge_picture_is_refused_from_its_header():
 @pytest.mark.parametrize("kind", ["bytes.tif", "deep.tif", "colour.tif", "colour.png"])
 def test_every_orientation_comes_out_upright_by_path_and_by_bytes(orientation, kind):
     stored = np.pad(PIXELS[..., 0], ((0, 0), (4, 0)))
-    (exif := Image.Exif())[274] = orientation
+    exif = Image.Exif()
+    exif[274] = orientation
     Image.fromarray(stored).save("plain.png", exif=exif)
     deep = np.dstack([stored.astype(np.uint16) * 257] * (3 if "colour" in kind else 1))
     if kind == "bytes.tif":
@@ -97,15 +100,14 @@ def test_every_orientation_comes_out_upright_by_path_and_by_bytes(orientation, k
         assert np.array_equal(images.decode(file), upright)
 
 
-@pytest.mark.parametrize(("way", "share"), [("stretch", 1 / 4), ("pad", 1 / 16), ("crop", 0)])
-def test_only_cropping_loses_the_edge_of_a_picture(way, share):
+@pytest.mark.parametrize(("mode", "share"), [("stretch", 1 / 4), ("pad", 1 / 16), ("crop", 0)])
+def test_only_cropping_loses_the_edge_of_a_picture(mode, share):
     tall = np.zeros((128, 32, 1), np.uint8)
     tall[-32:] = 200
-    prepared = images.prepare(tall, (16, 16, 1), Preprocessing(resize=way))
+    prepared = images.prepare(tall, (16, 16, 1), Preprocessing(resize=mode))
     assert prepared.mean() / 200 == pytest.approx(share, abs=0.01)
-    assert images.prepare(
-        np.ones((999, 1, 1), np.uint8), (8, 8, 1), Preprocessing(resize=way)
-    ).any()
+    thin_strip = np.ones((999, 1, 1), np.uint8)
+    assert images.prepare(thin_strip, (8, 8, 1), Preprocessing(resize=mode)).any()
 
 
 def test_any_failure_of_a_decoder_is_a_reason(monkeypatch):

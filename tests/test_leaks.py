@@ -12,12 +12,13 @@ from PIL import Image
 
 from fitgap.config.params import SplitConfig
 from fitgap.data import splitting
-from fitgap.data.dataset import Dataset
+from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.data.leaks import Copies
+from fitgap.data.partition import Partition
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from projects import run_stages
-from support import fashion, read, take, write_folder
+from support import fashion, read, save, scene, write_folder
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def patients():
     """900 images of 30 patients, with one rare class."""
     whole = fashion(("trouser", "pullover", "coat"), train=1500, test=0, size=12)
     common, rare = np.flatnonzero(whole.labels < 2), np.flatnonzero(whole.labels == 2)
-    dataset = take(whole, np.r_[common[:870], rare[:30]])
+    dataset = whole.take(np.r_[common[:870], rare[:30]])
     for row, pixels in enumerate(dataset.inputs):
         patient = row % 30 if row < 870 else row % 10
         path = Path("scans", dataset.classes[dataset.labels[row]], f"p{patient}_{row}.png")
@@ -45,11 +46,12 @@ def test_a_small_uneven_grouped_set_never_parts_a_group(patients):
     names = Dataset.load(Path("data/decoded")).names
     patient = np.array([name.split("/")[1].split("_")[0] for name in names])
     results = StudyResults.load(Path("models/a")).results
-    assert {one.trial.role for one in results} == {"holdout", "fold", "refit", "inner", "outer"}
+    roles = {result.trial.role for result in results}
+    assert roles == {"holdout", "fold", "refit", "inner", "outer"}
     for result in results:
-        splits = (result.predictions(side) for side in ("train", "validation", "test"))
-        held = [set(patient[side["row"]]) for side in splits if side]
-        assert sum(map(len, held)) == len(set().union(*held))
+        by_split = (result.predictions(split) for split in SPLITS)
+        seen = [set(patient[predictions["row"]]) for predictions in by_split if predictions]
+        assert sum(map(len, seen)) == len(set().union(*seen))
     assert project.metrics()["a"]["test_balanced_error_high"] < 2 / 3
     assert "900 test images come in 30 groups" in Path("reports/README.md").read_text()
 
@@ -64,22 +66,45 @@ def test_groups_tied_by_a_copy_share_a_fold(patients):
     shutil.copy("scans/coat/p0_870.png", "scans/coat/p29_copy.png")
     dataset = read(**patients)
     for seed in range(5):
-        split = SplitConfig(seed=seed, test=0)
-        for fold in splitting.folds(dataset, splitting.holdout_split(dataset, split), 5, split):
-            assert not np.isin(
-                *(dataset.identities[at] for at in (fold.train, fold.validation))
-            ).any()
+        config = SplitConfig(seed=seed, test=0)
+        for fold in splitting.folds(dataset, splitting.holdout_split(dataset, config), 5, config):
+            assert set(dataset.identities[fold.train]).isdisjoint(
+                dataset.identities[fold.validation]
+            )
 
 
-@pytest.mark.parametrize(("share", "found"), [(0.09, 1), (0.11, 0)])
+@pytest.mark.parametrize(("share", "pair_count"), [(0.09, 1), (0.11, 0)])
 @pytest.mark.parametrize("change", [np.ones((16, 16)), np.indices((16, 16)).sum(0) % 2 * 2 - 1])
-def test_a_near_copy_differs_by_at_most_a_tenth_of_the_contrast(change, share, found):
-    """Even brightening shows fully in the means of patches, and a chequer not at all."""
+def test_a_near_copy_differs_by_at_most_a_tenth_of_the_contrast(change, share, pair_count):
     noise = np.random.default_rng(0).normal(size=(16, 16))
     picture = 128 + 100 * np.sign(noise)
     inputs = np.stack([picture, picture + 100 * share * change]).round().astype(np.uint8)
     two = dataclasses.replace(fashion(train=2, test=0), inputs=inputs[..., None])
-    assert len(Copies.found_in(two).near) == found
+    assert len(Copies.find(two).near) == pair_count
+
+
+def test_ignored_siblings_leak_only_as_near_copies():
+    for seed in range(20):
+        save(scene(seed), f"photos/train/{seed % 2}/{seed}.png")
+    save(scene(0), "photos/test/0/recompressed.jpg", quality=75)
+    save(scene(1).transpose(Image.Transpose.FLIP_LEFT_RIGHT), "photos/test/1/mirrored.png")
+    dataset = read("photos")
+
+    def leaked_names(siblings):
+        partition = Partition.build(dataset, SplitConfig(siblings=siblings))
+        pairs = partition.copies.by_kind(partition.splits)["near-copy", "test"]
+        return {Path(dataset.names[row]).stem for row in pairs[:, 0]}
+
+    assert leaked_names("ignore") == {"recompressed"}
+    assert leaked_names("together") == {"recompressed", "mirrored"}
+
+
+def test_exact_copies_are_found_among_tiny_images():
+    write_folder(fashion(train=30, test=12, size=8), Path("photos"))
+    shutil.copy(next(Path("photos/train/shirt").iterdir()), "photos/test/shirt/copy.png")
+    partition = Partition.build(read("photos"), SplitConfig())
+    leaks = partition.copies.by_kind(partition.splits)
+    assert {kind: len(pairs) for kind, pairs in leaks.items()} == {("copy", "test"): 1}
 
 
 def test_leaks_are_listed_and_the_error_is_restated_without_them():

@@ -13,18 +13,23 @@ from PIL import Image, ImageEnhance
 from fitgap.analysis.choice import Judge
 from fitgap.analysis.uncertainty import interval
 from fitgap.commands.contest import Contest
+from fitgap.config import paths
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import load_params
+from fitgap.data import split_record
+from fitgap.data.dataset import SPLITS
 from fitgap.data.partition import Partition
-from fitgap.data.siblings import candidates, links
+from fitgap.data.siblings import search
 from fitgap.results import StudyResults
 from fitgap.stages import download, source, split
+from fitgap.utils.files import write_checksummed
 from projects import run_stages
 from support import fashion, read, save, scene
 
 
 def recompressed(image):
-    image.save(file := io.BytesIO(), "JPEG", quality=60)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=60)
     return Image.open(file)
 
 
@@ -39,39 +44,39 @@ CHANGES = {
 }
 
 
-def linked(pictures):
+def linked_pairs(pictures):
     pixels = np.atleast_3d(np.stack(pictures)).reshape(*np.shape(pictures)[:3], -1)
-    return set(map(tuple, links.find_links(pixels, np.arange(len(pixels))).pairs.tolist()))
+    return set(map(tuple, search.find_links(pixels, np.arange(len(pixels))).pairs.tolist()))
 
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_each_kind_of_copy_is_found_and_nothing_else(indexed, monkeypatch):
     if indexed:
-        monkeypatch.setattr(candidates, "MOST_WITHOUT_AN_INDEX", 0)
-        monkeypatch.setattr(candidates, "CELLS_SEARCHED", 6)
+        monkeypatch.setattr(search, "MAX_IMAGES_WITHOUT_INDEX", 0)
+        monkeypatch.setattr(search, "INDEX_CELLS_SEARCHED", 6)
     scenes = [scene(seed) for seed in range(150)]
-    copies = [change(scenes[at]) for at, change in enumerate([*CHANGES.values()] * 4)]
-    assert linked(scenes + copies) == {(at, 150 + at) for at in range(len(copies))}
+    copies = [change(scenes[index]) for index, change in enumerate([*CHANGES.values()] * 4)]
+    assert linked_pairs(scenes + copies) == {(index, 150 + index) for index in range(len(copies))}
 
 
 def test_look_alikes_are_not_siblings_but_their_copies_are():
     tops = list(fashion(train=400, test=0, size=28).inputs)
-    found = linked([*tops, *(one[:, ::-1] for one in tops[:20])])
+    pairs = linked_pairs([*tops, *(top[:, ::-1] for top in tops[:20])])
     # Fashion-MNIST does show a few garments twice.
-    assert found >= {(at, 400 + at) for at in range(20)}
-    assert len(found) <= 22
+    assert pairs >= {(index, 400 + index) for index in range(20)}
+    assert len(pairs) <= 22
 
 
 def test_a_shared_banner_links_nothing():
     pictures = np.stack([scene(seed) for seed in range(100)])
     pictures[:, :10] = np.asarray(scene(1000))[:10]
-    assert not linked(list(pictures))
+    assert not linked_pairs(list(pictures))
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1, 1), (3, 5, 9, 3), (40, 8, 8, 1)])
 def test_few_or_tiny_images_are_searched_without_fault(shape):
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    assert not len(links.find_links(pixels, np.arange(len(pixels))).pairs)
+    assert not len(search.find_links(pixels, np.arange(len(pixels))).pairs)
 
 
 def write_sets(count=60, kinds=("mirrored", "brightened"), start=0, root="photos"):
@@ -83,17 +88,20 @@ def write_sets(count=60, kinds=("mirrored", "brightened"), start=0, root="photos
             save(CHANGES[kind](scene(seed)), folder / f"{seed}-{kind}.png")
 
 
-def split_now(data=None, **keys):
-    """Each image's side, by the stages up to the split."""
+def run_split(data=None, **keys):
+    """Run the stages up to the split, and return each image's split by its name."""
     sections = {"data": {"source": "photos"} | (data or {}), "split": keys, "studies": {"a": {}}}
     Path("params.yaml").write_text(json.dumps(sections))
-    source.run(params := load_params())
+    params = load_params()
+    source.run(params)
     shutil.rmtree("data/split", ignore_errors=True)
     download.run(params)
     split.run(params)
-    made = Partition.load()
+    partition = Partition.load()
     return {
-        made.dataset.names[at]: side for side, own in made.splits.by_name().items() for at in own
+        partition.dataset.names[row]: split_name
+        for split_name, rows in partition.splits.by_name().items()
+        for row in rows
     }
 
 
@@ -101,13 +109,13 @@ def scene_of(name):
     return Path(name).name.partition("-")[0]
 
 
-def parted(splits):
-    return len({(scene_of(name), side) for name, side in splits.items()}) - len(
-        set(map(scene_of, splits))
-    )
+def count_parted_scenes(splits):
+    """Count each split beyond the first in which a scene appears."""
+    appearances = {(scene_of(name), split_name) for name, split_name in splits.items()}
+    return len(appearances) - len(set(map(scene_of, splits)))
 
 
-def summary():
+def read_summary():
     return json.loads(Path("reports/summary.json").read_text())
 
 
@@ -116,21 +124,19 @@ def test_a_memorising_model_cannot_claim_coin_tosses():
     study = {"weight_decay": 0.01, "folds": 3}
     data = {"source": "photos", "image_size": 16}
     metrics = run_stages(tracked=False, data=data, studies={"a": study}).metrics()["a"]
-    said = summary()
-    assert said["error_low"] < 0.5 < said["error_high"]
+    claim = read_summary()
+    assert claim["error_low"] < 0.5 < claim["error_high"]
     assert metrics["error_ignoring_siblings"] < 0.1
-    assert [one["kind"] for one in said["cautions"]] == ["siblings"]
-    worth = f"{metrics['error_ignoring_siblings']:.1%} if siblings are ignored, {said['error']:.1%}"
-    assert (
-        worth.replace("0.00%", "0.0%")
-        in Path("reports/README.md").read_text().split("\n## Does it overfit")[0]
+    assert [caution["kind"] for caution in claim["cautions"]] == ["siblings"]
+    worth = (
+        f"{metrics['error_ignoring_siblings']:.1%} if siblings are ignored, {claim['error']:.1%}"
     )
+    top_of_page = Path("reports/README.md").read_text().split("\n## Does it overfit")[0]
+    assert worth.replace("0.00%", "0.0%") in top_of_page
     names = Partition.load().dataset.names
     for result in StudyResults.load(Path("models/a")).results:
-        splits = ("train", "validation", "test")
-        assert not parted(
-            {names[at]: one for one in splits for at in result.predictions(one)["row"]}
-        )
+        splits = {names[row]: name for name in SPLITS for row in result.predictions(name)["row"]}
+        assert not count_parted_scenes(splits)
     listed = list(csv.DictReader(Path("reports/siblings.csv").read_text().splitlines()))
     assert len({(row["set"], scene_of(row["path"])) for row in listed}) == 80
     assert len(list(Path("reports/figures/photos").iterdir())) >= 16
@@ -141,8 +147,8 @@ def test_siblings_stay_together_however_images_are_prepared_unless_ignored(data)
     write_sets()
     for path in Path("photos").glob("*/*"):
         Image.open(path).resize((64, 96)).save(path)
-    assert not parted(split_now(data))
-    assert parted(split_now(data, siblings="ignore")) > 20
+    assert not count_parted_scenes(run_split(data))
+    assert count_parted_scenes(run_split(data, siblings="ignore")) > 20
 
 
 def test_siblings_and_copies_join_the_users_groups():
@@ -151,55 +157,109 @@ def test_siblings_and_copies_join_the_users_groups():
         save(CHANGES["turned"](scene(seed)), f"photos/heads/{seed}-turned-g{seed + 1}.png")
     for path in Path("photos").glob("*/*original.png"):
         path.rename(path.with_stem(f"{path.stem}-g{scene_of(path)}"))
-    splits = split_now({"group": r"g\d+"})
-    assert not parted(splits)
+    splits = run_split({"group": r"g\d+"})
+    assert not count_parted_scenes(splits)
     assert len(set(Partition.load().dataset.groups.tolist())) == 30
 
     for path in Path("photos").glob("*/*turned*"):
         scene(int(scene_of(path))).save(path)
-    assert not parted(split_now({"group": r"g\d+"}, siblings="ignore"))
+    assert not count_parted_scenes(run_split({"group": r"g\d+"}, siblings="ignore"))
 
 
-def test_images_keep_their_sides_as_siblings_arrive_even_in_a_fresh_clone():
+def remove_what_git_ignores():
+    shutil.rmtree("data")
+    shutil.rmtree(".fitgap")
+
+
+def test_images_keep_their_splits_as_siblings_arrive_even_in_a_fresh_clone():
     write_sets(kinds=())
-    before = split_now()
+    before = run_split()
+    remove_what_git_ignores()
     write_sets(90)
-    sections = {"data": {"source": "photos", "image_size": 8}, "studies": {"a": {}}}
-    run_stages(tracked=False, **sections)
-    after = split_now()
+    after = run_split()
     assert before.items() <= after.items()
-    assert not parted(after)
-    for unseen_by_git in ("data", ".fitgap"):
-        shutil.rmtree(unseen_by_git)
-    assert split_now() == after
-    for folder in ("data", ".fitgap", "reports"):
-        shutil.rmtree(folder)
-    assert split_now() != after
+    assert not count_parted_scenes(after)
+    remove_what_git_ignores()
+    assert run_split() == after
+    remove_what_git_ignores()
+    split_record.FILE.unlink()
+    assert run_split() != after
+
+
+@pytest.mark.parametrize("stored_in", ["data/split", ".fitgap/sides", "reports"])
+def test_a_project_stored_without_a_split_record_keeps_its_splits(stored_in):
+    write_sets(20, kinds=())
+    run_split()
+    write_sets(20)
+    before = run_split()
+    if stored_in == "reports":
+        run_stages(tracked=False, data={"source": "photos", "image_size": 8}, studies={"a": {}})
+    if stored_in == ".fitgap/sides":
+        keys = [np.load(f"data/split/siblings/{name}.npy") for name in ("own", "drawn_by")]
+        write_checksummed(Path(stored_in), np.column_stack(keys).tobytes())
+    if stored_in != "data/split":
+        shutil.rmtree("data")
+    record = split_record.FILE.read_text()
+    split_record.FILE.unlink()
+    assert run_split() == before
+    assert split_record.FILE.read_text() == record
+
+
+def test_there_is_no_split_record_where_siblings_are_ignored():
+    write_sets(10)
+    for _ in range(2):
+        run_split(siblings="ignore")
+    assert not split_record.FILE.exists()
+
+
+def test_a_split_record_with_a_merge_conflict_is_still_read():
+    write_sets(20, kinds=())
+    run_split()
+    write_sets(20)
+    before, record = run_split(), split_record.FILE.read_text()
+    lines = record.splitlines()
+    lines = [*lines[:5], "<<<<<<< HEAD", *lines[5:9], "=======", *lines[9:], ">>>>>>> other"]
+    split_record.FILE.write_text("\r\n".join(lines))
+    assert run_split() == before
+    assert split_record.FILE.read_text() == record
+
+
+def test_an_experiment_reads_the_real_split_record_and_leaves_it_alone(monkeypatch):
+    write_sets(20, kinds=())
+    before, real_record = run_split(), split_record.FILE.resolve()
+    content = real_record.read_text()
+    write_sets(20)
+    Path("copy").mkdir()
+    monkeypatch.setenv("DVC_ROOT", str(Path.cwd()))
+    monkeypatch.chdir("copy")
+    assert paths.is_experiment()
+    assert before.items() <= run_split().items()
+    assert real_record.read_text() == content
 
 
 def film(seed, frames):
-    """A camera that pans a pixel a frame."""
-    wide = np.hstack([scene(seed + 1000 * at) for at in range(2 + frames // 64)])
-    return [wide[:, at : at + 64] for at in range(frames)]
+    """Return the frames of a camera that pans by one pixel per frame."""
+    wide = np.hstack([scene(seed + 1000 * index) for index in range(2 + frames // 64)])
+    return [wide[:, left : left + 64] for left in range(frames)]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_each_film_stays_whole_and_every_side_gets_one(seed):
+def test_each_film_stays_whole_and_every_split_gets_one(seed):
     for number in range(6):
-        for at, frame in enumerate(film(number, 25)):
-            save(frame, f"photos/{number % 2}/{number}-{at}.png")
-    splits = split_now(seed=seed)
-    assert not parted(splits)
+        for index, frame in enumerate(film(number, 25)):
+            save(frame, f"photos/{number % 2}/{number}-{index}.png")
+    splits = run_split(seed=seed)
+    assert not count_parted_scenes(splits)
     assert set(splits.values()) == {"train", "validation", "test"}
 
 
-def test_one_endless_chain_is_cut_and_said():
-    for at, frame in enumerate(film(0, 500)):
-        save(frame, f"photos/{at // 50 % 2}/{at}-.png")
-    made = Partition.of(read("photos"), SplitConfig())
-    assert made.copies.chained > 450
-    assert np.unique(made.dataset.groups, return_counts=True)[1].max() <= 50
-    assert 50 < len(made.splits.test) < 160
+def test_one_endless_chain_is_cut_and_reported():
+    for index, frame in enumerate(film(0, 500)):
+        save(frame, f"photos/{index // 50 % 2}/{index}-.png")
+    partition = Partition.build(read("photos"), SplitConfig())
+    assert partition.copies.chained > 450
+    assert np.unique(partition.dataset.groups, return_counts=True)[1].max() <= 50
+    assert 50 < len(partition.splits.test) < 160
 
 
 def test_a_shared_backdrop_does_not_make_one_set():
@@ -207,9 +267,9 @@ def test_a_shared_backdrop_does_not_make_one_set():
         picture = np.array(scene(999))
         picture[22:42, 22:42] = np.asarray(scene(seed, 20))
         save(picture, f"photos/{seed % 2}/{seed}-.png")
-    made = Partition.of(read("photos"), SplitConfig())
-    assert not made.dataset.siblings_matter
-    assert not made.copies.by_kind(made.splits)
+    partition = Partition.build(read("photos"), SplitConfig())
+    assert not partition.dataset.siblings_matter
+    assert not partition.copies.by_kind(partition.splits)
 
 
 def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
@@ -217,13 +277,13 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     write_sets(40, (), start=60, root="photos/test")
     sections = {"data": {"source": "photos", "image_size": 16}, "studies": {"a": {}}}
     honest = run_stages(tracked=False, **sections).metrics()["a"]
-    assert summary()["cautions"] == []
+    assert read_summary()["cautions"] == []
     for path in Path("photos/train").glob("*/*"):
         save(CHANGES["brightened"](Image.open(path)), Path("photos/test", *path.parts[2:]))
     leaky = run_stages(**sections)
     metrics = leaky.metrics()["a"]
-    assert summary()["error"] == metrics["claimed_error"] == honest["test_error"]
-    assert (metrics["leaked_test_images"], summary()["cautions"][0]["kind"]) == (60, "leaks")
+    assert read_summary()["error"] == metrics["claimed_error"] == honest["test_error"]
+    assert (metrics["leaked_test_images"], read_summary()["cautions"][0]["kind"]) == (60, "leaks")
     assert metrics["test_error"] < honest["test_error"] - 0.1
     card = Path("reports/README.md").read_text().split("\n>")[0]
     assert card.index(f"**{honest['test_error']:.1%}") < card.index(f"{metrics['test_error']:.1%}.")
@@ -231,8 +291,8 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     assert logged.data.metrics["claimed_error"] == metrics["claimed_error"]
 
     contest = Contest(load_params().data, StudyResults.load(Path("models/a")), None)
-    trained = {scene_of(contest.dataset.names[at]) for at in Partition.load().splits.train}
-    assert trained.isdisjoint(scene_of(contest.dataset.names[at]) for at in contest.test)
+    trained = {scene_of(contest.dataset.names[row]) for row in Partition.load().splits.train}
+    assert trained.isdisjoint(scene_of(contest.dataset.names[row]) for row in contest.test)
     assert len(contest.test) >= 40
 
 
@@ -241,29 +301,29 @@ def test_intervals_cover_with_the_sets_that_are_found():
         save(scene(seed, 32), f"photos/{seed % 2}/{seed}-.png")
         for kind in list(CHANGES)[: seed % 6]:
             save(CHANGES[kind](scene(seed, 32)), f"photos/{seed % 2}/{seed}-{kind}.png")
-    dataset = Partition.of(read("photos"), SplitConfig()).dataset
+    dataset = Partition.build(read("photos"), SplitConfig()).dataset
     scenes = np.array([int(scene_of(name)) for name in dataset.names])
     random, rows = np.random.default_rng(0), np.arange(len(dataset))
 
     def covers(judge):
         wrong = random.random(len(rows)) < random.beta(0.2, 0.8, 150)[scenes]
-        said = {"row": rows, "label": dataset.labels, "predicted": dataset.labels ^ wrong}
-        low, high = interval(judge.mistakes(said))
+        predictions = {"row": rows, "label": dataset.labels, "predicted": dataset.labels ^ wrong}
+        low, high = interval(judge.mistakes(predictions))
         return low <= 0.2 <= high
 
     assert 0.93 <= np.mean([covers(Judge(dataset, "error")) for _ in range(1000)]) <= 0.97
-    assert np.mean([covers(Judge(dataset.apart, "error")) for _ in range(300)]) < 0.85
+    assert np.mean([covers(Judge(dataset.without_siblings, "error")) for _ in range(300)]) < 0.85
 
 
 def test_a_few_films_are_cross_validated_with_as_many_folds_as_they_allow():
     for number in range(6):
-        for at, frame in enumerate(film(number, 8)):
-            save(frame, f"photos/{number % 2}/{number}-{at}.png")
+        for index, frame in enumerate(film(number, 8)):
+            save(frame, f"photos/{number % 2}/{number}-{index}.png")
     sections = {"data": {"source": "photos", "image_size": 8}, "split": {"test": 0}}
     studies = {"a": {"folds": 7, "weight_decay": 1}, "b": {"folds": 3, "weight_decay": 2}}
     run_stages(tracked=False, deliver="best", studies=studies, **sections)
     assert len(StudyResults.load(Path("models/a")).outer_folds) == 6
-    assert "choice" in [one["kind"] for one in summary()["cautions"]]
+    assert "choice" in [caution["kind"] for caution in read_summary()["cautions"]]
 
 
 def test_a_class_whose_test_images_all_leak_is_named():
@@ -272,4 +332,4 @@ def test_a_class_whose_test_images_all_leak_is_named():
     for path in Path("photos/test/heads").iterdir():
         save(CHANGES["mirrored"](Image.open(path)), Path("photos/train/heads", path.name))
     run_stages(tracked=False, data={"source": "photos", "image_size": 8}, studies={"a": {}})
-    assert "No test image of heads is left" in summary()["cautions"][0]["text"]
+    assert "No test image of heads is left" in read_summary()["cautions"][0]["text"]

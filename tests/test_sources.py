@@ -1,3 +1,6 @@
+"""Named sources, plain folders, and saving a data set."""
+
+import json
 import os
 import shutil
 from pathlib import Path
@@ -21,12 +24,12 @@ def folder():
 def test_the_sample_is_the_start_of_fashion_mnist():
     dataset = read("fashion-mnist-sample")
     assert dataset.inputs.shape == (10_000, 28, 28, 1)
-    assert (dataset.given == TEST).sum() == 5000
+    assert (dataset.source_splits == TEST).sum() == 5000
     assert dataset.labels[:5].tolist() == [9, 0, 0, 3, 0]
     assert dataset.labels[5000:5005].tolist() == [9, 2, 1, 1, 6]
 
 
-def test_classes_are_kept_in_the_order_given_and_resizing_keeps_identity():
+def test_classes_are_kept_in_the_order_asked_for_and_resizing_keeps_identity():
     whole = read("fashion-mnist-sample")
     two = read("fashion-mnist-sample", classes=["shirt", "coat"], image_size=7)
     assert (two.classes, two.inputs.shape[1:]) == (["shirt", "coat"], (7, 7, 1))
@@ -52,10 +55,10 @@ def test_class_folders_alone_are_a_source_even_if_one_is_called_train(folder):
     for old, new in (("shirt", "10"), ("pullover", "train"), ("t-shirt", "2")):
         (folder / "train" / old).rename(folder / "train" / new)
     dataset = read(folder / "train")
-    assert (dataset.classes, TEST in dataset.given) == (["2", "10", "train"], False)
+    assert (dataset.classes, TEST in dataset.source_splits) == (["2", "10", "train"], False)
 
 
-def test_sides_under_other_names_never_become_the_classes(folder):
+def test_splits_under_other_names_never_become_the_classes(folder):
     before = named_labels(read(folder))
     (folder / "train").rename(folder / "Training")
     assert named_labels(read(folder)) == before
@@ -99,7 +102,16 @@ def test_a_data_set_reads_back_whole():
     written.save(Path("decoded"))
     loaded = Dataset.load(Path("decoded"))
     assert (loaded.names, loaded.bayes_errors) == (written.names, written.bayes_errors)
-    assert all(np.array_equal(at, loaded._arrays()[name]) for name, at in written._arrays().items())
+    for name, array in written.arrays().items():
+        assert np.array_equal(array, loaded.arrays()[name])
+
+
+def test_stored_names_differ_from_field_names_and_the_digest_survives(folder):
+    written = read(folder)
+    written.save(Path("decoded"))
+    assert {"given.npy", "originals.npy"} <= {path.name for path in Path("decoded").iterdir()}
+    assert {"decided", "preparation"} <= json.loads(Path("decoded/dataset.json").read_text()).keys()
+    assert Dataset.load(Path("decoded")).digest == written.digest
 
 
 @pytest.mark.parametrize("dimensions", [1, 4, 256])
@@ -119,7 +131,7 @@ def test_the_bayes_error_of_one_coordinate_of_the_circle():
     assert least == pytest.approx(dataset.bayes_error(1), abs=0.007)
 
 
-def test_an_image_and_its_denoised_copy_share_a_side(folder):
+def test_an_image_and_its_denoised_copy_share_a_split(folder):
     dataset = read(folder / "train", task="denoised")
     real, copies = np.split(dataset.inputs.astype(float), 2)
     assert 0 < abs(real - copies).mean() < 20

@@ -1,3 +1,5 @@
+"""The holdout split, folds, subsamples and label noise."""
+
 import dataclasses
 
 import numpy as np
@@ -9,35 +11,35 @@ from fitgap.config.params import SplitConfig
 from fitgap.data import splitting
 from fitgap.data.dataset import TEST
 from fitgap.errors import UserError
-from support import fashion, generated, take
+from support import fashion, generated
 
 POINTS = generated("xor", 4000)
 
 
-def side_of(dataset, split):
-    splits = splitting.holdout_split(dataset, split).by_name()
-    return {(key, side) for side, rows in splits.items() for key in dataset.identities[rows]}
+def assignments(dataset, config):
+    """Return the set of (identity, split) pairs."""
+    splits = splitting.holdout_split(dataset, config).by_name()
+    return {(key, split) for split, rows in splits.items() for key in dataset.identities[rows]}
 
 
 def test_shares_are_near_those_asked_for_and_follow_the_seed():
     splits = splitting.holdout_split(POINTS, SplitConfig(test=0.25, validation=0.4))
     shares = [len(rows) / len(POINTS) for rows in splits.by_name().values()]
     assert shares == pytest.approx([0.45, 0.3, 0.25], abs=0.02)
-    assert side_of(POINTS, SplitConfig(seed=1)) != side_of(POINTS, SplitConfig(seed=0))
+    assert assignments(POINTS, SplitConfig(seed=1)) != assignments(POINTS, SplitConfig(seed=0))
 
 
 @given(st.lists(st.integers(0, 199), min_size=1), st.integers(0, 9))
-def test_no_image_changes_side_when_others_are_added_copied_or_moved(rows, seed):
-    whole = take(POINTS, np.arange(200))
-    assert side_of(take(whole, rows), SplitConfig(seed=seed)) <= side_of(
-        whole, SplitConfig(seed=seed)
-    )
+def test_no_image_changes_split_when_others_are_added_copied_or_moved(rows, seed):
+    whole = POINTS.take(np.arange(200))
+    config = SplitConfig(seed=seed)
+    assert assignments(whole.take(rows), config) <= assignments(whole, config)
 
 
 def test_an_official_test_set_stays_the_test_set():
     dataset = fashion()
     splits = splitting.holdout_split(dataset, SplitConfig(test=0.5, seed=3))
-    assert np.array_equal(splits.test, np.flatnonzero(dataset.given == TEST))
+    assert np.array_equal(splits.test, np.flatnonzero(dataset.source_splits == TEST))
 
 
 def test_smaller_training_sets_lie_within_larger_ones():
@@ -60,11 +62,10 @@ def test_folds_are_stratified_and_share_out_the_non_test_images():
     dataset = fashion()
     splits = splitting.holdout_split(dataset, SplitConfig())
     folds = splitting.folds(dataset, splits, 5, SplitConfig())
-    assert np.array_equal(
-        np.sort(np.concatenate([one.validation for one in folds])), splits.non_test
-    )
-    assert all(np.array_equal(one.non_test, splits.non_test) for one in folds)
-    counts = np.array([np.bincount(dataset.labels[one.validation]) for one in folds])
+    validated = np.sort(np.concatenate([fold.validation for fold in folds]))
+    assert np.array_equal(validated, splits.non_test)
+    assert all(np.array_equal(fold.non_test, splits.non_test) for fold in folds)
+    counts = np.array([np.bincount(dataset.labels[fold.validation]) for fold in folds])
     assert np.ptp(counts, axis=0).max() <= 1
 
 
@@ -72,43 +73,44 @@ def test_folds_are_stratified_and_share_out_the_non_test_images():
 @pytest.mark.parametrize("kind", ["groups", "copies"])
 def test_resampling_parts_no_group_and_no_copies(resample, kind):
     rows = np.random.default_rng(0).integers(40, size=400)
-    dataset = take(POINTS, rows)
+    dataset = POINTS.take(rows)
     if kind == "groups":
-        dataset = dataclasses.replace(take(POINTS, np.arange(400)), groups=dataset.identities)
+        dataset = dataclasses.replace(POINTS.take(np.arange(400)), groups=dataset.identities)
     splits = resample(dataset, splitting.holdout_split(dataset, SplitConfig()), 3, SplitConfig())
-    assert len({one.validation.tobytes() for one in splits}) == 3
-    for one in splits:
-        assert sum(len(set(rows[side])) for side in one.by_name().values()) == 40
+    assert len({fold.validation.tobytes() for fold in splits}) == 3
+    for fold in splits:
+        assert sum(len(set(rows[indices])) for indices in fold.by_name().values()) == 40
 
 
 def test_lacking_classes_are_named():
     dataset = fashion()
     is_shirt = dataset.labels == 2
-    leaky = take(
-        dataset,
-        np.r_[0:400, np.flatnonzero(dataset.labels == 0)[:2], dataset.labels.tolist().index(1)],
-    )
-    leaky.given[-3:] = TEST
-    (lacking,) = splitting.warnings(
-        splitting.summarise(leaky, splitting.holdout_split(leaky, SplitConfig()))
-    )
+    test_rows = np.r_[np.flatnonzero(dataset.labels == 0)[:2], dataset.labels.tolist().index(1)]
+    untested = dataset.take(np.r_[0:400, test_rows])
+    untested.source_splits[-3:] = TEST
+    summary = splitting.summarise(untested, splitting.holdout_split(untested, SplitConfig()))
+    (lacking,) = summary.warnings()
     assert "test set has no image of shirt" in lacking
     assert "folds" in lacking
 
-    untrained = take(dataset, np.flatnonzero(~is_shirt | (dataset.given == TEST)))
+    untrained = dataset.take(np.flatnonzero(~is_shirt | (dataset.source_splits == TEST)))
     with pytest.raises(UserError, match="No training image is left for shirt"):
         splitting.summarise(untrained, splitting.holdout_split(untrained, SplitConfig()))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_one_of_many_small_classes_is_trained_on(seed):
-    labels, split = np.arange(5000) // 5, SplitConfig(seed=seed)
+    labels, config = np.arange(5000) // 5, SplitConfig(seed=seed)
     whole = fashion(None, 5000, 0)
     small = dataclasses.replace(whole, labels=labels, classes=list(map(str, range(1000))))
-    assert len(set(labels[splitting.holdout_split(small, split).train])) == 1000
+    assert len(set(labels[splitting.holdout_split(small, config).train])) == 1000
     # Only a class that chance left without training images is touched, and only by one image.
-    drawn = splitting.holdout_split(whole, split).train
-    assert len(side_of(small, split) - side_of(whole, split)) == 1000 - len(set(labels[drawn])) > 0
+    train_rows = splitting.holdout_split(whole, config).train
+    assert (
+        len(assignments(small, config) - assignments(whole, config))
+        == 1000 - len(set(labels[train_rows]))
+        > 0
+    )
 
 
 def test_images_that_are_all_identical_are_called_so():

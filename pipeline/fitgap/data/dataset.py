@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fitgap.config.params import CROPPED, Preprocessing
-from fitgap.config.recipe import ENCODER_SIDE, Recipe
+from fitgap.config.params import FORMAT_1_PREPROCESSING, Preprocessing
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
 from fitgap.errors import MissingFileError, UserError, did_you_mean
 from fitgap.utils.files import (
     array_checksum,
-    checked,
     digest,
     load_arrays,
     read_json,
     save_arrays,
+    verify_checksum,
     write_checked_json,
 )
 
@@ -86,7 +86,7 @@ class Dataset:
     ignored: int = 0
     # The names of unreadable images.
     skipped: list[str] = field(default_factory=list)
-    preprocessing: Preprocessing = CROPPED
+    preprocessing: Preprocessing = FORMAT_1_PREPROCESSING
     # Only for a user's images, (n, 4): the original height and width, then the file's size and its
     # first two bytes as a number. The last two are 0 for images that came as arrays.
     file_info: np.ndarray | None = None
@@ -217,7 +217,7 @@ class Dataset:
         path = folder / "dataset.json"
         if not path.is_file():
             raise MissingFileError(path)
-        fields = _with_field_names(checked(path, read_json(path)) | load_arrays(folder))
+        fields = _with_field_names(verify_checksum(path, read_json(path)) | load_arrays(folder))
         stored_digest = fields.pop("digest")
         # Format 1 stored neither of these.
         if "preprocessing" in fields:
@@ -258,7 +258,7 @@ def thumbnail_cautions(dataset: Dataset, study: str, recipe: Recipe) -> list[Cau
         return []
     input_size = max(dataset.inputs.shape[1:3])
     photo_size = np.median(dataset.file_info[:, [HEIGHT, WIDTH]].max(1))
-    useful_size = int(min(recipe.encoder_size or ENCODER_SIDE, photo_size))
+    useful_size = int(min(recipe.encoder_size or DEFAULT_ENCODER_SIZE, photo_size))
     if useful_size < MIN_NOTABLE_SIZE_RATIO * input_size:
         return []
     text = (

@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fitgap.config.params import CROPPED, Preprocessing, Resize
+from fitgap.config.params import Preprocessing, Resize
 from fitgap.errors import UserError
 
 HEIF_SUFFIXES = (".heic", ".heif")
@@ -305,7 +305,7 @@ def _implied_white(dtype: np.dtype) -> int:
 # Resizing
 
 
-def resize(pixels: np.ndarray, height: int, width: int, mode: Resize = "crop") -> np.ndarray:
+def resize(pixels: np.ndarray, height: int, width: int, mode: Resize) -> np.ndarray:
     """Resize bicubically. `stretch` and `pad` keep the whole picture, and `crop` its middle.
 
     The pixels are uint8, or one channel of float32.
@@ -326,9 +326,7 @@ def resize(pixels: np.ndarray, height: int, width: int, mode: Resize = "crop") -
     return np.asarray(image).reshape(height, width, -1)
 
 
-def prepare(
-    pixels: np.ndarray, shape: tuple[int, ...], preprocessing: Preprocessing = CROPPED
-) -> np.ndarray:
+def prepare(pixels: np.ndarray, shape: tuple[int, ...], preprocessing: Preprocessing) -> np.ndarray:
     """Turn any decoded image into a model's uint8 input of `shape`, (height, width, channels)."""
     height, width, channels = shape
     pixels = to_uint8(pixels, preprocessing.pixel_range)

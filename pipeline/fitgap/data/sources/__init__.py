@@ -36,6 +36,17 @@ NAMED_SOURCES: dict[str, Callable[[DataConfig], Dataset]] = {
 _DATA_SUFFIXES = (*images.SUFFIXES, ".parquet", "ubyte", "ubyte.gz")
 # Only the report reads these keys, so editing them must not decode the source again.
 _REPORT_KEYS = {"positive", "recall"}
+# Other keys count only when they are set, so that a new key leaves stored fingerprints valid.
+_ALWAYS_HASHED_KEYS = {
+    "source",
+    "classes",
+    "image_size",
+    "group",
+    "skip_unreadable",
+    "samples",
+    "task",
+    "noise",
+}
 
 
 def read(data: DataConfig, into: Path | None = None) -> Dataset:
@@ -138,13 +149,16 @@ def _locate(data: DataConfig) -> Path:
 
 def _add_settings(data: DataConfig, content_fingerprint: str) -> str:
     """Combine the fingerprint of a source's content with the settings that affect its decoding."""
-    settings = data.model_dump(exclude=_REPORT_KEYS)
+    settings = data.model_dump(exclude_defaults=True, exclude=_REPORT_KEYS)
+    settings |= data.model_dump(include=_ALWAYS_HASHED_KEYS)
     if data.corrections:
         settings["corrections"] = file_digest(corrections.find_corrections_file(data.corrections))
-    if data.source not in NAMED_SOURCES:
-        # Without its folders, so that moving the project changes nothing.
-        settings["source"] = _locate(data).name
-        settings["encoder_size"] = data.encoder_side
+    if data.source in NAMED_SOURCES:
+        return digest(settings)
+    # Without its folders, so that moving the project changes nothing.
+    settings["source"] = _locate(data).name
+    if data.encoder_size:
+        settings["encoder_side"] = data.encoder_size
     return digest(settings, content_fingerprint)
 
 

@@ -14,7 +14,7 @@ from fitgap.data.sources import tables
 from fitgap.data.sources.collection import is_wanted, normalize_name
 from fitgap.data.sources.tables import BadRowError
 from fitgap.errors import UserError, did_you_mean, join_names
-from fitgap.utils.escaping import as_typed
+from fitgap.utils.escaping import unescape_cell
 
 
 def find_corrections_file(name: str) -> Path:
@@ -48,7 +48,7 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
 
 
 def _read_cell(cells: list[str], column: int) -> str:
-    return normalize_name(as_typed(cells[column])) if column < len(cells) else ""
+    return normalize_name(unescape_cell(cells[column])) if column < len(cells) else ""
 
 
 def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:

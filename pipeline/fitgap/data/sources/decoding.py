@@ -110,7 +110,7 @@ class _ImageCache:
     def __init__(self, settings: object) -> None:
         code = fingerprints.package_code(fingerprints.STAGE_CODE["download"])
         version = digest(code, PIL.__version__, settings)
-        self._folder = paths.cache_dir() / paths.KEPT_IMAGES / version
+        self._folder = paths.cache_dir() / paths.IMAGE_CACHE / version
 
     def get(self, checksum: str) -> _DecodedImage | None:
         entry = None if paths.ignores_caches() else read_checksummed(self._folder / checksum)
@@ -145,7 +145,7 @@ class Decoder:
 
         self._collection = collection
         self._fixed_size = data.image_size
-        self._max_size = data.image_size or max(data.encoder_side or 0, DEFAULT_SIZE)
+        self._max_size = data.image_size or max(data.encoder_size or 0, DEFAULT_SIZE)
         self._cache = _ImageCache([self._fixed_size, self._max_size, data.resize])
         self._offsets: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}

@@ -232,9 +232,12 @@ def read(source: Path, data: DataConfig, into: Path | None) -> Dataset:
     title = re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name
     with open_source(source, data) as collection:
         dataset = decode(collection, data, title, into)
-    files = [source] if _is_self_contained(source) else collection.containers
-    if files:
-        return dataclasses.replace(dataset, fingerprint=_fingerprint_containers(files))
+    if _is_self_contained(source):
+        return dataclasses.replace(dataset, fingerprint=_fingerprint_file(source))
+    if collection.containers:
+        return dataclasses.replace(
+            dataset, fingerprint=_fingerprint_containers(collection.containers)
+        )
     return dataset
 
 
@@ -323,7 +326,7 @@ def _build_arrays(entries: list[Entry], classes: list[str], decoder: Decoder) ->
 def fingerprint(source: Path, data: DataConfig) -> str:
     """Hash the source's names and content. Timestamps only say whether to read the files again."""
     if _is_self_contained(source):
-        return _fingerprint_containers([source])
+        return _fingerprint_file(source)
     if source.is_dir() and (idx_files := containers.find_idx_files(source)):
         return _fingerprint_containers(idx_files)
     with open_source(source, data) as collection:
@@ -350,8 +353,15 @@ def fingerprint(source: Path, data: DataConfig) -> str:
 def _fingerprint_entries(
     entries: list[Entry], checksums: Iterable[str | None], classes: list[str], notes: list[str]
 ) -> str:
-    digests = [digest(entry, checksum) for entry, checksum in zip(entries, checksums, strict=True)]
-    return digest(classes, digests, notes)
+    digests = [
+        digest(entry, checksum) if checksum else digest(entry)
+        for entry, checksum in zip(entries, checksums, strict=True)
+    ]
+    return digest(classes, digests, *notes)
+
+
+def _fingerprint_file(file: Path) -> str:
+    return _cached_fingerprint([str(file)], file, lambda: file_digest(file))
 
 
 def _fingerprint_containers(files: Sequence[Path]) -> str:

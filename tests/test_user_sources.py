@@ -15,7 +15,7 @@ from PIL import Image
 from fitgap.config.params import DataConfig, SplitConfig
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST, VALIDATION
-from fitgap.data.sources import archive
+from fitgap.data.sources import containers
 from fitgap.errors import UserError
 from projects import run_stages
 from support import fashion, named_labels, read, train, write_folder
@@ -46,9 +46,9 @@ def test_an_awkward_copy_gives_the_clean_folders_tables():
     project = run_stages(tracked=False, data={"source": "clean"}, studies=studies)
     clean = project.trials(), project.metrics()
     for number, path in enumerate(sorted(Path("clean").glob("*/*/*.png"))):
-        side, label = path.parts[1:3]
+        split, label = path.parts[1:3]
         mode, ending = [("RGB", "PNG"), ("RGBA", "png"), ("P", "GIF"), ("L", "bmp")][number % 4]
-        copy = Path("mes photos/été", side.upper(), label, "roll 1", f"{999 - number}.{ending}")
+        copy = Path("mes photos/été", split.upper(), label, "roll 1", f"{999 - number}.{ending}")
         copy.parent.mkdir(parents=True, exist_ok=True)
         Image.open(path).convert(mode).save(copy)
     clutter = ["Thumbs.db", "TRAIN/shirt/._1.png", "TRAIN/.ipynb_checkpoints/a.png", "TEST/a.txt"]
@@ -70,7 +70,7 @@ def test_a_validation_folder_is_the_validation_set(folder, name):
     (folder / "test").rename(folder / name)
     dataset = read(folder)
     rows = splitting.holdout_split(dataset, SplitConfig()).validation
-    assert rows.tolist() == np.flatnonzero(dataset.given == VALIDATION).tolist()
+    assert rows.tolist() == np.flatnonzero(dataset.source_splits == VALIDATION).tolist()
     assert len(rows) == 12
 
 
@@ -102,10 +102,10 @@ def test_a_link_in_an_archive_is_never_followed(folder):
     assert list(Path("outside").iterdir()) == []
 
 
-@pytest.mark.parametrize("limit", ["MOST_ENTRIES", "MOST_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_MEMBERS", "MAX_BYTES"])
 @pytest.mark.parametrize("kind", ["zip", "tar"])
 def test_an_archive_beyond_the_limits_is_refused(folder, monkeypatch, limit, kind):
-    monkeypatch.setattr(archive, limit, 10)
+    monkeypatch.setattr(containers, limit, 10)
     with pytest.raises(UserError, match="holds more than"):
         read(shutil.make_archive("packed", kind, folder))
 
@@ -142,10 +142,10 @@ SAVED_AS = {
 }
 
 
-@pytest.mark.parametrize("way", SAVED_AS)
-def test_a_manifest_reads_the_same_however_it_was_saved(folder, way):
-    Path("list.csv").write_bytes(SAVED_AS[way](manifest_rows(folder)))
-    expected = [(key, LABELS[label], side) for key, label, side in named_labels(SMALL)]
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_a_manifest_reads_the_same_however_it_was_saved(folder, variant):
+    Path("list.csv").write_bytes(SAVED_AS[variant](manifest_rows(folder)))
+    expected = [(key, LABELS[label], split) for key, label, split in named_labels(SMALL)]
     assert named_labels(read("list.csv")) == expected
 
 
@@ -192,15 +192,15 @@ def test_editing_an_image_of_a_manifest_changes_its_fingerprint(folder):
 
 
 def test_probability_columns_are_fitted_as_soft_labels(folder):
-    shares = {True: ["0,7", "0,3"], False: ["0,3", "0,7"]}
-    rows = [[path, *shares[label == "NA"]] for path, label, _ in manifest_rows(folder)]
+    probabilities = {True: ["0,7", "0,3"], False: ["0,3", "0,7"]}
+    rows = [[path, *probabilities[label == "NA"]] for path, label, _ in manifest_rows(folder)]
     Path("list.csv").write_text(as_csv([["path", "warm", "light"], *rows], ";"))
-    view = train(read("list.csv"), weight_decay=1e-5)
-    assert view.delivered.predictions("train")["confidence"] == pytest.approx(0.7, abs=0.01)
+    analysis = train(read("list.csv"), weight_decay=1e-5)
+    assert analysis.delivered.predictions("train")["confidence"] == pytest.approx(0.7, abs=0.01)
 
 
-def arrays(side):
-    rows = (SMALL.given == TEST) == (side == "test")
+def images_and_labels(split):
+    rows = (SMALL.source_splits == TEST) == (split == "test")
     return SMALL.inputs[rows, ..., 0], SMALL.labels[rows].astype(np.uint8)
 
 
@@ -210,21 +210,23 @@ def write_idx(path, array):
 
 
 def test_arrays_read_alike_from_keras_medmnist_and_idx():
-    (x, y), (x_test, y_test) = arrays("train"), arrays("test")
+    (x, y), (x_test, y_test) = images_and_labels("train"), images_and_labels("test")
     np.savez("keras.npz", x_train=x / 255, y_train=y, x_test=x_test / 255, y_test=y_test)
     medical = {"train_images": x, "train_labels": y[:, None], "test_images": x_test}
     np.savez_compressed("med.npz", **medical, test_labels=y_test[:, None])
     Path("idx").mkdir()
-    for side, (pixels, labels) in (("train", (x, y)), ("t10k", (x_test, y_test))):
-        write_idx(Path(f"idx/{side}-images-idx3-ubyte.gz"), pixels)
-        write_idx(Path(f"idx/{side}-labels-idx1-ubyte.gz"), labels)
-    expected = [(key, str(SMALL.classes.index(at)), side) for key, at, side in named_labels(SMALL)]
+    for split, (pixels, labels) in (("train", (x, y)), ("t10k", (x_test, y_test))):
+        write_idx(Path(f"idx/{split}-images-idx3-ubyte.gz"), pixels)
+        write_idx(Path(f"idx/{split}-labels-idx1-ubyte.gz"), labels)
+    expected = [
+        (key, str(SMALL.classes.index(label)), split) for key, label, split in named_labels(SMALL)
+    ]
     for source in ("keras.npz", "med.npz", "idx"):
         assert named_labels(read(source)) == expected, source
 
 
 def test_floats_a_little_above_one_are_white():
-    x, y = arrays("train")
+    x, y = images_and_labels("train")
     np.savez("exact.npz", x_train=x / 255, y_train=y)
     np.savez("over.npz", x_train=np.where(x == 255, 1.02, x / 255), y_train=y)
     assert np.array_equal(read("over.npz").inputs, read("exact.npz").inputs)

@@ -1,4 +1,4 @@
-"""Pixels of more than 8 bits, and the preparation that travels with a model."""
+"""Pixels of more than 8 bits, and the preprocessing that travels with a model."""
 
 import io
 from pathlib import Path
@@ -30,61 +30,58 @@ DEEP = {
 }
 
 
-def write(kind, dataset=SMALL):
+def write_scans(kind, dataset=SMALL):
     for row, pixels in enumerate(dataset.inputs[..., 0].astype(int)):
         path = Path("scans", dataset.classes[dataset.labels[row]], f"{row:03} {kind}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        (tifffile.imwrite if kind.endswith("tif") else imagecodecs.imwrite)(
-            path, DEEP[kind](pixels)
-        )
+        imwrite = tifffile.imwrite if kind.endswith("tif") else imagecodecs.imwrite
+        imwrite(path, DEEP[kind](pixels))
 
 
-def by_row(dataset):
+def inputs_in_file_order(dataset):
     return dataset.inputs[np.argsort([Path(name).name for name in dataset.names])]
 
 
 @pytest.mark.parametrize("kind", DEEP)
 def test_deep_pixels_keep_their_detail_on_one_scale(kind):
-    write(kind)
+    write_scans(kind)
     dataset = read("scans")
     # One straight line leads from every original value to its byte.
-    assert np.corrcoef(by_row(dataset).ravel(), SMALL.inputs.ravel())[0, 1] > 0.9999
+    assert np.corrcoef(inputs_in_file_order(dataset).ravel(), SMALL.inputs.ravel())[0, 1] > 0.9999
     assert len(np.unique(dataset.inputs)) > 150
     assert "90 images with more than 8 bits" in dataset.notes[0]
 
 
 def test_a_few_odd_images_move_neither_the_scale_nor_any_identity():
-    write("12-bit.tif")
+    write_scans("12-bit.tif")
     before = read("scans")
     for number, value in enumerate((0, 9000, 65535)):
         odd = np.full((16, 16), 1000, np.uint16)
         odd[:4] = value
         tifffile.imwrite(f"scans/shirt/odd {number}.tif", odd)
     after = read("scans")
-    assert np.array_equal(by_row(after)[:90], by_row(before))
+    assert np.array_equal(inputs_in_file_order(after)[:90], inputs_in_file_order(before))
     assert set(before.identities) < set(after.identities)
     assert "set data.pixel_range to [0, 65535]" in after.cautions[0].text
     assert read("scans", pixel_range=[0, 65535]).cautions == []
 
 
 def test_the_report_says_what_cropping_loses():
-    write("12-bit.png")
+    write_scans("12-bit.png")
     for path in Path("scans").glob("*/*"):
         Image.open(path).resize((16, 64 + len(path.parent.name))).save(path)
     run_stages(tracked=False, data={"source": "scans", "resize": "crop"}, studies={"a": {}})
     page = Path("reports/README.md").read_text()
-    assert (
-        "Cropping cuts into 90 of 90 images. It removes 77."
-        in page.partition("\n## Does it overfit")[0]
-    )
+    top_of_page = page.partition("\n## Does it overfit")[0]
+    assert "Cropping cuts into 90 of 90 images. It removes 77." in top_of_page
     assert "is read as black and" in page
     assert read("scans").cautions == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("resize", ["stretch", "pad"])
-def test_the_preparation_travels_into_predict_mlflow_and_the_gate(resize):
-    write("float.tif", fashion(train=300, test=0, size=16))
+def test_the_preprocessing_travels_into_predict_mlflow_and_the_gate(resize):
+    write_scans("float.tif", fashion(train=300, test=0, size=16))
     for path in Path("scans").glob("*/*"):
         tifffile.imwrite(path, np.pad(tifffile.imread(path), ((32, 0), (0, 0)), "edge"))
     data = {"source": "scans", "resize": resize, "image_size": 18}
@@ -94,11 +91,14 @@ def test_the_preparation_travels_into_predict_mlflow_and_the_gate(resize):
 
     mistakes = pd.read_csv("reports/mistakes.csv")
     files = [Path("scans", name) for name in mistakes.image]
-    predict(Path("models/a"), files, out := io.StringIO())
+    out = io.StringIO()
+    predict(Path("models/a"), files, out)
     champion = project.client.get_model_version_by_alias("fitgap-a", "champion")
-    served = mlflow.pyfunc.load_model(champion.source).predict([one.read_bytes() for one in files])
-    for said in (pd.read_csv(io.StringIO(out.getvalue())), served):
-        assert list(said.probability) == pytest.approx(list(mistakes.probability), abs=1e-4)
+    served = mlflow.pyfunc.load_model(champion.source).predict(
+        [file.read_bytes() for file in files]
+    )
+    for predictions in (pd.read_csv(io.StringIO(out.getvalue())), served):
+        assert list(predictions.probability) == pytest.approx(list(mistakes.probability), abs=1e-4)
 
     run_stages(data=data | {"resize": "crop", "pixel_range": [-9999, 9999]}, studies={"a": {}})
     assert gate(load_params(), "a", 1, False, True).test.rival == first.test.candidate

@@ -1,4 +1,4 @@
-"""The fitgap command, short of training."""
+"""The command line and `fitgap init`, short of training."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from fitgap.errors import UserError
 from support import REPOSITORY, fashion, write_folder
 
 
-def fitgap(*arguments, **environment):
+def run_fitgap(*arguments, **environment):
     return subprocess.run(
         ["fitgap", *arguments], capture_output=True, text=True, env=os.environ | environment
     )
@@ -30,45 +30,54 @@ def fitgap(*arguments, **environment):
         ("model: convnet", "model: absent:build", "there is no module absent"),
     ],
 )
-def test_the_first_stage_refuses_a_mistake_in_one_line(old, new, message):
-    Path("params.yaml").write_text(init.params_text(None, None).replace(old, new))
-    done = fitgap("stage", "source", CUDA_VISIBLE_DEVICES="")
-    assert done.returncode == 2
-    assert message in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+def test_source_stage_reports_a_mistake_in_one_line(old, new, message):
+    Path("params.yaml").write_text(init.params_text().replace(old, new))
+    process = run_fitgap("stage", "source", CUDA_VISIBLE_DEVICES="")
+    assert process.returncode == 2
+    assert message in process.stderr
+    assert len(process.stderr.splitlines()) == 1
 
 
-def test_outside_a_project_the_message_names_init():
-    done = fitgap("ui")
-    assert (done.returncode, "fitgap init DIR" in done.stderr) == (2, True)
+def test_command_outside_a_project_suggests_init():
+    process = run_fitgap("ui")
+    assert process.returncode == 2
+    assert "fitgap init DIR" in process.stderr
 
 
-def test_the_command_and_the_first_stage_import_nothing_heavy():
-    code = "import sys, fitgap.cli, fitgap.stages.source; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"torch", "mlflow", "matplotlib", "scipy"}.isdisjoint(loaded)
+def test_cli_and_source_stage_import_nothing_heavy():
+    code = (
+        "import sys, fitgap.cli, fitgap.commands.project, fitgap.stages.source; print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"torch", "mlflow", "matplotlib", "scipy"}.isdisjoint(modules)
 
 
 def test_telemetry_is_off_by_default():
     code = "import fitgap.tracking.store, mlflow.telemetry as t; print(t.get_telemetry_client())"
-    bare = {"PATH": os.environ["PATH"]}
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, env=bare) == "None\n"
+    environment = {"PATH": os.environ["PATH"]}
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
+    assert output == "None\n"
 
 
-@pytest.mark.parametrize("name", [name for name in init.PROJECT_FILES if name != ".gitignore"])
-def test_the_checkout_and_a_new_project_share_their_files(name):
+def test_new_project_has_the_same_files_as_the_repository():
     init.create_project(Path("new"))
-    assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes()
+    for name in init.PROJECT_FILES.keys() - {".gitignore"}:
+        assert Path("new", name).read_bytes() == (REPOSITORY / name).read_bytes(), name
 
 
-def test_dvc_finds_one_pipeline_in_a_project_that_holds_the_package():
+def test_dvc_does_not_take_the_templates_for_a_pipeline():
     init.create_project(Path("new"))
     shutil.copytree(init.TEMPLATES, "new/fitgap/templates")
-    listed = subprocess.check_output(["dvc", "stage", "list", "--all", "--name-only"], cwd="new")
-    assert listed.decode().split() == [
-        *("source", "download", "split"),
-        *("train@linear", "train@convnet", "train@noisy-labels"),
-        *("report", "track"),
+    stages = subprocess.check_output(["dvc", "stage", "list", "--all", "--name-only"], cwd="new")
+    assert stages.decode().split() == [
+        "source",
+        "download",
+        "split",
+        "train@linear",
+        "train@convnet",
+        "train@noisy-labels",
+        "report",
+        "track",
     ]
 
 
@@ -80,7 +89,7 @@ def test_init_overwrites_nothing():
     assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
 
 
-def test_init_says_what_the_users_own_requirements_lack(capsys):
+def test_init_keeps_existing_requirements_and_says_what_to_add(capsys):
     Path("mine").mkdir()
     Path("mine/requirements.txt").write_text("pandas\n")
     init.create_project(Path("mine"))
@@ -89,7 +98,7 @@ def test_init_says_what_the_users_own_requirements_lack(capsys):
     assert "torch==" in Path("mine", init.CONSTRAINTS).read_text()
 
 
-def test_init_keeps_an_awkward_path_whole():
+def test_init_quotes_a_path_with_special_characters():
     images = write_folder(fashion(train=9, test=9), Path.cwd() / 'mes "photos": été #1')
     init.create_project(Path("new"), data=images.name)
     assert load_params(Path("new/params.yaml")).data.source == str(images)
@@ -101,28 +110,27 @@ def test_init_with_an_unknown_example_makes_nothing():
     assert not Path("new").exists()
 
 
-def test_the_lock_file_pins_torch_and_holds_no_address():
+def test_lock_file_pins_torch_and_holds_no_url():
     lines = (REPOSITORY / "requirements.lock").read_text().splitlines()
     assert {"torch==2.14.1", "torchvision==0.29.1"} <= set(lines)
     assert (init.TEMPLATES / "constraints.txt").read_text().splitlines() == lines
     assert [line for line in lines if "://" in line or "@" in line] == []
 
 
-def test_init_refuses_what_the_first_stages_would_and_takes_the_line_that_settles_it():
+def test_init_refuses_an_unclear_source_and_accepts_the_line_that_it_suggests():
+    # One flat folder, with each image's class in its file name.
     for path in list(write_folder(fashion(train=30, test=0), Path("in")).rglob("*.png")):
         path.rename(f"in/{path.parent.name}_{path.name}")
     shutil.rmtree("in/train")
-    refused = fitgap("init", "new", "--data", "in")
-    assert (refused.returncode, sorted(os.listdir())) == (2, ["in"])  # noqa: PTH208
+
+    refused = run_fitgap("init", "new", "--data", "in")
+    assert refused.returncode == 2
+    assert list(Path().iterdir()) == [Path("in")]
+
     line = next(line for line in refused.stderr.splitlines() if line.startswith("  label: "))
-    assert (
-        fitgap("init", "new", "--data", "in", "--set", line, "--set", "image_size: 6").returncode
-        == 0
-    )
-    dataset = sources.read(
-        load_params(Path("new/params.yaml")).data.model_copy(update={"source": "in"})
-    )
-    assert (dataset.classes, dataset.inputs.shape) == (
-        ["pullover", "shirt", "t-shirt"],
-        (30, 6, 6, 1),
-    )
+    accepted = run_fitgap("init", "new", "--data", "in", "--set", line, "--set", "image_size: 6")
+    assert accepted.returncode == 0
+    data = load_params(Path("new/params.yaml")).data
+    dataset = sources.read(data.model_copy(update={"source": "in"}))
+    assert dataset.classes == ["pullover", "shirt", "t-shirt"]
+    assert dataset.inputs.shape == (30, 6, 6, 1)

@@ -1,104 +1,176 @@
-"""`fitgap fit`: the project that suits the images, and the command from end to end."""
+"""`fitgap fit`: the plan that suits the images, and the command from end to end."""
 
 import json
 import os
 import socket
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fitgap
-from fitgap.commands import fit, ladder, pace
-from fitgap.commands.pace import Pace
-from fitgap.commands.survey import Survey
+from fitgap.commands import fit, planner
+from fitgap.commands.planner import Machine, Survey, choose_plan
 from fitgap.config.parsing import load_params
+from fitgap.config.recipe import DEFAULT_ENCODER
+from fitgap.data import sources
 from fitgap.errors import UserError
 from projects import Project
 from support import fashion, save, scene, write_folder
 
-
-def photos(counts, side=500, test=False):
-    return Survey(sum(counts), list(counts), test, test, side)
-
-
-def test_sizes_and_studies_follow_the_images_and_not_the_machines_speed():
-    for speed in (Pace(0.002), Pace(0.2)):
-        few, many = (ladder.choose(photos([count] * 4), speed, None) for count in (100, 5000))
-        assert (few.encoder_size, few.nested, few.fine_tunes) == (224, True, False)
-        assert (many.encoder_size, many.folds, many.balanced) == (112, None, False)
-    assert ladder.choose(photos([900, 60, 50]), Pace(), None).balanced
-    assert not ladder.choose(photos([100, 100], test=True), Pace(), None).nested
-    tiny = ladder.choose(photos([100, 100], side=28), Pace(), None)
-    assert (tiny.image_size, tiny.encoder_size) == (28, 112)
-    assert ladder.choose(photos([5000] * 4), Pace(0.0002, has_gpu=True), None).fine_tunes
+CPU = Machine()
+GPU = Machine(encoder_seconds=0.0002, has_gpu=True)
+OFFLINE = Machine(encoder_error="No network.")
 
 
-def test_few_groups_get_no_more_folds_than_they_can_fill():
-    chosen = ladder.choose(Survey(9000, [4500, 4500], False, False, 500, groups=4), Pace(), None)
-    assert (chosen.folds, chosen.nested) == (4, True)
+def make_survey(class_counts, image_size=500, has_splits=False, num_groups=None):
+    return Survey(
+        num_images=sum(class_counts),
+        class_counts=class_counts,
+        has_validation=has_splits,
+        has_test=has_splits,
+        image_size=image_size,
+        num_groups=num_groups,
+    )
 
 
-def test_a_larger_budget_buys_more_and_is_kept():
-    chosen = [ladder.choose(photos([1000] * 4), Pace(), at) for at in (0.1, 3, 8, 15, 120)]
-    assert [one.seconds for one in chosen] == sorted({one.seconds for one in chosen})
-    assert all(one.seconds <= 60 * at for one, at in zip(chosen[1:], (3, 8, 15, 120), strict=True))
-    assert chosen[0].encoder_size
-    assert chosen[-1].fine_tunes
+@pytest.mark.parametrize("machine", [Machine(0.002), Machine(0.2)], ids=["fast", "slow"])
+def test_plan_without_a_budget_follows_the_images_and_not_the_speed(machine):
+    few = choose_plan(make_survey([100] * 4), machine, None)
+    assert (few.encoder_size, few.is_nested, few.with_fine_tuning) == (224, True, False)
+    many = choose_plan(make_survey([5000] * 4), machine, None)
+    assert (many.encoder_size, many.folds, many.is_imbalanced) == (112, None, False)
 
 
-@pytest.mark.parametrize("speed", [Pace(), Pace(0.0002, True), Pace(failure="No network.")])
-def test_the_project_excludes_masks_and_suits_uneven_classes(speed, monkeypatch, capsys):
-    monkeypatch.setattr(pace, "measure", lambda: speed)
-    monkeypatch.setattr(fit, "_reproduce", lambda _: None)
+def test_a_rare_class_makes_the_data_imbalanced():
+    assert choose_plan(make_survey([900, 60, 50]), CPU, None).is_imbalanced
+
+
+def test_a_source_with_its_own_splits_is_not_nested():
+    assert not choose_plan(make_survey([100, 100], has_splits=True), CPU, None).is_nested
+
+
+def test_small_images_are_enlarged_only_for_the_encoder():
+    plan = choose_plan(make_survey([100, 100], image_size=28), CPU, None)
+    assert (plan.image_size, plan.encoder_size) == (28, 112)
+
+
+def test_a_gpu_adds_fine_tuning():
+    assert choose_plan(make_survey([5000] * 4), GPU, None).with_fine_tuning
+
+
+def test_there_are_no_more_folds_than_groups():
+    plan = choose_plan(make_survey([4500, 4500], num_groups=4), CPU, None)
+    assert (plan.folds, plan.is_nested) == (4, True)
+
+
+def test_a_larger_budget_gets_a_longer_plan_that_fits():
+    budgets = [0.1, 3, 8, 15, 120]
+    plans = [choose_plan(make_survey([1000] * 4), CPU, minutes) for minutes in budgets]
+    estimates = [plan.estimate_seconds() for plan in plans]
+    assert estimates == sorted(set(estimates))
+    # No plan fits into the first budget.
+    for seconds, minutes in zip(estimates[1:], budgets[1:], strict=True):
+        assert seconds <= 60 * minutes
+    assert plans[0].encoder_size
+    assert plans[-1].with_fine_tuning
+
+
+def test_estimate_for_the_clothing_photos_is_within_their_measured_times():
+    clothing = Survey(3781, [341] * 9 + [340], True, True, image_size=533, decode_seconds=0.003)
+    assert 290 <= choose_plan(clothing, CPU, None).estimate_seconds() <= 390
+
+
+@pytest.mark.parametrize(
+    ("machine", "studies", "study_with_cures"),
+    [
+        (CPU, ["pixels", "convnet", "encoder"], "encoder"),
+        (GPU, ["pixels", "convnet", "encoder", "fine-tuned"], "encoder"),
+        (OFFLINE, ["pixels", "convnet"], "convnet"),
+    ],
+    ids=["cpu", "gpu", "offline"],
+)
+def test_project_excludes_masks_and_suits_uneven_classes(
+    machine, studies, study_with_cures, monkeypatch, capsys
+):
+    monkeypatch.setattr(planner, "measure_machine", lambda: machine)
+    monkeypatch.setattr(fit, "_run_pipeline", lambda folder: None)
+    # The survey checks the source as it lists it, so `check` would list it a second time.
+    monkeypatch.setattr(sources, "check", mock.Mock(side_effect=AssertionError))
     for seed in range(40):
         stem = f"my: 'photos'/{'rare' if seed < 5 else 'usual'}/{seed}"
         save(scene(seed), f"{stem}.jpg")
         save(255 * (np.asarray(scene(seed)) > 120).astype(np.uint8), f"{stem}.png")
-    folder = fit.fit_project("my: 'photos'", lines=["resize: pad"])
+
+    folder = fit.fit_project("my: 'photos'", data_lines=["resize: pad"])
+
     params = load_params(folder / "params.yaml")
     assert (params.data.exclude, params.data.resize, params.deliver) == (("*.png",), "pad", "best")
     assert params.data.positive == "rare"
-    wanted = ["pixels", "convnet", "encoder", "fine-tuned"][
-        : 3 + speed.has_gpu - bool(speed.failure)
-    ]
-    assert list(params.studies) == wanted
-    assert all(
-        one.protocol.calibrate and one.protocol.folds and one.protocol.metric == "balanced_error"
-        for one in params.studies.values()
-    )
-    assert params.studies["convnet" if speed.failure else "encoder"].protocol.cures
-    assert speed.failure in capsys.readouterr().err
+    assert list(params.studies) == studies
+    for study in params.studies.values():
+        assert study.protocol.calibrate
+        assert study.protocol.folds
+        assert study.protocol.metric == "balanced_error"
+    assert params.studies[study_with_cures].protocol.cures
+    assert machine.encoder_error in capsys.readouterr().err
     with pytest.raises(UserError, match="is a project for"):
         fit.fit_project("mnist", folder)
 
 
+@pytest.mark.parametrize(
+    ("line", "is_shown"),
+    [
+        ("Running stage 'train@pixels':", True),
+        ("> fitgap stage train --study pixels", False),
+        ("", False),
+        ("pixels: Training the sweep: 4 trials on 400 images (cpu)", True),
+        ("pixels: Cross-validating (1/12): 4 trials on 400 images (cpu)", True),
+        ("pixels: Cross-validating (2/12): 4 trials on 400 images (cpu)", False),
+        ("pixels: Cross-validating (11/12): 4 trials on 400 images (cpu)", False),
+        ("encoder: Cross-validating outer fold 0 (1/5): 8 trials on 400 images (cpu)", True),
+        ("encoder: Cross-validating outer fold 0, round 2 (1/5): 1 trial on 9 images (cpu)", False),
+        ("encoder: Refitting outer fold 0: 1 trial on 400 images (cpu)", False),
+        ("fitgap: The disk is full.", True),
+    ],
+)
+def test_progress_shows_one_line_for_each_phase(line, is_shown):
+    assert bool(fit.HIDDEN_LINES.match(line)) != is_shown
+
+
 @pytest.mark.slow
-def test_with_no_network_fit_goes_on_and_a_second_run_keeps_edits_and_trials(tmp_path, monkeypatch):
+def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
     write_folder(fashion(train=240, test=60, size=16), Path("photos"))
-    Path("photos/validation").mkdir()
     for path in sorted(Path("photos/train").glob("*/*"))[::4]:
-        (folder := Path("photos/validation", path.parent.name)).mkdir(exist_ok=True)
+        folder = Path("photos/validation", path.parent.name)
+        folder.mkdir(parents=True, exist_ok=True)
         path.rename(folder / path.name)
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{unused.getsockname()[1]}"}
-        offline |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub")}
-        done = subprocess.run(
+
+    # The hub is a port that is reserved, and on which nothing listens.
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        offline = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{reserved.getsockname()[1]}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+        }
+        process = subprocess.run(
             ["fitgap", "fit", "photos"], env=os.environ | offline, capture_output=True, text=True
         )
-    assert done.returncode == 0, done.stderr
-    assert f"The weights of {pace.ENCODER} could not be loaded" in done.stderr
+    assert process.returncode == 0, process.stderr
+    assert f"The weights of {DEFAULT_ENCODER} could not be loaded" in process.stderr
     project = Project(Path("photos-study"))
     summary = json.loads((project.root / "reports/summary.json").read_text())
-    assert f"Claim {summary['error']:.1%} test error" in done.stdout
-    assert "cd photos-study && fitgap predict" in done.stdout.splitlines()[-1]
+    assert f"Claim {summary['error']:.1%} test error" in process.stdout
+    assert "cd photos-study && fitgap predict" in process.stdout.splitlines()[-1]
 
-    before = project.files("models/convnet")
+    convnet_files = project.files("models/convnet")
     project.edit("params.yaml", "[0.01, 0.1, 1, 10]", "[0.01, 0.1, 1, 10, 100]")
-    found = fitgap.fit("photos")
-    assert (found.study, found.metrics["claimed_error"]) == (summary["study"], summary["error"])
-    assert 100 in set(found.trials.weight_decay)
-    assert project.files("models/convnet") == before
-    assert len(found.model.predict(sorted(Path("photos/test").glob("*/*")))) == 60
+    result = fitgap.fit("photos")
+    assert result.study == summary["study"]
+    assert result.metrics["claimed_error"] == summary["error"]
+    assert 100 in set(result.trials.weight_decay)
+    assert project.files("models/convnet") == convnet_files
+    assert len(result.model.predict(sorted(Path("photos/test").glob("*/*")))) == 60

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.promotion import Duel, decide
+from fitgap.analysis.comparison import Comparison, decide
+from fitgap.analysis.uncertainty import Mistakes
 from fitgap.commands.gate import gate
+from fitgap.commands.project import delivered_study
 from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
@@ -21,177 +22,205 @@ from projects import run_stages
 from support import fashion, write_folder
 
 DATA = {"source": "photos", "image_size": 8}
-GOOD, POOR = {"weight_decay": 0.01}, {"weight_decay": 0.01, "train_size": 8}
+GOOD = {"weight_decay": 0.01}
+POOR = {"weight_decay": 0.01, "train_size": 8}
+USELESS = {"weight_decay": 1e6}
+NO_TEST_SET = {"split": {"test": 0}, "source": "photos/train"}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def photos():
     return write_folder(fashion(train=600, test=150, size=16), Path("photos"))
 
 
-def trained(study, tracked=True, split=None, **data):
-    return run_stages(tracked, data=DATA | data, split=split, studies={"a": study})
+def train_study(keys, tracked=True, split=None, **data):
+    """Runs the pipeline for one study, which is named "a"."""
+    return run_stages(tracked, data=DATA | data, split=split, studies={"a": keys})
 
 
-def gated(margin=1, new_classes=False, dry_run=False):
-    return gate(load_params(), "a", margin, new_classes, dry_run)
+def gate_study(**options):
+    return gate(load_params(), "a", **options)
 
 
-def registry():
+def open_registry():
     return Registry("fitgap", "a")
 
 
-def duel(candidate_wrong, rival_wrong):
-    labels = np.zeros(len(rival_wrong), int)
-    return Duel.between(*(Mistakes.of(labels, wrong) for wrong in (candidate_wrong, rival_wrong)))
-
-
-def test_luck_seldom_promotes_and_the_test_set_only_vetoes():
-    random = np.random.default_rng(0)
-    equals = [duel(*(random.random((2, 500)) < 0.2)) for _ in range(1000)]
-    assert 0.1 < np.mean([decide(one, None, 1) == "promoted" for one in equals]) < 0.2
-    right, wrong, once = np.zeros(50), np.ones(50), np.eye(50)[0]
-    assert decide(duel(right, once), None, 1) == "kept"
-    assert decide(duel(right, right), duel(right, wrong), 1) == "kept"
-    assert decide(duel(right, wrong), duel(once, right), 1) == "promoted"
-    assert decide(duel(right, wrong), duel(wrong, right), 1) == "regression"
-
-
-@pytest.mark.slow
-def test_a_champions_life():
-    project = trained({"weight_decay": 1e6})
-    useless = gated()
-    assert (useless.rival, useless.exit_status, useless.version) == ("majority class", 3, None)
-
-    trained(POOR | {"train_size": 14})
-    store = Path("mlflow.db").read_bytes()
-    assert gated(dry_run=True).outcome == "promoted"
-    assert Path("mlflow.db").read_bytes() == store
-    first = gated()
-    assert (first.outcome, first.version) == ("promoted", "1")
-    assert (gated().outcome, list(registry().versions)) == ("kept", ["1"])
-
-    # Each model is scored at its own size, from the original files.
-    errors = trained(GOOD, image_size=12).metrics()["a"]
-    assert gated(margin=100).outcome == "kept"
-    second = gated()
-    assert (second.outcome, second.previous_version, second.version) == ("promoted", "1", "2")
-    assert second.test.rival == first.test.candidate
-    assert second.test.candidate == pytest.approx(errors["test_error"])
-    tags = registry().versions["2"].tags
-    assert float(tags["validation_error"]) == pytest.approx(errors["validation_error"], abs=1e-5)
-    assert tags["fitgap.data"] == second.data["hash"][1]
-    assert json.loads(Path("gate/verdict.json").read_text())["settings"] == {
-        "train_size": [14, None]
-    }
-    assert (
-        "| input shape | \\[8, 8, 1\\] | \\[12, 12, 1\\] |" in Path("gate/verdict.md").read_text()
+def compare(candidate_is_wrong, rival_is_wrong):
+    labels = np.zeros(len(rival_is_wrong), int)
+    return Comparison.between(
+        Mistakes.of(labels, candidate_is_wrong), Mistakes.of(labels, rival_is_wrong)
     )
 
-    assert "now version 1" in registry().roll_back(None)
-    assert (gated().outcome, registry().champion()) == ("kept", "1")
-    upgraded = StudyResults.load(Path("models/a")).delivered
-    upgraded = dataclasses.replace(upgraded, trial=upgraded.trial.model_copy(update={"id": "new"}))
-    assert registry().rolled_back(upgraded) == "2"
-    with pytest.raises(UserError, match="Name one of 2 with --to"):
-        registry().roll_back(None)
-    registry().roll_back("2")
 
-    trained({"weight_decay": 1e6})
+def test_luck_seldom_promotes_an_equal_model():
+    rng = np.random.default_rng(0)
+    outcomes = []
+    for _ in range(1000):
+        candidate_is_wrong, rival_is_wrong = rng.random((2, 500)) < 0.2
+        outcomes.append(decide(compare(candidate_is_wrong, rival_is_wrong), None, 1))
+    assert 100 < outcomes.count("promoted") < 200
+
+
+def test_validation_decides_and_the_test_set_only_vetoes():
+    all_right, all_wrong, one_wrong = np.zeros(50), np.ones(50), np.eye(50)[0]
+    win, tie = compare(all_right, all_wrong), compare(all_right, all_right)
+    assert decide(compare(all_right, one_wrong), None, 1) == "kept"
+    assert decide(tie, win, 1) == "kept"
+    assert decide(win, compare(one_wrong, all_right), 1) == "promoted"
+    assert decide(win, compare(all_wrong, all_right), 1) == "regression"
+
+
+@pytest.mark.slow
+def test_promotion_rollback_and_regression(photos):
+    # A first model has to beat the majority class.
+    project = train_study(USELESS)
+    verdict = gate_study()
+    assert (verdict.rival, verdict.exit_status, verdict.version) == ("majority class", 3, None)
+
+    # A dry run changes nothing, and gating one model twice makes one version.
+    train_study(POOR | {"train_size": 14})
+    store = Path("mlflow.db").read_bytes()
+    assert gate_study(dry_run=True).outcome == "promoted"
+    assert Path("mlflow.db").read_bytes() == store
+    first = gate_study()
+    assert (first.outcome, first.version) == ("promoted", "1")
+    assert gate_study().outcome == "kept"
+    assert list(open_registry().versions) == ["1"]
+
+    # Each model is scored at its own image size, from the original files.
+    metrics = train_study(GOOD, image_size=12).metrics()["a"]
+    assert gate_study(margin=100).outcome == "kept"
+    second = gate_study()
+    assert (second.outcome, second.previous_version, second.version) == ("promoted", "1", "2")
+    assert second.test.rival == first.test.candidate
+    assert second.test.candidate == pytest.approx(metrics["test_error"])
+    tags = open_registry().versions["2"].tags
+    assert float(tags["validation_error"]) == pytest.approx(metrics["validation_error"], abs=1e-5)
+    assert tags["fitgap.data"] == second.data["hash"].candidate
+    saved = json.loads(Path("gate/verdict.json").read_text())
+    assert saved["settings"] == {"train_size": [14, None]}
+    markdown = Path("gate/verdict.md").read_text()
+    assert r"| input shape | \[8, 8, 1\] | \[12, 12, 1\] |" in markdown
+
+    # Rolled-back weights are not promoted again, even under another trial id.
+    assert "now version 1" in open_registry().roll_back(None)
+    assert gate_study().outcome == "kept"
+    assert open_registry().champion() == "1"
+    model = StudyResults.load(Path("models/a")).delivered
+    same_weights = dataclasses.replace(model, trial=model.trial.model_copy(update={"id": "new"}))
+    assert open_registry().find_rolled_back(same_weights) == "2"
+    with pytest.raises(UserError, match="Name one of 2 with --to"):
+        open_registry().roll_back(None)
+    open_registry().roll_back("2")
+
+    # The champion outlives its runs.
+    train_study(USELESS)
     for run in project.runs():
         project.client.delete_run(run.info.run_id)
-    assert (gated().exit_status, registry().champion()) == (3, "2")
-    assert sorted(registry().versions) == ["1", "2"]
+    assert gate_study().exit_status == 3
+    assert open_registry().champion() == "2"
+    assert sorted(open_registry().versions) == ["1", "2"]
 
     shutil.rmtree("mlartifacts")
-    with pytest.raises(
-        UserError, match=r"(?s)version 2 of fitgap-a, cannot be fetched.*It stays the champion"
-    ):
-        gated()
+    message = r"(?s)version 2 of fitgap-a, cannot be fetched.*It stays the champion"
+    with pytest.raises(UserError, match=message):
+        gate_study()
 
 
 @pytest.mark.slow
-def test_images_that_either_model_was_trained_on_are_left_out():
-    trained(GOOD)
-    first = gated()
-    trained(GOOD, split={"seed": 1})
-    moved = gated(dry_run=True)
-    champion = registry().download("1", Path("champion")).delivered.predictions("train")
-    candidate = StudyResults.load(Path("models/a")).delivered.predictions("validation")
-    assert moved.left_out == np.isin(candidate["identity"], champion["identity"]).sum() > 20
+def test_images_that_either_model_was_trained_on_are_left_out(photos):
+    train_study(GOOD)
+    first = gate_study()
 
-    trained(GOOD | {"refit": True})
-    refitted = gated(dry_run=True)
-    assert (refitted.left_out, refitted.validation) == (first.validation.images, refitted.test)
-    assert "both decide and veto" in refitted.markdown()
+    train_study(GOOD, split={"seed": 1})
+    verdict = gate_study(dry_run=True)
+    champion = open_registry().download("1", Path("champion")).delivered
+    candidate = StudyResults.load(Path("models/a")).delivered
+    seen_by_champion = np.isin(
+        candidate.predictions("validation")["identity"], champion.predictions("train")["identity"]
+    )
+    assert verdict.left_out == seen_by_champion.sum() > 20
+
+    train_study(GOOD | {"refit": True})
+    verdict = gate_study(dry_run=True)
+    assert verdict.left_out == first.validation.images
+    assert verdict.validation == verdict.test
+    assert "both decide and veto" in verdict.markdown()
 
 
 @pytest.mark.slow
-def test_the_verdict_says_where_its_evidence_is_weak(photos):
-    trained(GOOD)
-    first = gated()
+def test_verdict_says_where_its_evidence_is_weak(photos):
+    train_study(GOOD)
+    first = gate_study()
+    assert first.vanished == 0
+    few_groups = dataclasses.replace(first, test=dataclasses.replace(first.test, groups=5))
+    assert "5 groups, too few ever to veto" in few_groups.markdown()
+
     for path in photos.glob("train/*/*.png"):
         Image.open(path).resize((20, 20)).save(path)
-    trained(GOOD, tracked=False)
-    resaved = gated(dry_run=True)
-    assert (first.vanished, resaved.vanished) == (0, 600 - first.validation.images)
-    assert "flatter the champion" in resaved.markdown()
-    few = dataclasses.replace(first, test=dataclasses.replace(first.test, groups=5))
-    assert "5 groups, too few ever to veto" in few.markdown()
+    train_study(GOOD, tracked=False)
+    after_resizing = gate_study(dry_run=True)
+    assert after_resizing.vanished == 600 - first.validation.images
+    assert "flatter the champion" in after_resizing.markdown()
 
     for path in photos.glob("train/*/*0.png"):
-        (photos / "val" / path.parent.name).mkdir(parents=True, exist_ok=True)
-        path.rename(photos / "val" / path.parent.name / path.name)
-    trained(GOOD, tracked=False, group=r"^val|\d+")
-    assert "all of one group" in gated().reason
+        folder = photos / "val" / path.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+    train_study(GOOD, tracked=False, group=r"^val|\d+")
+    assert "all of one group" in gate_study().reason
 
 
 @pytest.mark.slow
 def test_changed_classes_need_a_flag_but_a_new_order_does_not(photos):
-    trained(GOOD)
-    first = gated()
-    trained(GOOD, classes=["shirt", "t-shirt", "pullover"])
-    assert gated().test.rival == first.test.candidate
-    trained(GOOD, classes=["pullover", "t-shirt"])
-    with pytest.raises(UserError, match=r"removed shirt.*--new-classes"):
-        gated()
-    assert (gated(new_classes=True).rival, registry().champion()) == ("majority class", "2")
+    train_study(GOOD)
+    first = gate_study()
+    train_study(GOOD, classes=["shirt", "t-shirt", "pullover"])
+    assert gate_study().test.rival == first.test.candidate
 
-    trained(POOR, classes=["pullover", "t-shirt"])
+    train_study(GOOD, classes=["pullover", "t-shirt"])
+    with pytest.raises(UserError, match=r"removed shirt.*--new-classes"):
+        gate_study()
+    assert gate_study(new_classes=True).rival == "majority class"
+    assert open_registry().champion() == "2"
+
+    train_study(POOR, classes=["pullover", "t-shirt"])
     Image.new("L", (16, 16)).save(photos / "test/pullover/new.png")
     with pytest.raises(UserError, match="data have changed"):
-        gated()
+        gate_study()
 
 
 @pytest.mark.slow
-def test_a_champion_keeps_its_own_code_and_survives_a_move(monkeypatch, tmp_path_factory):
+def test_champion_keeps_its_code_and_survives_a_move(photos, monkeypatch, tmp_path_factory):
+    keys = GOOD | {"features": "gated_code:see"}
     Path("gated_code.py").write_text("def see(images):\n    return images[:, ::2, ::2]\n")
-    trained(GOOD | {"features": "gated_code:see"})
-    first = gated()
-    moved = Path.cwd().rename(tmp_path_factory.mktemp("moved") / "new place")
-    monkeypatch.chdir(moved)
+    train_study(keys)
+    first = gate_study()
+
+    monkeypatch.chdir(Path.cwd().rename(tmp_path_factory.mktemp("moved") / "new place"))
     Path("gated_code.py").write_text("def see(images):\n    return images\n")
     monkeypatch.delitem(sys.modules, "gated_code")
-    project = trained(GOOD | {"features": "gated_code:see"})
-    second = gated()
+    project = train_study(keys)
+    second = gate_study()
     assert second.test.rival == first.test.candidate != second.test.candidate
     assert list(second.settings) == ["the file gated_code.py"]
-    summaries = [run for run in project.runs() if run.data.tags["fitgap.kind"] == "summary"]
-    assert [bool(project.client.list_artifacts(run.info.run_id)) for run in summaries] == [True] * 2
+    summary_runs = [run for run in project.runs() if run.data.tags["fitgap.kind"] == "summary"]
+    assert len(summary_runs) == 2
+    assert all(project.client.list_artifacts(run.info.run_id) for run in summary_runs)
 
 
 @pytest.mark.slow
 def test_models_with_no_test_set_are_compared_by_their_outer_folds(photos):
     shutil.move(photos / "test", "later")
-    keys = {"split": {"test": 0}, "source": "photos/train"}
-    poor = trained({"weight_decay": 30, "folds": 3}, **keys).metrics()["a"]
-    first = gated()
+    poor = train_study({"weight_decay": 30, "folds": 3}, **NO_TEST_SET).metrics()["a"]
+    first = gate_study()
     assert (first.outcome, first.rival) == ("promoted", "majority class")
     assert first.test.candidate == pytest.approx(first.claimed_error) == poor["claimed_error"]
 
     shutil.copytree("later", photos / "train", dirs_exist_ok=True)
-    good = trained(GOOD | {"folds": 3}, **keys).metrics()["a"]
-    second = gated()
+    good = train_study(GOOD | {"folds": 3}, **NO_TEST_SET).metrics()["a"]
+    second = gate_study()
     assert (second.outcome, second.test.images, second.left_out) == ("promoted", 750, 0)
     assert second.test.candidate == pytest.approx(good["claimed_error"])
     assert second.test.rival == pytest.approx(poor["claimed_error"], abs=0.03)
@@ -199,18 +228,31 @@ def test_models_with_no_test_set_are_compared_by_their_outer_folds(photos):
 
 
 @pytest.mark.slow
-def test_outer_folds_that_parted_todays_groups_do_not_answer_for_the_champion():
-    keys = {"split": {"test": 0}, "source": "photos/train"}
-    trained(GOOD | {"folds": 3}, **keys)
-    assert gated().outcome == "promoted"
-    trained(GOOD | {"folds": 3}, group=r"(\d)\.png", **keys)
-    again = gated()
-    assert (again.outcome, again.exit_status) == ("not gated", 0)
+def test_outer_folds_that_parted_the_current_groups_are_not_used(photos):
+    train_study(GOOD | {"folds": 3}, **NO_TEST_SET)
+    assert gate_study().outcome == "promoted"
+    train_study(GOOD | {"folds": 3}, group=r"(\d)\.png", **NO_TEST_SET)
+    verdict = gate_study()
+    assert (verdict.outcome, verdict.exit_status) == ("not gated", 0)
 
 
 @pytest.mark.slow
-def test_a_folder_that_dvc_has_not_run_is_refused_for_that():
-    trained(GOOD)
+def test_gate_refuses_a_folder_that_dvc_has_not_run(photos):
+    train_study(GOOD)
     shutil.rmtree("data/fingerprints")
     with pytest.raises(UserError, match=r"^The gate needs a project that dvc repro has run"):
-        gated()
+        gate_study()
+
+
+@pytest.mark.slow
+def test_best_study_is_gated_without_reports_and_found_without_data(photos):
+    project = run_stages(data=DATA, deliver="best", studies={"poor": POOR, "good": GOOD})
+    claimed_error = project.metrics()["good"]["claimed_error"]
+    shutil.rmtree("reports")
+    verdict = gate(load_params(), None)
+    assert (verdict.study, verdict.registered_model) == ("good", "fitgap-best")
+    assert verdict.claimed_error == claimed_error
+
+    for folder in ("data", ".fitgap", photos):
+        shutil.rmtree(folder)
+    assert delivered_study(None, load_params()) == "good"

@@ -1,7 +1,4 @@
-"""fitgap installed outside the checkout: from a wheel, then upgraded from a git URL.
-
-The new environment borrows this one's third-party packages, which would take gigabytes to fetch.
-"""
+"""fitgap installed outside the checkout: from a wheel, and then upgraded from a git URL."""
 
 import os
 import shutil
@@ -18,33 +15,48 @@ from support import REPOSITORY, fashion, write_folder
 
 pytestmark = pytest.mark.slow
 
-OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+PIP_OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 
-def test_a_wheel_runs_the_main_job_and_an_upgrade_reruns_what_it_affects(monkeypatch):
-    home = Path("où ça/env").resolve()
-    unbuilt = shutil.ignore_patterns("__pycache__", "*.egg-info")
-    shutil.copytree(REPOSITORY / "pipeline", "source/pipeline", ignore=unbuilt)
+def copy_repository(folder):
+    """Returns a new git repository with what it takes to build fitgap."""
+    build_files = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    shutil.copytree(REPOSITORY / "pipeline", folder / "pipeline", ignore=build_files)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(REPOSITORY / name, "source")
-    source = Project(Path("source").resolve())
-    source.run("git", "init")
-    source.commit()
-    subprocess.run([sys.executable, "-m", "pip", "wheel", *OFFLINE, "./source"], check=True)
+        shutil.copy(REPOSITORY / name, folder)
+    repository = Project(folder)
+    repository.run("git", "init")
+    repository.commit()
+    return repository
 
-    venv.create(home)
-    (packages,) = home.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    install = [home / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed"]
-    subprocess.run([*install, next(Path().glob("fitgap-*.whl"))], check=True)
-    monkeypatch.setenv("PATH", f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+def create_environment(folder):
+    """Makes a virtual environment that borrows this one's packages, which are gigabytes."""
+    venv.create(folder)
+    (site_packages,) = folder.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+
+def pip_install(environment, requirement):
+    pip = [environment / "bin/python", "-m", "pip"]
+    subprocess.run([*pip, "install", *PIP_OFFLINE, "--ignore-installed", requirement], check=True)
+
+
+def test_wheel_runs_the_pipeline_and_an_upgrade_reruns_only_what_it_affects(monkeypatch):
+    repository = copy_repository(Path("source").resolve())
+    subprocess.run([sys.executable, "-m", "pip", "wheel", *PIP_OFFLINE, "./source"], check=True)
+    environment = Path("où ça/env").resolve()
+    create_environment(environment)
+    pip_install(environment, next(Path().glob("fitgap-*.whl")))
+    monkeypatch.setenv("PATH", f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
     photos = write_folder(fashion(train=60, test=30), Path("mes photos d'été"))
     subprocess.run(["fitgap", "init", "mon étude", "--data", photos], check=True)
     project = Project(Path("mon étude").resolve())
-    text = (project.root / "params.yaml").read_text()
-    (project.root / "params.yaml").write_text(text[: text.index("  convnet:")])
+    # The linear study alone, without its cures, is quick.
+    params = (project.root / "params.yaml").read_text()
+    (project.root / "params.yaml").write_text(params[: params.index("  convnet:")])
     project.edit("params.yaml", "cures: true", "cures: false")
     project.run("fitgap", "retrain", CI="true")
     summary = (project.root / "gate/summary.md").read_text()
@@ -54,12 +66,14 @@ def test_a_wheel_runs_the_main_job_and_an_upgrade_reruns_what_it_affects(monkeyp
     assert (project.root / "reports/figures/images.svg").is_file()
     assert ".whl" in (project.root / "requirements.txt").read_text()
 
-    source.run("git", "clean", "-dfx")
-    source.edit("pipeline/fitgap/reporting/notes.py", "Chosen on", "Picked on")
-    commit = source.commit()
-    subprocess.run([*install, f"git+{source.root.as_uri()}"], check=True)
+    # The upgrade changes the report's wording, and nothing else.
+    repository.run("git", "clean", "-dfx")
+    repository.edit("pipeline/fitgap/reporting/notes.py", "Chosen on", "Picked on")
+    commit = repository.commit()
+    pip_install(environment, f"git+{repository.root.as_uri()}")
     assert project.repro() == {"report"}
     assert "Picked on" in (project.root / "reports/README.md").read_text()
+
     subprocess.run(["fitgap", "init", "another", "--example", "classroom"], check=True)
     assert Path("another/requirements.txt").read_text().endswith(f"@{commit}\n")
     Project(Path("another")).run("dvc", "repro", "split")

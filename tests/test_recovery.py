@@ -1,4 +1,4 @@
-"""The registry and DVC's files after a rename, a rollback, a kill or a bad disk."""
+"""The registry and DVC's files after a rename, a rollback, a kill, a pull or a bad disk."""
 
 import errno
 import hashlib
@@ -8,113 +8,144 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from fitgap import cli
-from fitgap.commands import dvc, retrain
-from fitgap.commands.edits import edited_data
+from fitgap.commands import init, retrain, upkeep
 from fitgap.commands.gate import gate
-from fitgap.commands.mend import mend
 from fitgap.config.parsing import load_params
 from fitgap.errors import DamagedFileError, UserError
 from fitgap.tracking.registry import Registry
-from fitgap.tracking.store import explained_failures
+from fitgap.tracking.store import explain_failures
 from projects import run_stages
 from support import REPOSITORY, fashion, save, scene, write_folder
 
 DATA = {"source": "photos", "image_size": 8}
-GOOD, POOR = {"weight_decay": 0.01}, {"weight_decay": 0.01, "train_size": 14}
+GOOD = {"weight_decay": 0.01}
+POOR = {"weight_decay": 0.01, "train_size": 14}
 
 
-def gated(study="a", **options):
-    return gate(load_params(), study, 1, False, False, **options)
+def gate_study(study="a", **options):
+    return gate(load_params(), study, **options)
+
+
+def open_registry():
+    return Registry("fitgap", "a")
+
+
+def run_shell(*commands):
+    subprocess.run(" && ".join(commands), shell=True, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
-def two_versions(tmp_path_factory):
+def project_to_copy(tmp_path_factory):
+    root = tmp_path_factory.mktemp("versions")
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root := tmp_path_factory.mktemp("versions"))
+        patch.chdir(root)
         write_folder(fashion(train=400, test=90, size=12), Path("photos"))
         for keys in (POOR, GOOD):
             run_stages(data=DATA, studies={"a": keys})
-            assert gated().outcome == "promoted"
+            assert gate_study().outcome == "promoted"
     return root
 
 
 @pytest.fixture
-def project(two_versions):
-    shutil.copytree(two_versions, ".", dirs_exist_ok=True)
+def two_versions(project_to_copy):
+    """Makes the working folder a project whose study "a" has a poor version 1 and a good 2."""
+    shutil.copytree(project_to_copy, ".", dirs_exist_ok=True)
 
 
 @pytest.mark.slow
-def test_rolled_back_weights_do_not_return_with_one_more_test_image(project):
-    Registry("fitgap", "a").roll_back(None)
+def test_rolled_back_weights_do_not_return_with_one_more_test_image(two_versions):
+    open_registry().roll_back(None)
     save(scene(0, 12), "photos/test/shirt/new.png")
     run_stages(data=DATA, studies={"a": GOOD})
-    assert "version 2, which was rolled back" in gated().reason
-    # As the first release registered it.
-    Registry("fitgap", "a").client.delete_model_version_tag("fitgap-a", "2", "fitgap.weights")
-    assert (gated().outcome, gated().version) == ("kept", "1")
+    assert "version 2, which was rolled back" in gate_study().reason
+
+    # Versions that the first release registered lack this tag.
+    open_registry().client.delete_model_version_tag("fitgap-a", "2", "fitgap.weights")
+    verdict = gate_study()
+    assert (verdict.outcome, verdict.version) == ("kept", "1")
 
 
 @pytest.mark.slow
-def test_a_renamed_study_keeps_its_champion_or_is_told_how_to(project):
+def test_renamed_study_keeps_its_champion_or_is_told_how_to(two_versions):
+    # The same model under a new name is recognised.
     run_stages(data=DATA, studies={"b": GOOD})
-    followed = gated("b")
-    assert (followed.outcome, followed.registered_model) == ("kept", "fitgap-a")
+    verdict = gate_study("b")
+    assert (verdict.outcome, verdict.registered_model) == ("kept", "fitgap-a")
 
+    # Another model under a new name needs --follows, once.
     run_stages(data=DATA, studies={"c": POOR | {"train_size": 15}})
-    assert re.search(r"not compared with the champion of .*--follows", gated("c").markdown())
-    assert gated("c", follows="a").rival == "champion"
-    assert (gated("c").registered_model, gated("c").version) == ("fitgap-a", "2")
+    assert re.search(r"not compared with the champion of .*--follows", gate_study("c").markdown())
+    assert gate_study("c", follows="a").rival == "champion"
+    verdict = gate_study("c")
+    assert (verdict.registered_model, verdict.version) == ("fitgap-a", "2")
 
     run_stages(tracked=False, data=DATA, studies={"c": GOOD, "a": POOR})
     with pytest.raises(UserError, match="of the study c, so a cannot join it"):
-        gated("a")
+        gate_study("a")
 
-    done = CliRunner().invoke(cli.app, ["rollback", "--study", "a"])
-    assert "fitgap-a is now version 1" in done.stdout
+    result = CliRunner().invoke(cli.app, ["rollback", "--study", "a"])
+    assert "fitgap-a is now version 1" in result.stdout
     assert not Path("gate/verdict.json").exists()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "write", ["set_model_version_tag", "set_registered_model_alias", "delete_registered_model_tag"]
+    "failing_method",
+    ["set_model_version_tag", "set_registered_model_alias", "delete_registered_model_tag"],
 )
-def test_a_rollback_that_was_cut_short_goes_back_once(project, monkeypatch, write):
-    with monkeypatch.context() as killed:
-        killed.setattr(MlflowClient, write, lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            Registry("fitgap", "a").roll_back(None)
-    assert "now version 1. The gate will not promote version 2" in Registry(
-        "fitgap", "a"
-    ).roll_back(None)
+def test_interrupted_rollback_goes_back_only_once(two_versions, failing_method):
+    with (
+        mock.patch.object(MlflowClient, failing_method, side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        open_registry().roll_back(None)
+    message = open_registry().roll_back(None)
+    assert "now version 1. The gate will not promote version 2" in message
 
 
 @pytest.mark.slow
-def test_a_rollback_after_a_restored_version_returns_to_the_champion_before_it(project):
-    client, first = (registry := Registry("fitgap", "a")).client, registry.versions["1"]
-    client.create_model_version("fitgap-a", first.source, tags={"fitgap.replaced": "2"})
-    client.set_registered_model_alias("fitgap-a", "champion", "3")
-    told = [Registry("fitgap", "a").roll_back(to) for to in (None, None, "3", None)]
-    assert [re.search(r"now version (\d)", one)[1] for one in told] == ["2", "1", "3", "1"]
+def test_rollback_after_a_restored_version_returns_to_the_champion_before_it(two_versions):
+    registry = open_registry()
+    source = registry.versions["1"].source
+    registry.client.create_model_version("fitgap-a", source, tags={"fitgap.replaced": "2"})
+    registry.client.set_registered_model_alias("fitgap-a", "champion", "3")
+    for target, champion in [(None, "2"), (None, "1"), ("3", "3"), (None, "1")]:
+        assert f"now version {champion}." in open_registry().roll_back(target)
 
 
 @pytest.mark.slow
-def test_a_missing_split_is_not_blamed_on_mlflow(project):
-    Registry("fitgap", "a").client.delete_registered_model_alias("fitgap-a", "champion")
+def test_missing_split_is_not_blamed_on_mlflow(two_versions):
+    open_registry().client.delete_registered_model_alias("fitgap-a", "champion")
     shutil.rmtree("data/split")
     with pytest.raises(UserError, match=r"^\S*data/split\S* is missing\. Run dvc repro"):
-        gated()
-    with pytest.raises(FileNotFoundError), explained_failures():
+        gate_study()
+    with pytest.raises(FileNotFoundError), explain_failures():
         Path("reports/gone.json").read_text()
 
 
+@pytest.mark.slow
+def test_full_disk_is_not_blamed_on_the_champion_and_leaves_no_verdict(two_versions, monkeypatch):
+    run_stages(data=DATA, studies={"a": GOOD | {"weight_decay": 0.1}})
+    assert json.loads(Path("gate/verdict.json").read_text())["outcome"] == "promoted"
+
+    # MLflow copies the champion's files with this function, and rewords its error.
+    disk_full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    monkeypatch.setattr(shutil, "copyfile", mock.Mock(side_effect=disk_full))
+    with pytest.raises(UserError, match=r"^This machine could not write a file") as error:
+        gate_study()
+    assert "champion" not in str(error.value)
+    assert list(Path("gate").glob("verdict*")) == []
+
+
 @pytest.mark.parametrize("command", ["gate", "retrain"])
-def test_a_mistake_in_params_leaves_no_verdict(command):
+def test_mistake_in_params_leaves_no_verdict(command):
     Path("gate").mkdir()
     Path("gate/verdict.json").write_text('{"outcome": "promoted"}')
     Path("params.yaml").write_text("data: {source: xor}\nstudies: {a: {wieght_decay: 1}}")
@@ -123,64 +154,68 @@ def test_a_mistake_in_params_leaves_no_verdict(command):
 
 
 @pytest.mark.slow
-def test_a_pull_brings_newer_images_but_never_undoes_a_move():
-    def run(command):
-        subprocess.run(command, shell=True, check=True, capture_output=True)
+def test_pull_brings_newer_images_but_never_undoes_an_edit():
+    def find_edits():
+        return upkeep.find_edited_data([Path("photos.dvc")])
 
-    run(
-        "git init && dvc init && dvc remote add -d store store && mkdir -p photos/cat photos/dog "
-        "&& echo 1 > photos/cat/1 && dvc add photos && cp -r photos earlier "
-        "&& echo 2 > photos/cat/2 && dvc add photos && git add photos.dvc && git commit -m Two "
-        "&& rm -r photos && mv earlier photos"
+    # photos.dvc names two images and the folder holds the first, as after a git pull.
+    run_shell(
+        "git init && dvc init && dvc remote add -d store store",
+        "mkdir -p photos/cat photos/dog && echo 1 > photos/cat/1 && dvc add photos",
+        "cp -r photos earlier",
+        "echo 2 > photos/cat/2 && dvc add photos && git add photos.dvc && git commit -m Two",
+        "rm -r photos && mv earlier photos",
     )
-    assert retrain._pull(summary := []), summary
-    # Also where that leaves a version that DVC has seen before.
+    paragraphs = []
+    assert retrain.pull(paragraphs), paragraphs
+
+    # A deletion is an edit, even though it leaves a version that DVC has stored.
     Path("photos/cat/2").rename("2")
-    assert edited_data(["photos.dvc"]) == ["photos"]
+    assert find_edits() == ["photos"]
+
+    # A move is an edit, even if git has brought a newer .dvc file since.
     Path("2").rename("photos/2")
-    # And where git has brought a newer version since.
     Path("photos.dvc").touch()
-    assert not retrain._pull(summary)
-    assert "changes to photos, and a pull would undo them" in summary[0]
+    assert not retrain.pull(paragraphs)
+    assert "changes to photos, and a pull would undo them" in paragraphs[0]
     assert Path("photos/2").read_text() == "2\n"
-    run("rm -r photos/*")
-    assert edited_data(["photos.dvc"]) == []
+
+    # A newer .dvc file is no edit, even if it is not committed, as during a merge.
+    Path("photos/2").rename("photos/cat/2")
+    Path("photos.dvc").write_text(
+        "outs:\n- md5: " + "a" * 32 + ".dir\n  hash: md5\n  path: photos\n"
+    )
+    assert find_edits() == []
+
+    run_shell("rm -r photos/*")
+    assert find_edits() == []
 
 
-@pytest.mark.slow
-def test_a_full_disk_is_not_blamed_on_the_champion_and_leaves_no_verdict(project, monkeypatch):
-    run_stages(data=DATA, studies={"a": GOOD | {"weight_decay": 0.1}})
-    assert json.loads(Path("gate/verdict.json").read_text())["outcome"] == "promoted"
+def test_mend_sets_aside_only_what_is_damaged(monkeypatch):
+    def add_to_cache(content):
+        checksum = hashlib.md5(content).hexdigest()
+        path = Path(".dvc/cache/files/md5", checksum[:2], checksum[2:])
+        path.parent.mkdir(parents=True)
+        path.write_bytes(content)
+        return path
 
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    # Within MLflow, which words the error anew.
-    monkeypatch.setattr(shutil, "copyfile", full)
-    with pytest.raises(UserError, match=r"^This machine could not write a file") as refused:
-        gated()
-    assert "champion" not in str(refused.value)
-    assert list(Path("gate").glob("verdict*")) == []
-
-
-def test_mending_sets_aside_only_what_is_damaged(monkeypatch):
-    monkeypatch.setattr(dvc, "asked", lambda *_: "")
-    places = []
-    for content in (b"an old photo", b"weights"):
-        name = hashlib.md5(content).hexdigest()
-        places.append(Path(".dvc/cache/files/md5", name[:2], name[2:]))
-        places[-1].parent.mkdir(parents=True)
-        places[-1].write_bytes(content)
-    places[1].write_bytes(b"wei")
+    monkeypatch.setattr(upkeep, "dvc_output", lambda *arguments: "")
+    Path("params.yaml").write_text(init.params_text())
+    intact, damaged = add_to_cache(b"an old photo"), add_to_cache(b"weights")
+    damaged.write_bytes(b"wei")
     Path("dvc.lock").touch()
-    assert "Moved to .fitgap/damaged: dvc.lock, " in mend()
-    assert [path.exists() for path in (*places, Path("dvc.lock"))] == [True, False, False]
+
+    assert "Moved to .fitgap/damaged: dvc.lock, " in upkeep.mend()
+    assert intact.exists()
+    assert not damaged.exists()
+    assert not Path("dvc.lock").exists()
     assert {path.read_bytes() for path in Path(".fitgap/damaged").iterdir()} == {b"", b"wei"}
+
     shutil.copy(REPOSITORY / "dvc.lock", "dvc.lock")
-    assert mend().startswith("DVC's files are sound")
+    assert upkeep.mend().startswith("DVC's files are sound")
 
 
-def test_no_message_advises_what_destroys_data_or_a_champion():
+def test_no_message_gives_advice_that_destroys_data_or_a_champion():
     harmful = re.compile(r"(?i)dvc gc|delete \.dvc|remove (its|the) alias")
     files = (REPOSITORY / "pipeline").rglob("*.py")
     assert [path.name for path in files if harmful.search(path.read_text())] == []

@@ -1,143 +1,164 @@
-"""A team's story: a bare git repository, MLflow on PostgreSQL, and an S3 remote."""
+"""Retraining in a team: a shared git repository, MLflow on PostgreSQL, and an S3 remote."""
 
-import json
 import subprocess
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
-from fitgap.tracking import views
+from fitgap.tracking import ui
 from fitgap.utils.console import mask_credentials
 from projects import Project
 from servers import free_port, mlflow_server, postgresql, program, s3_server
 from support import REPOSITORY, browser_page, fashion, write_folder
-from workflow import Job
+from workflow import Job, read_verdict
 
 KEY, SECRET, PASSWORD = "team-access-key", "s3-secret-7f3a9c", "mlflow-pass-52e1d8"
 PARAMS = "data: {source: photos}\nstudies:\n  linear:\n    weight_decay: 0.01\n"
+PAGE_TIMEOUT_MS = 90_000
+
+
+class Team:
+    """The servers that a team shares. `last_job` is its latest CI job, and `log` all output."""
+
+    def __init__(self, s3_url, mlflow_url):
+        self.s3_url = s3_url
+        self.client = MlflowClient(mlflow_url)
+        self.secrets = {
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "MLFLOW_TRACKING_URI": mlflow_url.replace("//", f"//ci:{PASSWORD}@"),
+        }
+        subprocess.run(["git", "init", "--quiet", "--bare", "origin.git"], check=True)
+        self.origin = Path("origin.git").resolve()
+        self.last_job, self.log = None, ""
+
+    def clone(self, name):
+        subprocess.run(["git", "clone", "--quiet", self.origin, name], check=True)
+        return Project(Path(name).resolve())
+
+    def push(self, project):
+        project.commit()
+        project.run("git", "push", self.origin, "HEAD")
+
+    def retrain(self, project, **options):
+        """Runs a CI job with an empty cache, and returns its status and the gate's outcome."""
+        cache = Path("caches", project.root.name).resolve()
+        self.last_job = Job(project.root, self.secrets, cache).run(**options)
+        self.log += self.last_job.output
+        verdict = read_verdict(project.root)
+        return self.last_job.status, verdict["outcome"] if verdict else None
+
+    def experiment_id(self):
+        return self.client.get_experiment_by_name("fitgap").experiment_id
+
+    def runs(self):
+        return {run.info.run_id: run for run in self.client.search_runs([self.experiment_id()])}
+
+    def champion(self):
+        return self.client.get_model_version_by_alias("fitgap-linear", "champion")
 
 
 @pytest.fixture
 def team():
     Path("s3/bucket").mkdir(parents=True)
     with (
-        s3_server("s3", KEY, SECRET) as s3,
+        s3_server("s3", KEY, SECRET) as s3_url,
         postgresql() as database,
-        mlflow_server(database, str(Path("served").resolve())) as mlflow,
+        mlflow_server(database, str(Path("served").resolve())) as mlflow_url,
     ):
-        yield Team(s3, mlflow)
-
-
-def outcome(project):
-    verdict = project.root / "gate/verdict.json"
-    return json.loads(verdict.read_text())["outcome"] if verdict.exists() else None
-
-
-class Team:
-    def __init__(self, s3, mlflow):
-        self.s3, self.client, self.log = s3, MlflowClient(mlflow), ""
-        self.secrets = {
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "MLFLOW_TRACKING_URI": mlflow.replace("//", f"//ci:{PASSWORD}@"),
-        }
-        subprocess.run(["git", "init", "--quiet", "--bare", "origin.git"], check=True)
-        self.origin = Path("origin.git").resolve()
-
-    def clone(self, name):
-        subprocess.run(["git", "clone", "--quiet", self.origin, name], check=True)
-        return Project(Path(name).resolve())
-
-    def share(self, project):
-        commit = project.commit()
-        project.run("git", "push", self.origin, "HEAD")
-        return commit
-
-    def retrain(self, project, installs=False, **changed):
-        job = Job(project.root, self.secrets, Path("no cache", project.root.name).resolve())
-        self.job = job.run(installs, **changed)
-        self.output = job.output
-        self.log += self.output
-        return job.status, outcome(project)
-
-    def runs(self):
-        experiment = self.client.get_experiment_by_name("fitgap").experiment_id
-        return {run.info.run_id: run for run in self.client.search_runs([experiment])}
-
-    def champion(self):
-        return self.client.get_model_version_by_alias("fitgap-linear", "champion")
+        yield Team(s3_url, mlflow_url)
 
 
 @pytest.mark.slow
-def test_the_story(team):
+def test_retraining_across_clones(team):
+    # The first model becomes the champion.
     first = Project(Path("first").resolve(), PARAMS)
     write_folder(fashion(None, train=70, test=90), first.root / "photos")
     first.run("dvc", "remote", "add", "--default", "team", "s3://bucket/fitgap")
-    first.run("dvc", "remote", "modify", "team", "endpointurl", team.s3)
+    first.run("dvc", "remote", "modify", "team", "endpointurl", team.s3_url)
     first.run("dvc", "add", "photos")
     first.commit()
-    assert team.retrain(first, installs=True) == (0, "promoted"), team.output
-    team.share(first)
-    runs = team.runs()
+    assert team.retrain(first, check_install=True) == (0, "promoted"), team.last_job.output
+    team.push(first)
+    first_runs = team.runs()
 
+    # A fresh clone trains nothing and adds no run.
     second = team.clone("second")
-    assert team.retrain(second) == (0, "kept"), team.output
-    assert "Running stage 'train" not in team.output
-    assert team.runs().keys() == runs.keys()
+    assert team.retrain(second) == (0, "kept"), team.last_job.output
+    assert "Running stage 'train" not in team.last_job.output
+    assert team.runs().keys() == first_runs.keys()
 
+    # More images give a new champion, and a pull request with the results.
     write_folder(fashion(None, train=600, test=0), second.root / "photos")
     second.run("dvc", "add", "photos")
     second.run("dvc", "push", "photos.dvc", **team.secrets)
-    team.share(second)
+    team.push(second)
     runner = team.clone("runner")
-    assert team.retrain(runner) == (0, "promoted"), team.output
-    assert (team.champion().version, team.champion().tags["fitgap.commit"]) == ("2", "uncommitted")
-    assert "train images" in team.job.summary.read_text()
-    assert "pr create --head fitgap/retrained" in team.job.propose()
-    proposed = runner.run("git", "rev-parse", "origin/fitgap/retrained").stdout.strip()
+    assert team.retrain(runner) == (0, "promoted"), team.last_job.output
+    assert team.champion().version == "2"
+    assert team.champion().tags["fitgap.commit"] == "uncommitted"
+    assert "train images" in team.last_job.summary_file.read_text()
+    assert "pr create --head fitgap/retrained" in team.last_job.propose()
+    proposed_commit = runner.run("git", "rev-parse", "origin/fitgap/retrained").stdout.strip()
+    assert runner.run("git", "status", "--porcelain", "--", "split-keys.csv").stdout == ""
 
+    # A job that cannot reach MLflow fails, but pushes what it has trained.
     runner.edit("params.yaml", "0.01", "1000000")
-    lost = {"MLFLOW_TRACKING_URI": f"http://ci:{PASSWORD}@127.0.0.1:{free_port()}"}
-    assert team.retrain(runner, **lost, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0") == (2, None)
-    assert "it fills the gap without training" in team.output
-    # The next job has neither this one's disk nor its dvc.lock.
+    mlflow_is_down = {
+        "MLFLOW_TRACKING_URI": f"http://ci:{PASSWORD}@127.0.0.1:{free_port()}",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    }
+    assert team.retrain(runner, **mlflow_is_down) == (2, None)
+    assert "it fills the gap without training" in team.last_job.output
+
+    # The next job has neither that one's disk nor its dvc.lock, and still trains nothing.
     runner = team.clone("next runner")
     runner.edit("params.yaml", "0.01", "1000000")
-    assert team.retrain(runner) == (3, "regression"), team.output
-    assert "Running stage 'train" not in team.output
-    assert (team.champion().version, len(team.runs())) == ("2", 6)
-    assert team.champion().tags["fitgap.commit"] == proposed
+    assert team.retrain(runner) == (3, "regression"), team.last_job.output
+    assert "Running stage 'train" not in team.last_job.output
+    assert team.champion().version == "2"
+    assert team.champion().tags["fitgap.commit"] == proposed_commit
+    assert len(team.runs()) == 6
 
-    experiment = team.client.get_experiment_by_name("fitgap").experiment_id
+    assert_saved_views_work(team)
+    assert_no_secret_is_written(team, runner)
+
+
+def assert_saved_views_work(team):
+    server, experiment = team.client.tracking_uri, team.experiment_id()
     with browser_page(1280, 800) as page:
-        page.goto(views.link(team.client.tracking_uri, experiment, views.study_view("linear")))
-        # With one decay there is no line to draw, so each side has a bar.
-        page.locator(".barlayer .point").nth(2).wait_for(timeout=90_000)
+        page.goto(ui.view_link(server, experiment, ui.study_view_key("linear")))
+        # With one decay there is no line to draw, so each split has a bar.
+        page.locator(".barlayer .point").nth(2).wait_for(timeout=PAGE_TIMEOUT_MS)
         assert page.get_by_role("link", name="★").count() == 1
+
         page.goto("about:blank")
-        page.goto(views.link(team.client.tracking_uri, experiment, views.HISTORY))
-        page.locator(".barlayer .point").nth(2).wait_for(timeout=90_000)
+        page.goto(ui.view_link(server, experiment, ui.HISTORY_VIEW))
+        page.locator(".barlayer .point").nth(2).wait_for(timeout=PAGE_TIMEOUT_MS)
         assert "Override saved view" in page.locator("body").text_content()
         page.get_by_role("button", name="Override saved view").click()
         page.reload()
-        page.get_by_text("is current").wait_for(timeout=90_000)
-
-    kept = [*runner.files("reports").values(), *runner.files("gate").values()]
-    kept += Project(Path.cwd()).files("served").values()
-    described = repr([*team.runs().values(), team.champion()])
-    everything = b"".join([*kept, team.log.encode(), described.encode()])
-    assert [word for word in (KEY, SECRET, PASSWORD) if word.encode() in everything] == []
+        page.get_by_text("is current").wait_for(timeout=PAGE_TIMEOUT_MS)
 
 
-def test_the_workflows_pass_actionlint():
+def assert_no_secret_is_written(team, project):
+    files = project.files("reports") | project.files("gate") | Project(Path.cwd()).files("served")
+    mlflow_records = repr([*team.runs().values(), team.champion()])
+    everything = b"".join([*files.values(), team.log.encode(), mlflow_records.encode()])
+    assert [secret for secret in (KEY, SECRET, PASSWORD) if secret.encode() in everything] == []
+
+
+def test_workflows_pass_actionlint():
     workflows = sorted((REPOSITORY / ".github/workflows").glob("*.yml"))
-    done = subprocess.run([program("actionlint"), *workflows], capture_output=True, text=True)
-    assert (len(workflows), done.returncode, done.stdout) == (2, 0, "")
+    assert len(workflows) == 2
+    process = subprocess.run([program("actionlint"), *workflows], capture_output=True, text=True)
+    assert (process.returncode, process.stdout) == (0, "")
 
 
-def test_credentials_are_hidden_wherever_they_stand(monkeypatch):
+def test_credentials_are_masked_in_text_and_urls(monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    # Its name holds TOKEN, but "true" is no secret.
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
-    told = mask_credentials(f"true: {SECRET} at postgresql://me:p@ss@host/db")
-    assert told == "true: *** at postgresql://host/db"
+    masked = mask_credentials(f"true: {SECRET} at postgresql://me:p@ss@host/db")
+    assert masked == "true: *** at postgresql://host/db"

@@ -7,12 +7,12 @@
 name: Retrain
 
 on:
-  # The proposed pull request changes only dvc.lock and reports/, so it starts no run.
+  # The proposed pull request changes only these results, so it starts no run.
   push:
     branches: [main, master]
-    paths-ignore: [dvc.lock, "reports/**", "docs/**", "**.md"]
+    paths-ignore: [dvc.lock, split-keys.csv, "reports/**", "docs/**", "**.md"]
   pull_request:
-    paths-ignore: [dvc.lock, "reports/**", "docs/**", "**.md"]
+    paths-ignore: [dvc.lock, split-keys.csv, "reports/**", "docs/**", "**.md"]
   schedule:
     - cron: "17 3 * * 1"
   workflow_dispatch:
@@ -106,6 +106,7 @@ jobs:
           overwrite: true
           path: |
             dvc.lock
+            split-keys.csv
             gate/
             reports/
 
@@ -130,6 +131,8 @@ jobs:
           BRANCH: fitgap/retrained
         run: |
           git add --all dvc.lock reports
+          # It keeps each image in its split. Only a project that looks for siblings has one.
+          if [ -f split-keys.csv ]; then git add split-keys.csv; fi
           if git diff --cached --quiet; then exit 0; fi
           git -c user.name='github-actions[bot]' \
             -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \

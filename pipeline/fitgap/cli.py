@@ -1,16 +1,15 @@
-"""The fitgap command. Each subcommand imports what it needs only when it runs."""
+"""The `fitgap` command line: it parses the arguments, and calls `fitgap.commands`.
 
-import importlib
-import io
+Each subcommand imports its module when it runs, since PyTorch and MLflow take seconds to load.
+"""
+
 import os
 import sys
-from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from fitgap.config.paths import MODELS
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
 
 app = typer.Typer(
@@ -20,14 +19,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-
 FULL_DISK = (
     "The disk is full. Free some space and run the command again: finished trials are kept. "
     "fitgap prune frees what can be made again."
 )
-# Of an OpenMP thread that waits for another. At the usual 300,000, one busy program beside fitgap
-# makes a small network or a solve ten times slower.
-SPINS_BEFORE_SLEEP = "10000"
+# How long an idle OpenMP thread spins before it sleeps. With the default of 300,000, one other busy
+# program on the machine makes a small network or the exact solver ten times slower.
+OPENMP_SPIN_COUNT = "10000"
 
 Stage = Literal["source", "download", "split", "train", "report", "track"]
 StudyOption = Annotated[
@@ -58,12 +56,13 @@ def fit(
     minutes: Annotated[
         float | None, typer.Option(metavar="N", help="A budget that decides sizes and studies.")
     ] = None,
-    lines: DataLines = None,
+    data_lines: DataLines = None,
 ) -> None:
     """Look at the images, write a project that suits them, run it, and give the verdict."""
-    from fitgap.commands.fit import closing_words, fit_project
+    from fitgap.commands.fit import fit_project, format_result
 
-    print(closing_words(fit_project(source, into, minutes, lines or ())))
+    folder = fit_project(source, into, minutes, data_lines or ())
+    print(format_result(folder))
 
 
 @app.command()
@@ -79,12 +78,12 @@ def init(
     example: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start from an example, such as classroom.")
     ] = None,
-    lines: DataLines = None,
+    data_lines: DataLines = None,
 ) -> None:
     """Make a git and DVC project in which `dvc repro` works."""
     from fitgap.commands.init import create_project
 
-    print(create_project(folder, data, example, lines or ()))
+    print(create_project(folder, data, example, data_lines or ()))
 
 
 @app.command()
@@ -95,18 +94,9 @@ def ui(
     ] = None,
 ) -> None:
     """Serve MLflow's UI on 127.0.0.1, and print links to the charts of train against test."""
-    from fitgap.commands.delivery import delivered_study
-    from fitgap.config.parsing import load_params, study_named
+    from fitgap.commands.project import serve_ui
 
-    params = load_params()
-    first = study_named(study, params)
-    # Before the first run there is no best study yet.
-    with suppress(UserError):
-        first = delivered_study(study, params)
-
-    from fitgap.tracking.server import show
-
-    show(params.run.experiment, list(dict.fromkeys([first, *params.studies])), port)
+    serve_ui(study, port)
 
 
 @app.command()
@@ -115,17 +105,9 @@ def predict(
     study: StudyOption = None,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.commands.delivery import delivered_study
-    from fitgap.config.parsing import load_params
+    from fitgap.commands.project import print_predictions
 
-    name = delivered_study(study, load_params())
-
-    from fitgap.serving.predict import predict
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A file's name comes out as the bytes that it has on disk.
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    predict(MODELS / name, paths, sys.stdout)
+    print_predictions(paths, study)
 
 
 @app.command()
@@ -134,14 +116,9 @@ def export(
     study: StudyOption = None,
 ) -> None:
     """Write the model as one ONNX file: from an image's RGB bytes to probabilities."""
-    from fitgap.commands.delivery import delivered_study
-    from fitgap.config.parsing import load_params
+    from fitgap.commands.project import export_model
 
-    name = delivered_study(study, load_params())
-
-    from fitgap.serving.export import export
-
-    print(export(MODELS / name, file))
+    print(export_model(file, study))
 
 
 @app.command()
@@ -155,19 +132,9 @@ def gate(
     ] = None,
 ) -> None:
     """Make the new model the champion if it deserves it. A regression exits with status 3."""
-    from fitgap.commands.delivery import delivered_study, forget_verdict, line_of_versions
-    from fitgap.config.parsing import load_params
+    from fitgap.commands.gate import run_gate
 
-    forget_verdict()
-    params = load_params()
-    name = delivered_study(study, params)
-
-    from fitgap.commands.gate import gate
-
-    line = line_of_versions(study, params)
-    verdict = gate(params, name, margin, new_classes, dry_run, line, follows)
-    print(verdict.markdown(), end="")
-    raise typer.Exit(verdict.exit_status)
+    raise typer.Exit(run_gate(study, margin, new_classes, dry_run, follows))
 
 
 @app.command()
@@ -178,20 +145,9 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version the champion, and bar the present one."""
-    from fitgap.commands.delivery import forget_verdict, line_of_versions
-    from fitgap.config.parsing import load_params
+    from fitgap.commands.gate import roll_back
 
-    params = load_params()
-    from fitgap.tracking.registry import Registry
-    from fitgap.tracking.store import explained_failures, project_lock
-
-    with explained_failures(), project_lock("gate"):
-        # A study that params.yaml no longer has can still have a champion.
-        registry = Registry(params.run.experiment, study or line_of_versions(None, params))
-        if not registry.champion():
-            line_of_versions(study, params)
-        forget_verdict()
-        registry.roll_back(to, lambda done: print(done, flush=True))
+    roll_back(study, to)
 
 
 @app.command()
@@ -202,15 +158,9 @@ def retrain(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
-    from fitgap.commands.delivery import forget_verdict
     from fitgap.commands.retrain import retrain
-    from fitgap.config.parsing import load_params, study_named
 
-    forget_verdict()
-    study_named(study, load_params())
-    options = [f"--study={study}"] * bool(study) + [f"--margin={margin}"]
-    options += ["--new-classes"] * new_classes + ["--dry-run"] * dry_run
-    raise typer.Exit(retrain(options, dry_run))
+    raise typer.Exit(retrain(study, margin, new_classes, dry_run))
 
 
 @app.command()
@@ -221,41 +171,34 @@ def prune(
     ] = False,
 ) -> None:
     """Free the space of checkpoints, cached features and trials that no study uses now."""
-    from fitgap.config.parsing import load_params
-    from fitgap.training.cache import prune
+    from fitgap.commands.upkeep import prune
 
-    print(prune(dry_run, keep_features, list(load_params().studies)))
+    print(prune(dry_run, keep_features))
 
 
 @app.command()
 def mend() -> None:
     """Set aside those of DVC's own files that are damaged. Nothing is deleted."""
-    from fitgap.commands.mend import mend
-    from fitgap.config.parsing import load_params
+    from fitgap.commands.upkeep import mend
 
-    load_params()
     print(mend())
 
 
 @app.command()
 def stage(name: Stage, study: StudyOption = None) -> None:
     """Run one stage of the pipeline. `dvc repro` calls this for you."""
-    from fitgap.config.parsing import load_params, study_named
-    from fitgap.stages import record
+    from fitgap.commands.project import run_stage
 
-    params = load_params()
-    arguments = [study_named(study, params)] if name == "train" else []
-    always_runs = name in ("source", "track")
-    with nullcontext() if always_runs else record.unchanged(params, "-".join([name, *arguments])):
-        importlib.import_module(f"fitgap.stages.{name}").run(params, *arguments)
+    run_stage(name, study)
 
 
 def main() -> None:
+    """Runs the command. An error that the user can mend is printed without a traceback."""
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", SPINS_BEFORE_SLEEP)
+        os.environ.setdefault("GOMP_SPINCOUNT", OPENMP_SPIN_COUNT)
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:
-        full = isinstance(error, OSError) and error.errno in NO_SPACE_ERRNOS
-        print(f"fitgap: {FULL_DISK if full else error}", file=sys.stderr)
+        disk_is_full = isinstance(error, OSError) and error.errno in NO_SPACE_ERRNOS
+        print(f"fitgap: {FULL_DISK if disk_is_full else error}", file=sys.stderr)
         sys.exit(2)

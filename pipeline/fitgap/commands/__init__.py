@@ -1,1 +1,1 @@
-"""What the command line does: init, fit, retrain, gate and upkeep."""
+"""What each command does. The command line and the Python interface both call these modules."""

@@ -1,4 +1,4 @@
-"""From a source to a finished project, by the same road as `fitgap init` and `dvc repro`."""
+"""`fitgap fit`: writes a project that suits the images, and runs `dvc repro` in it."""
 
 import contextlib
 import re
@@ -6,136 +6,159 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
-from fitgap.commands import dvc, init
-from fitgap.commands.mend import mend_lock
+from fitgap.commands import init
+from fitgap.commands.upkeep import LOCK_WAS_DAMAGED, mend_lock, start_program
 from fitgap.config import paths
 from fitgap.config.parsing import load_params
 from fitgap.data.sources import NAMED_SOURCES
-from fitgap.data.sources.collection import params_lines
+from fitgap.data.sources.collection import format_params
 from fitgap.errors import UserError
+from fitgap.reporting.cautions import list_cautions
+from fitgap.reporting.verdict import describe_verdict
+from fitgap.stages.report import load_summary
 from fitgap.utils.console import echo
-from fitgap.utils.files import read_json
 from fitgap.utils.formatting import count
 
-# What DVC says of git and of its own files, which would bury the progress.
-DVC_CHATTER = re.compile(
-    r"> fitgap |(Generating|Updating) lock file|To (track|enable) |\t(git add|dvc config)|"
-    r"Use `dvc push`|Stage '|ERROR: failed to reproduce|Read the report|Compare the runs|$|"
-    # One line a phase is enough.
-    r".*, stack (?!1 of)|.*, outer fold \d+(, round|: 1 trial)"
+# Lines of `dvc repro` that would bury the progress, matched from their start.
+HIDDEN_LINES = re.compile(
+    "|".join(
+        [
+            r"$",
+            # What DVC says of its own work and of git.
+            r"> fitgap ",
+            r"Stage '",
+            r"(Generating|Updating) lock file",
+            r"To (track|enable) ",
+            r"\t(git add|dvc config)",
+            r"Use `dvc push`",
+            r"ERROR: failed to reproduce",
+            # The stages' advice, since fit ends with its own.
+            r"Read the report",
+            r"Compare the runs",
+            # One line for each phase of training, and for each outer fold, is enough.
+            r".* \((?!1/)\d+/\d+\): ",
+            r".* outer fold \d+, round",
+            r".*: Refitting outer fold",
+        ]
+    )
 )
+ERROR_PREFIX = "fitgap: "
 
 
-def _place(source: str, home: Path) -> str:
-    return source if source in NAMED_SOURCES else str((home / Path(source).expanduser()).resolve())
+def fit_project(
+    source: str,
+    into: Path | None = None,
+    minutes: float | None = None,
+    data_lines: Sequence[str] = (),
+) -> Path:
+    """Writes and runs a project, and returns its folder. An existing one keeps its params.yaml."""
+    if minutes is not None and not minutes > 0:
+        raise UserError(f"minutes should be more than 0, not {minutes:g}.")
+    folder = into.expanduser() if into is not None else _default_folder(source)
+    if (folder / "dvc.yaml").is_file():
+        existing_source = load_params(folder / paths.PARAMS).data.source
+        if _resolve_source(existing_source, folder) != _resolve_source(source):
+            raise UserError(
+                f"{folder} is a project for {existing_source}. Name another folder with --into."
+            )
+        message = f"{folder / paths.PARAMS} stays as it is, and only what is new is trained."
+        if minutes or data_lines:
+            message += " So --minutes and --set do nothing: edit that file."
+        echo(message)
+    else:
+        _plan_project(source, folder, minutes, list(data_lines))
+    _run_pipeline(folder)
+    return folder
 
 
-def _folder_for(source: str, into: Path | None) -> Path:
-    if into is not None:
-        return into.expanduser()
-    place = _place(source, Path.cwd())
-    # There may be no params.yaml here, or another tool's.
+def format_result(folder: Path) -> str:
+    """Returns the closing lines for a project that has run: its verdict, and what to do next."""
+    with paths.use_project(folder):
+        summary = load_summary(load_params(folder / paths.PARAMS))
+    verdict = describe_verdict(summary.delivered)
+    claim = verdict.claim_sentence
+    num_cautions = len(list_cautions(summary))
+    if num_cautions:
+        claim += f" Mind the {'caution' if num_cautions == 1 else 'cautions'} above."
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    return "\n".join(
+        [
+            f"\nThe model is that of the study {summary.delivered.name}. {verdict.headline}.",
+            claim,
+            f"Read the report:  {folder / paths.REPORTS / 'report.html'}",
+            f"Use the model:    {enter}fitgap predict PATH...    (or: fitgap export model.onnx)",
+        ]
+    )
+
+
+def _resolve_source(source: str, base: Path = Path()) -> str:
+    """Returns a source's name, or its absolute path."""
+    return source if source in NAMED_SOURCES else str((base / Path(source).expanduser()).resolve())
+
+
+def _default_folder(source: str) -> Path:
+    """Returns the working folder if it is this source's project, and otherwise NAME-study."""
+    resolved = _resolve_source(source)
+    # There may be no params.yaml here, or one of another tool.
     with contextlib.suppress(UserError):
-        if _place(load_params().data.source, Path.cwd()) == place:
+        if _resolve_source(load_params().data.source) == resolved:
             return Path()
-    images = Path(place)
-    name = f"{images.name.partition('.')[0] if images.is_file() else images.name}-study"
-    # Never within the images.
-    return images.parent / name if Path.cwd().is_relative_to(images) else Path(name)
+    images = Path(resolved)
+    stem = images.name.partition(".")[0] if images.is_file() else images.name
+    # A project cannot lie within its own images.
+    parent = images.parent if Path.cwd().is_relative_to(images) else Path()
+    return parent / f"{stem}-study"
 
 
-def _minutes(seconds: float) -> str:
-    return count(max(1, round(seconds / 60)), "minute")
+def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: list[str]) -> None:
+    """Surveys the source, chooses the studies, and writes the project."""
+    source_value = init.quote_source(init.source_for_project(folder, source))
+    init.require_unused(folder)
 
+    # It imports PyTorch, which a second run in the same project does not need.
+    from fitgap.commands import planner
 
-def _write_project(source: str, folder: Path, minutes: float | None, lines: Sequence[str]) -> None:
-    # They import PyTorch, which a second run has no need of.
-    from fitgap.commands import ladder, pace, survey
+    # The survey reads only the data section, but a params.yaml must have a study.
+    draft = f"data:\n  source: {source_value}\nstudies: {{placeholder: {{}}}}\n"
+    with init.preview_source(init.set_data_lines(draft, data_lines), folder) as data:
+        survey = planner.survey_source(data)
+    if survey.mask_pattern:
+        data_lines.append(format_params({"exclude": [*data.exclude, survey.mask_pattern]}))
+    if survey.rarer_class and not data.positive:
+        positive = format_params({"positive": survey.rarer_class})
+        data_lines.append(f"{positive}    # the class to detect")
 
-    written = init.as_yaml(init.source_as_seen_from(folder, source))
-    head = init.with_lines(f"data:\n  source: {written}\nstudies: {{a: {{}}}}\n", lines)
-    with init.trial_reading(head, folder) as data:
-        found = survey.survey(data)
-    if found.masks:
-        lines = [*lines, params_lines({"exclude": [*data.exclude, found.masks]})]
-    if found.rarer and not data.positive:
-        lines = [*lines, params_lines({"positive": found.rarer}) + "    # the class to detect"]
-    chosen = ladder.choose(found, pace.measure(), minutes)
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("fitgap"), trim_blocks=True, keep_trailing_newline=True
-    )
-    text = pages.get_template("fit.yaml.jinja").render(
-        source=written,
-        ladder=chosen,
-        encoder=pace.ENCODER,
-        baseline_side=ladder.BASELINE_SIDE,
-        baseline_folds=min(ladder.BASELINE_FOLDS, chosen.folds or 0),
-        blocks=ladder.TUNED_BLOCKS,
-        epochs=ladder.TUNED_EPOCHS,
-        decays=list(ladder.TUNED_DECAYS),
-    )
-    init.write_project(folder, init.with_lines(text, lines))
-    for note in found.notes:
-        echo(note)
-    if chosen.pace.failure:
-        echo(f"{chosen.pace.failure}\nGoing on without it, so expect a far poorer model.")
-    over = minutes is not None and chosen.seconds > 60 * minutes
+    machine = planner.measure_machine()
+    plan = planner.choose_plan(survey, machine, minutes)
+    init.write_project(folder, init.set_data_lines(plan.params_text(source_value), data_lines))
+
+    if survey.mask_pattern:
+        echo(f"{survey.num_masks:,} images look like masks, so {survey.mask_pattern} is left out.")
+    if machine.encoder_error:
+        echo(f"{machine.encoder_error}\nGoing on without it, so expect a far poorer model.")
+    seconds = plan.estimate_seconds()
+    duration = count(max(1, round(seconds / 60)), "minute")
+    if minutes is not None and seconds > 60 * minutes:
+        duration += ", and no smaller plan is worth running"
     echo(
-        f"Wrote {folder / paths.PARAMS} for {found.images:,} images. It should take about "
-        f"{_minutes(chosen.seconds)}{', and no smaller plan is worth running' * over}."
+        f"Wrote {folder / paths.PARAMS} for {survey.num_images:,} images. It should take about "
+        f"{duration}."
     )
 
 
-def _reproduce(folder: Path) -> None:
+def _run_pipeline(folder: Path) -> None:
+    """Runs `dvc repro` in the project, and shows its progress."""
     if mend_lock(folder):
-        echo("dvc.lock was cut short or damaged, so it was moved to .fitgap/damaged.")
-    said = []
-    with dvc.started("dvc", "repro", folder=folder) as process:
+        echo(LOCK_WAS_DAMAGED)
+    cause = ""
+    with start_program("dvc", "repro", folder=folder) as process:
         for line in map(str.rstrip, process.stdout or ()):
-            said.append(line)
-            if not DVC_CHATTER.match(line):
+            if line.startswith(ERROR_PREFIX):
+                cause = f" {line.removeprefix(ERROR_PREFIX)}"
+            if not HIDDEN_LINES.match(line):
                 echo(line)
     if process.returncode:
-        own = "\n".join(said).rpartition("\nfitgap: ")
-        cause = f" {own[2].partition(chr(10))[0]}" if own[1] else ""
         raise UserError(
             f"The run in {folder} stopped.{cause} Once that is mended, run fit again: finished "
             "trials are kept."
         )
-
-
-def fit_project(
-    source: str, into: Path | None = None, minutes: float | None = None, lines: Sequence[str] = ()
-) -> Path:
-    """Returns the project's folder. A project that exists keeps its params.yaml."""
-    if minutes is not None and not minutes > 0:
-        raise UserError(f"minutes should be more than 0, not {minutes:g}.")
-    folder = _folder_for(source, into)
-    if not (folder / "dvc.yaml").is_file():
-        _write_project(source, folder, minutes, lines)
-    else:
-        own = load_params(folder / paths.PARAMS).data.source
-        if _place(own, folder) != _place(source, Path.cwd()):
-            raise UserError(f"{folder} is a project for {own}. Name another folder with --into.")
-        unused = " So --minutes and --set do nothing: edit that file." * bool(minutes or lines)
-        echo(f"{folder / paths.PARAMS} stays as it is, and only what is new is trained.{unused}")
-    _reproduce(folder)
-    return folder
-
-
-def closing_words(folder: Path) -> str:
-    reports = folder / paths.REPORTS
-    summary = read_json(reports / "summary.json")
-    verdict = read_json(reports / "verdicts.json")["studies"][summary["study"]]
-    cautions = "caution" if len(summary["cautions"]) == 1 else "cautions"
-    enter = f"cd {shlex.quote(str(folder))} && " * (folder != Path())
-    return "\n".join(
-        [
-            f"\nThe model is that of the study {summary['study']}. {verdict['headline']}.",
-            verdict["claim"] + f" Mind the {cautions} above." * bool(summary["cautions"]),
-            f"Read the report:  {reports / 'report.html'}",
-            f"Use the model:    {enter}fitgap predict PATH...    (or: fitgap export model.onnx)",
-        ]
-    )

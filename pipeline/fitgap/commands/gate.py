@@ -1,23 +1,27 @@
-"""`fitgap gate`: from a study's delivered model to a verdict, and maybe a new champion."""
+"""`fitgap gate` and `fitgap rollback`: which version of a registered model is the champion.
 
-import dataclasses
+The gate compares the candidate, which is a study's delivered model, with the champion in MLflow's
+registry. docs/methods/gate.md gives the rules and their reasons.
+"""
+
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from fitgap.analysis.promotion import Duel, Outcome, decide
-from fitgap.commands.contest import Contest
-from fitgap.commands.decision import Decision, changed_data, changed_settings
-from fitgap.commands.delivery import forget_verdict
+from fitgap.analysis.comparison import Comparison, Outcome, decide
+from fitgap.commands.project import delivered_study
+from fitgap.commands.scoring import HeldOutScorer
+from fitgap.commands.verdict import GateVerdict, changed_data, changed_settings, remove_verdict
 from fitgap.config import paths
 from fitgap.config.params import BEST, Params
+from fitgap.config.parsing import load_params, resolve_study_name
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
-from fitgap.tracking.lines import other_champions
+from fitgap.stages.report import load_summary
 from fitgap.tracking.registry import Registry
-from fitgap.tracking.store import explained_failures, project_lock
+from fitgap.tracking.store import explain_failures, project_lock
 from fitgap.utils import formatting
-from fitgap.utils.files import read_json
 from fitgap.utils.formatting import percent
 
 NOTHING_HELD_OUT = (
@@ -30,71 +34,108 @@ ONE_GROUP = (
 )
 
 
+def run_gate(
+    study: str | None, margin: float, new_classes: bool, dry_run: bool, follows: str | None
+) -> int:
+    """Gates the project in the working folder, prints the verdict, and returns the exit status."""
+    # Before params.yaml is read, since that can fail.
+    remove_verdict()
+    verdict = gate(load_params(), study, margin, new_classes, dry_run, follows)
+    print(verdict.markdown(), end="")
+    return verdict.exit_status
+
+
 def gate(
     params: Params,
-    study: str,
-    margin: float,
-    new_classes: bool,
-    dry_run: bool,
-    line: str = "",
+    study: str | None,
+    margin: float = 1,
+    new_classes: bool = False,
+    dry_run: bool = False,
     follows: str | None = None,
-) -> Decision:
-    """`line` names the line of versions to join, if not the study's own.
+) -> GateVerdict:
+    """Judges a study's model, promotes it if it deserves it, and saves the verdict.
 
-    `follows` is the study's earlier name, whose champion it must beat from now on.
+    Args:
+        study: None means the study that `deliver` picks.
+        margin: By how many paired standard errors the candidate must beat its rival.
+        new_classes: If the classes have changed, judge the candidate as a first model.
+        dry_run: Change nothing in the registry.
+        follows: The study's earlier name, whose registered model it joins from now on.
     """
-    forget_verdict()
-    candidate, line = StudyResults.load(paths.MODELS / study), line or study
-    with explained_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
-        registry, remark = _line(params, study, line, follows)
+    remove_verdict()
+    candidate = StudyResults.load(paths.study_folder(delivered_study(study, params)))
+    model_name = _model_name(study, params)
+    with explain_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
+        registry, remark = _open_registry(params, candidate.name, model_name, follows)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
-        verdict = dataclasses.replace(verdict, remark=remark)
-        if registry.study != line and not dry_run:
-            registry.serve(line)
-        if verdict.outcome == "promoted" and not dry_run:
-            splits = {"validation": verdict.validation, "test": verdict.test}
-            errors = {f"{side}_{verdict.metric}": at.candidate for side, at in splits.items() if at}
-            version = registry.promote(candidate, errors, verdict.previous_version)
-            verdict = dataclasses.replace(verdict, version=version)
-    verdict.save(paths.gate_folder())
+        verdict = replace(verdict, remark=remark)
+        if not dry_run:
+            if registry.study != model_name:
+                registry.adopt_study(model_name)
+            if verdict.outcome == "promoted":
+                verdict = replace(verdict, version=_promote(candidate, registry, verdict))
+    verdict.save()
     return verdict
 
 
-def _line(params: Params, study: str, line: str, follows: str | None) -> tuple[Registry, str]:
-    """The registered model to join, and what there is to say of that."""
+def roll_back(study: str | None, version: str | None) -> None:
+    """Makes `version` the champion, or else the champion before this one."""
+    params = load_params()
+    with explain_failures(), project_lock("gate"):
+        registry = Registry(params.run.experiment, study or _model_name(None, params))
+        # A study that params.yaml no longer has can still have a champion. If it has none, the
+        # name is probably misspelt, and is refused.
+        if not registry.champion():
+            resolve_study_name(study, params)
+        remove_verdict()
+        registry.roll_back(version, functools.partial(print, flush=True))
+
+
+def _model_name(study: str | None, params: Params) -> str:
+    """Returns NAME of the registered model EXPERIMENT-NAME: the study's name, or "best"."""
+    if study is None and params.deliver == BEST:
+        return BEST
+    return resolve_study_name(study, params)
+
+
+def _open_registry(
+    params: Params, study: str, model_name: str, follows: str | None
+) -> tuple[Registry, str]:
+    """Returns the registered model that the candidate would join, and a remark on that choice.
+
+    It is the study's own, unless the study has been renamed.
+    """
     experiment = params.run.experiment
-    registry = Registry(experiment, follows or line)
+    registry = Registry(experiment, follows or model_name)
     if follows and not registry.champion():
         raise UserError(f"--follows: {registry.name} has no champion. Name the study's old name.")
-    # With deliver: best, the studies' own champions are out of use too.
-    in_use = [line] if line == BEST else list(params.studies)
-    if taken := [one for one in in_use if one != line and (one == follows or registry.serves(one))]:
-        raise UserError(
-            f"{registry.name} is the registered model of the study {taken[0]}, so {line} cannot "
-            f"join it. {'Leave out --follows' if follows else f'Give {line} another name'}."
-        )
+
+    # With deliver: best, the single studies' registered models are not in use.
+    names_in_use = [BEST] if model_name == BEST else list(params.studies)
+    for name in names_in_use:
+        if name != model_name and (name == follows or registry.has_adopted(name)):
+            advice = "Leave out --follows" if follows else f"Give {model_name} another name"
+            raise UserError(
+                f"{registry.name} is the registered model of the study {name}, so {model_name} "
+                f"cannot join it. {advice}."
+            )
     if registry.champion():
         return registry, ""
-    others = other_champions(registry.client, experiment, study, in_use)
-    if len(same := [name for name in others if others[name]]) == 1:
-        remark = f"It goes on with the champion of {same[0]}, which gave the same model."
-        return Registry(experiment, same[0]), remark
+
+    # A study with no champion is new, or else a renamed one whose champion has the old name.
+    orphans = registry.find_orphaned_champions(study, names_in_use)
+    if not orphans:
+        return registry, ""
+    old_names = [name for name, gave_same_model in orphans.items() if gave_same_model]
+    if len(old_names) == 1:
+        remark = f"It goes on with the champion of {old_names[0]}, which gave the same model."
+        return Registry(experiment, old_names[0]), remark
+    command = "fitgap gate" if model_name == BEST else f"fitgap gate --study {model_name}"
     remark = (
-        f"It was not compared with the champion of {join_names(others)}, since nothing shows that it "
-        f"is the same study. If it is, run: fitgap gate --study {line} --follows "
-        f"{next(iter(others), '')}"
+        f"It was not compared with the champion of {join_names(orphans)}, since nothing shows "
+        f"that it is the same study. If it is, run: {command} --follows {next(iter(orphans))}"
     )
-    return registry, remark.replace(f"--study {BEST} ", "") * bool(others)
-
-
-def _claimed_error(candidate: StudyResults) -> float | None:
-    """None if the report is not about this model."""
-    if not candidate.delivered or not (paths.REPORTS / "verdicts.json").is_file():
-        return None
-    told = read_json(paths.REPORTS / "verdicts.json")["studies"].get(candidate.name, {})
-    if told.get("delivered") != candidate.delivered.trial.id:
-        return None
-    return read_json(paths.REPORTS / "metrics.json")[candidate.name].get("claimed_error")
+    return registry, remark
 
 
 def _judge(
@@ -105,90 +146,122 @@ def _judge(
     margin: float,
     new_classes: bool,
     dry_run: bool,
-) -> Decision:
-    version, metric = registry.champion(), candidate.protocol.metric
-    verdict = functools.partial(
-        Decision,
-        candidate.name,
-        registry.name,
-        dry_run,
-        metric,
-        claimed_error=_claimed_error(candidate),
+) -> GateVerdict:
+    """Reaches the verdict, and changes nothing in the registry."""
+    version = registry.champion()
+    verdict = GateVerdict(
+        study=candidate.name,
+        registered_model=registry.name,
+        dry_run=dry_run,
+        metric=candidate.protocol.metric,
+        outcome="not gated",
+        reason="",
         previous_version=version,
         version=version,
+        claimed_error=_claimed_error(params, candidate.name),
     )
-    if candidate.delivered is None:
-        return verdict("regression", "Training diverged, so there is no model.")
-    if any(one.trial.role == "inner" for one in candidate.results) and not candidate.outer_folds:
-        return verdict("not gated", "An outer fold diverged, so there is no error to compare.")
-    if rolled_back := registry.rolled_back(candidate.delivered):
-        reason = f"This model was version {rolled_back}, which was rolled back."
-        return verdict("kept", f"{reason} To restore it: fitgap rollback --to {rolled_back}")
-    if version and registry.holds(version, candidate.delivered):
-        return verdict("kept", "This model is the champion already.")
+
+    # The cases that need no scoring.
+    model = candidate.delivered
+    if model is None:
+        reason = "Training diverged, so there is no model."
+        return replace(verdict, outcome="regression", reason=reason)
+    is_nested = any(result.trial.role == "inner" for result in candidate.results)
+    if is_nested and not candidate.outer_folds:
+        return replace(verdict, reason="An outer fold diverged, so there is no error to compare.")
+    rolled_back = registry.find_rolled_back(model)
+    if rolled_back:
+        reason = (
+            f"This model was version {rolled_back}, which was rolled back. "
+            f"To restore it: fitgap rollback --to {rolled_back}"
+        )
+        return replace(verdict, outcome="kept", reason=reason)
+    if version and registry.holds(version, model):
+        return replace(verdict, outcome="kept", reason="This model is the champion already.")
 
     champion = registry.download(version, downloads) if version else None
     if champion:
-        settings, data = changed_settings(champion, candidate), changed_data(champion, candidate)
-        verdict = functools.partial(verdict, settings=settings, data=data)
-        if not _comparable(champion, candidate, new_classes):
+        verdict = replace(
+            verdict,
+            settings=changed_settings(champion, candidate),
+            data=changed_data(champion, candidate),
+        )
+        if set(champion.classes) != set(candidate.classes):
+            if not new_classes:
+                raise _changed_classes_error(champion, candidate)
             champion = None
-    contest = Contest(params.data, candidate, champion)
-    validation, test = contest.duels()
+    return _compare(verdict, HeldOutScorer(params.data, candidate, champion), margin)
+
+
+def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> GateVerdict:
+    """Scores the candidate and its rival, and returns the verdict with the outcome filled in."""
+    validation, test = scorer.compare()
     if validation is None:
-        return verdict("not gated", NOTHING_HELD_OUT)
+        return replace(verdict, outcome="not gated", reason=NOTHING_HELD_OUT)
     if validation.groups == 1:
-        return verdict("not gated", ONE_GROUP)
-    rival = "champion" if champion else "majority class"
-    outcome = decide(validation, test, margin)
-    if outcome == "kept" and not champion:
+        return replace(verdict, outcome="not gated", reason=ONE_GROUP)
+
+    outcome: Outcome = decide(validation, test, margin)
+    if outcome == "kept" and not scorer.champion:
+        # A first model that does not beat the majority class is useless.
         outcome = "regression"
-    side = "test" if contest.test_serves_for_both else "validation"
-    side = "cross-validated" if contest.cross_validated else side
-    return verdict(
-        outcome,
-        _reason(outcome, rival, metric.replace("_", " "), side, validation, test, margin),
-        rival=rival,
-        validation=validation,
-        test=test,
-        test_serves_for_both=contest.test_serves_for_both,
-        left_out=contest.left_out,
-        vanished=contest.vanished,
-        cross_validated=contest.cross_validated,
-    )
+    rival = "champion" if scorer.champion else "majority class"
 
-
-def _comparable(champion: StudyResults, candidate: StudyResults, new_classes: bool) -> bool:
-    old, new = set(champion.classes), set(candidate.classes)
-    if old != new and not new_classes:
-        changes = {"added": new - old, "removed": old - new}
-        told = "; ".join(
-            f"{word} {join_names(sorted(own))}" for word, own in changes.items() if own
-        )
-        raise UserError(
-            f"The classes differ from the champion's ({told}), so their errors do not compare. "
-            "To judge the new model as a first champion, add --new-classes."
-        )
-    return old == new
-
-
-def _reason(
-    outcome: Outcome,
-    rival: str,
-    metric: str,
-    side: str,
-    validation: Duel,
-    test: Duel | None,
-    margin: float,
-) -> str:
-    def errors(name: str, duel: Duel) -> str:
+    def format_errors(split: str, comparison: Comparison) -> str:
         return (
-            f"The {name} {metric} is {percent(duel.candidate)}, against {percent(duel.rival)} "
-            f"for the {rival}"
+            f"The {split} {verdict.metric.replace('_', ' ')} is {percent(comparison.candidate)}, "
+            f"against {percent(comparison.rival)} for the {rival}"
         )
 
     if test and test.significantly_worse:
-        return f"{errors('test', test)}: significantly higher ({formatting.p_value(test.p_value)})."
-    needed = formatting.points(margin * validation.standard_error)
-    lower = "lower" if outcome == "promoted" else "not lower"
-    return f"{errors(side, validation)}: {lower} by more than the margin of {needed}."
+        p_value = formatting.p_value(test.p_value)
+        reason = f"{format_errors('test', test)}: significantly higher ({p_value})."
+    else:
+        errors = format_errors(scorer.deciding_split, validation)
+        lower = "lower" if outcome == "promoted" else "not lower"
+        required = formatting.points(margin * validation.standard_error)
+        reason = f"{errors}: {lower} by more than the margin of {required}."
+    return replace(
+        verdict,
+        outcome=outcome,
+        reason=reason,
+        rival=rival,
+        validation=validation,
+        test=test,
+        test_serves_for_both=scorer.test_serves_for_both,
+        left_out=scorer.num_left_out,
+        vanished=scorer.num_vanished,
+        cross_validated=scorer.cross_validated,
+    )
+
+
+def _claimed_error(params: Params, study: str) -> float | None:
+    """Returns None if there is no claim, or some study has not been trained on these data."""
+    try:
+        claim = load_summary(params).studies[study].claim
+    except UserError:
+        return None
+    return claim.error.value if claim else None
+
+
+def _changed_classes_error(champion: StudyResults, candidate: StudyResults) -> UserError:
+    old, new = set(champion.classes), set(candidate.classes)
+    changes = []
+    if new - old:
+        changes.append(f"added {join_names(sorted(new - old))}")
+    if old - new:
+        changes.append(f"removed {join_names(sorted(old - new))}")
+    return UserError(
+        f"The classes differ from the champion's ({'; '.join(changes)}), so their errors do not "
+        "compare. To judge the new model as a first champion, add --new-classes."
+    )
+
+
+def _promote(candidate: StudyResults, registry: Registry, verdict: GateVerdict) -> str:
+    """Makes the candidate the champion, with its errors as tags, and returns its version."""
+    errors = {}
+    if verdict.validation:
+        errors[f"validation_{verdict.metric}"] = verdict.validation.candidate
+    if verdict.test:
+        errors[f"test_{verdict.metric}"] = verdict.test.candidate
+    return registry.promote(candidate, errors, verdict.previous_version)

@@ -1,22 +1,35 @@
-"""`fitgap retrain`: pull, reproduce, gate and push, as any CI job would."""
+"""`fitgap retrain`: pulls, reproduces, gates and pushes, which is all that a CI job has to do.
+
+Each step adds paragraphs of Markdown to a list, which becomes gate/summary.md.
+"""
 
 import os
-import subprocess
 from pathlib import Path
 
-from fitgap.commands import dvc
-from fitgap.commands.delivery import forget_verdict
-from fitgap.commands.edits import edited_data
-from fitgap.commands.mend import mend_lock
+from fitgap.analysis.summary import ProjectSummary
+from fitgap.commands.upkeep import (
+    LOCK_FILE,
+    LOCK_WAS_DAMAGED,
+    dvc_output,
+    find_edited_data,
+    mend_lock,
+    start_program,
+)
+from fitgap.commands.verdict import SUMMARY_FILE, VERDICT_MARKDOWN, remove_verdict
 from fitgap.config import paths
-from fitgap.errors import join_names
-from fitgap.tracking.address import named_uri, store_file
+from fitgap.config.parsing import load_params, resolve_study_name
+from fitgap.errors import UserError, join_names
+from fitgap.reporting.cautions import list_cautions
+from fitgap.reporting.verdict import describe_verdict
+from fitgap.stages.report import load_summary
+from fitgap.tracking.location import configured_uri, sqlite_file
 from fitgap.utils.console import mask_credentials
 from fitgap.utils.escaping import markdown_table, markdown_text
-from fitgap.utils.files import read_json, write_text
-from fitgap.utils.formatting import percent
+from fitgap.utils.files import write_text
+from fitgap.utils.formatting import MISSING, percent
+from fitgap.utils.git import git_output
 
-FAILURE = 2
+FAILURE_STATUS = 2
 NO_REGISTRY = (
     "This is a CI job, and MLFLOW_TRACKING_URI names no lasting store, so there is no champion to "
     "compare with. The MLflow runs stay in this job's mlflow.db, and are not kept anywhere else."
@@ -27,29 +40,115 @@ NO_REMOTE = (
 )
 
 
+def retrain(study: str | None, margin: float, new_classes: bool, dry_run: bool) -> int:
+    """Runs every step, and returns the exit status. What was trained is pushed in any case."""
+    remove_verdict()
+    # A mistake in params.yaml or in the study's name is refused before anything is pulled.
+    resolve_study_name(study, load_params())
+
+    gate_options = [f"--study={study}"] if study else []
+    gate_options.append(f"--margin={margin}")
+    if new_classes:
+        gate_options.append("--new-classes")
+    if dry_run:
+        gate_options.append("--dry-run")
+        os.environ[paths.DRY_RUN] = "1"
+
+    paragraphs = ["# Retraining"]
+    if mend_lock():
+        paragraphs.append(LOCK_WAS_DAMAGED)
+    has_remote = bool(dvc_output("config", "core.remote"))
+    status = FAILURE_STATUS
+    if not has_remote or pull(paragraphs):
+        status = _reproduce_and_gate(paragraphs, gate_options, has_remote)
+        if not has_remote:
+            paragraphs.append(NO_REMOTE)
+        elif dry_run:
+            paragraphs.append("This was a dry run, so nothing was pushed.")
+        elif _run("dvc", "push", "--run-cache") != 0:
+            paragraphs.append("**Failed:** the results could not be pushed to the DVC remote.")
+            status = status or FAILURE_STATUS
+
+    text = mask_credentials("\n\n".join(paragraphs)) + "\n"
+    write_text(paths.gate_folder() / SUMMARY_FILE, text)
+    print(f"\n{text}", end="")
+    return status
+
+
+def pull(paragraphs: list[str]) -> bool:
+    """Pulls the user's data and earlier results, and returns whether the data arrived.
+
+    The results are optional, since the pipeline can make them again.
+    """
+    dvc_files = [name for name in git_output("ls-files", "-z", "*.dvc").split("\0") if name]
+    edited = find_edited_data(map(Path, dvc_files))
+    if edited:
+        paragraphs.append(
+            "**Failed:** DVC has not been given the changes to "
+            f"{markdown_text(join_names(edited))}, and a pull would undo them, so nothing was "
+            "done. To keep them, run `dvc add` on that path and commit. If a pull was only cut "
+            "short, run `dvc pull` again."
+        )
+        return False
+    if dvc_files and _run("dvc", "pull", "--", *dvc_files) != 0:
+        paragraphs.append("**Failed:** the data could not be pulled from the DVC remote.")
+        return False
+    if LOCK_FILE.is_file() and _run("dvc", "pull", "--allow-missing") != 0:
+        paragraphs.append("Earlier results could not be pulled, so they were made again.")
+    return True
+
+
+def _reproduce_and_gate(paragraphs: list[str], gate_options: list[str], has_remote: bool) -> int:
+    """Returns the exit status."""
+    # Asked first, since the pipeline creates a local store.
+    can_gate = _has_lasting_registry()
+    # With --pull, DVC's run cache finds what an earlier job trained, even if that job's dvc.lock
+    # was never merged.
+    repro_options = ["--pull"] if has_remote else []
+    if _run("dvc", "repro", *repro_options) != 0:
+        paragraphs.append(
+            "**Failed:** `dvc repro` stopped, so the model is not gated. See the log."
+        )
+        return FAILURE_STATUS
+    try:
+        paragraphs += _format_results(load_summary(load_params()))
+    except UserError as error:
+        paragraphs.append(f"**Failed:** the model is not gated. {markdown_text(str(error))}")
+        return FAILURE_STATUS
+    if not can_gate:
+        paragraphs.append(f"The model is **not gated**. {NO_REGISTRY}")
+        return 0
+
+    status = _run("fitgap", "gate", *gate_options)
+    verdict = paths.gate_folder() / VERDICT_MARKDOWN
+    if verdict.is_file():
+        paragraphs.append(verdict.read_text("utf-8").strip())
+    else:
+        paragraphs.append(
+            "**Failed:** the gate reached no verdict, so the model is not gated. See the log."
+        )
+    return status
+
+
+def _has_lasting_registry() -> bool:
+    """A CI job's own new store would make a first champion of every model."""
+    if configured_uri() or not os.environ.get("CI"):
+        return True
+    store = sqlite_file()
+    return store is not None and store.exists()
+
+
 def _run(module: str, *arguments: str) -> int:
+    """Runs `dvc` or `fitgap`, prints its output without credentials, and returns its status."""
     print(f"$ {module} {' '.join(arguments)}", flush=True)
-    with dvc.started(module, *arguments) as process:
+    with start_program(module, *arguments) as process:
         for line in process.stdout or ():
             print(mask_credentials(line), end="", flush=True)
     return process.returncode
 
 
-def _asked(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True).stdout
-
-
-def _results() -> str:
-    verdicts = read_json(paths.REPORTS / "verdicts.json")["studies"]
-    rows = [
-        [
-            study,
-            verdicts[study]["headline"],
-            *(percent(own[f"{side}_error"]) for side in ("train", "validation", "claimed")),
-            f"{percent(own['claimed_error_low'])} to {percent(own['claimed_error_high'])}",
-        ]
-        for study, own in read_json(paths.REPORTS / "metrics.json").items()
-    ]
+def _format_results(summary: ProjectSummary) -> list[str]:
+    """Returns a table with a row for each study, and then the cautions."""
     header = [
         "Study",
         "verdict",
@@ -58,67 +157,15 @@ def _results() -> str:
         "claimed error",
         "95% interval",
     ]
-    cautions = read_json(paths.REPORTS / "summary.json")["cautions"]
-    told = (f"**Caution:** {markdown_text(caution['text'])}" for caution in cautions)
-    return "\n\n".join([markdown_table(header, rows), *told])
-
-
-def _pull(summary: list[str]) -> bool:
-    """The user's data must arrive. A stage's outputs need not, since they can be made again."""
-    data = _asked("git", "ls-files", "-z", "*.dvc").split("\0")[:-1]
-    if data and (edited := edited_data(data)):
-        summary.append(
-            f"**Failed:** DVC has not been given the changes to {markdown_text(join_names(edited))}, "
-            "and a pull would undo them, so nothing was done. To keep them, run `dvc add` on that "
-            "path and commit. If a pull was only cut short, run `dvc pull` again."
-        )
-        return False
-    if data and _run("dvc", "pull", "--", *data):
-        summary.append("**Failed:** the data could not be pulled from the DVC remote.")
-        return False
-    if Path("dvc.lock").is_file() and _run("dvc", "pull", "--allow-missing"):
-        summary.append("Earlier results could not be pulled, so they were made again.")
-    return True
-
-
-def _reproduce_and_gate(gate_options: list[str], summary: list[str], remote: bool) -> int:
-    local = store_file()
-    # A job's own new store would make a first champion of every model.
-    lasting = named_uri() or not os.environ.get("CI") or (local and local.exists())
-    # DVC's run cache finds what an earlier job trained, even if its dvc.lock was never merged.
-    if _run("dvc", "repro", *(["--pull"] if remote else [])):
-        summary.append("**Failed:** `dvc repro` stopped, so the model is not gated. See the log.")
-        return FAILURE
-    summary.append(_results())
-    if not lasting:
-        summary.append(f"The model is **not gated**. {NO_REGISTRY}")
-        return 0
-    status, verdict = _run("fitgap", "gate", *gate_options), paths.gate_folder() / "verdict.md"
-    failed = "**Failed:** the gate reached no verdict, so the model is not gated. See the log."
-    summary.append(verdict.read_text("utf-8").strip() if verdict.is_file() else failed)
-    return status
-
-
-def retrain(gate_options: list[str], dry_run: bool) -> int:
-    """Returns the exit status. What was trained is pushed even if a later step fails."""
-    folder, summary = paths.gate_folder(), ["# Retraining"]
-    forget_verdict()
-    if dry_run:
-        os.environ[paths.DRY_RUN] = "1"
-    if mend_lock():
-        summary.append("dvc.lock was cut short or damaged, so it was moved to .fitgap/damaged.")
-    remote = dvc.asked("config", "core.remote")
-    status = FAILURE
-    if not remote or _pull(summary):
-        status = _reproduce_and_gate(gate_options, summary, bool(remote))
-        if not remote:
-            summary.append(NO_REMOTE)
-        elif dry_run:
-            summary.append("This was a dry run, so nothing was pushed.")
-        elif _run("dvc", "push", "--run-cache"):
-            summary.append("**Failed:** the results could not be pushed to the DVC remote.")
-            status = status or FAILURE
-    text = mask_credentials("\n\n".join(summary)) + "\n"
-    write_text(folder / "summary.md", text)
-    print(f"\n{text}", end="")
-    return status
+    rows = []
+    for study in summary.studies.values():
+        claimed = interval = MISSING
+        if study.claim:
+            error = study.claim.error
+            claimed = percent(error.value)
+            interval = f"{percent(error.low)} to {percent(error.high)}"
+        train, validation = percent(study.train_error), percent(study.validation_error)
+        headline = describe_verdict(study).headline
+        rows.append([study.name, headline, train, validation, claimed, interval])
+    cautions = [f"**Caution:** {markdown_text(caution.text)}" for caution in list_cautions(summary)]
+    return [markdown_table(header, rows), *cautions]

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from fitgap.config.params import Study
-from fitgap.config.recipe import ENCODER_SIDE, Recipe
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
 from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.models.features import hog
 from fitgap.models.networks import build_network, layer_outputs
@@ -96,7 +96,7 @@ def _forward_flops(recipe: Recipe, shape: tuple[int, ...], num_classes: int) -> 
 
 def _encoder_seconds(recipe: Recipe) -> float:
     """Returns the time of one image's pass through the whole encoder."""
-    return ENCODER_SECONDS_PER_PIXEL * (recipe.encoder_size or ENCODER_SIDE) ** 2
+    return ENCODER_SECONDS_PER_PIXEL * (recipe.encoder_size or DEFAULT_ENCODER_SIZE) ** 2
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,315 @@
+"""Plans the studies that `fitgap fit` writes, from the images, the machine and the time budget."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import jinja2
+import numpy as np
+
+from fitgap.config.params import DataConfig, RunConfig, SplitConfig
+from fitgap.config.parsing import parse_params, parse_yaml
+from fitgap.config.recipe import DEFAULT_ENCODER
+from fitgap.data import sources
+from fitgap.data.dataset import TEST, VALIDATION
+from fitgap.errors import UserError
+from fitgap.models.features import encoder_extractor
+from fitgap.training import costs
+from fitgap.training.hardware import choose_device
+
+# Sizes in pixels. The encoder's are whole numbers of its 14-pixel patches.
+ENCODER_SIZES = (224, 168, 112, 56)
+BASE_ENCODER_SIZE = 112
+THUMBNAIL_SIZE = 32
+# With no budget and no GPU, the encoder gets no more pixels than this, over all the images.
+MAX_ENCODED_PIXELS = 1.1e8
+
+# With fewer images, or groups, a single validation set is too noisy to choose by.
+MIN_HOLDOUT_IMAGES = 2000
+MIN_HOLDOUT_IMAGES_PER_CLASS = 50
+MIN_HOLDOUT_GROUPS = 25
+MIN_NESTED_IMAGES = 20
+ENCODER_FOLDS = 5
+OTHER_FOLDS = 3
+IMBALANCE_RATIO = 3
+
+# The convnet sees about this many images in all, whatever the size of the data set.
+CONVNET_IMAGES = 45_000
+MIN_CONVNET_EPOCHS, MAX_CONVNET_EPOCHS = 2, 15
+
+# The number of features that the default encoder's last layer gives.
+ENCODER_WIDTH = 384
+TIMED_BATCH_SIZES = {"cpu": 16, "cuda": 128}
+# Time that a faster processor hardly shortens: starting programs, and reading and writing files.
+SECONDS_PER_RUN = 15
+SECONDS_PER_TRAIN_STAGE = 8
+SECONDS_PER_STACK = 0.4
+SECONDS_PER_FILE = 0.002
+# `weight_decay: auto` trains about this many stacks on each split.
+SEARCH_ROUNDS = 3
+# Preparing an image takes this many times as long as decoding it alone.
+PREPARING_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What planning needs to know of a source."""
+
+    num_images: int
+    # Without the source's own test images.
+    class_counts: list[int]
+    # Whether the source has these splits of its own.
+    has_validation: bool
+    has_test: bool
+    # The longer edge, in pixels, that three quarters of the images do not exceed.
+    image_size: int
+    # To decode one image on one core.
+    decode_seconds: float = 0
+    # None unless the user names groups.
+    num_groups: int | None = None
+    # The smaller of exactly two classes.
+    rarer_class: str | None = None
+    # Images that look like segmentation masks, and the pattern that excludes them.
+    num_masks: int = 0
+    mask_pattern: str | None = None
+
+
+def survey_source(data: DataConfig) -> Survey:
+    """Lists the source once, and refuses one that the pipeline could not read."""
+    if data.source in sources.NAMED_SOURCES:
+        return _survey_named_source(data)
+    inspection = sources.inspect(data)
+    entries, masks = inspection.entries, inspection.masks
+    non_test = [entry for entry in entries if entry.split != TEST]
+    counts = Counter(entry.label for entry in non_test)
+    has_two_unequal_classes = len(counts) == 2 and len(set(counts.values())) == 2
+    return Survey(
+        num_images=len(entries),
+        class_counts=list(counts.values()),
+        has_validation=any(entry.split == VALIDATION for entry in entries),
+        has_test=len(non_test) < len(entries),
+        image_size=int(np.quantile(inspection.sizes or [1], 0.75)),
+        decode_seconds=inspection.seconds_per_image,
+        num_groups=len({entry.group for entry in non_test if entry.group}) or None,
+        rarer_class=counts.most_common()[1][0] if has_two_unequal_classes else None,
+        num_masks=len(masks.entries) if masks else 0,
+        mask_pattern=masks.pattern if masks else None,
+    )
+
+
+def _survey_named_source(data: DataConfig) -> Survey:
+    dataset = sources.read(data)
+    if not dataset.is_images:
+        raise UserError(f"fit is for images, and {data.source} holds points. Use fitgap init.")
+    return Survey(
+        num_images=len(dataset),
+        class_counts=np.bincount(dataset.labels[dataset.source_splits != TEST]).tolist(),
+        has_validation=False,
+        has_test=True,
+        image_size=max(dataset.inputs.shape[1:3]),
+    )
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How fast this machine is, and whether it could load the encoder."""
+
+    # To encode one image of BASE_ENCODER_SIZE. The default is typical of two CPU cores.
+    encoder_seconds: float = 0.025
+    has_gpu: bool = False
+    # Why the encoder could not be loaded, or "" if it could.
+    encoder_error: str = ""
+
+    @property
+    def time_factor(self) -> float:
+        """Its seconds for each second of the cost model's reference machine."""
+        return self.encoder_seconds / (costs.ENCODER_SECONDS_PER_PIXEL * BASE_ENCODER_SIZE**2)
+
+
+def measure_machine() -> Machine:
+    """Times the encoder on a batch of blank images."""
+    device = choose_device(RunConfig())
+    has_gpu = device == "cuda"
+    batch = np.zeros((TIMED_BATCH_SIZES[device], BASE_ENCODER_SIZE, BASE_ENCODER_SIZE, 3), np.uint8)
+    try:
+        extract = encoder_extractor(DEFAULT_ENCODER, BASE_ENCODER_SIZE, device)
+        # The first call loads the weights and warms up.
+        extract(batch)
+    except UserError as error:
+        return Machine(has_gpu=has_gpu, encoder_error=str(error))
+    start = time.perf_counter()
+    extract(batch)
+    return Machine((time.perf_counter() - start) / len(batch), has_gpu)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The studies of a params.yaml. Its properties fill in templates/fit.yaml.jinja."""
+
+    survey: Survey
+    machine: Machine
+    # None if the encoder could not be loaded.
+    encoder_size: int | None
+    with_fine_tuning: bool = False
+    with_convnet: bool = True
+    with_cures: bool = True
+    allow_nesting: bool = True
+    allow_folds: bool = True
+
+    @property
+    def image_size(self) -> int:
+        """The size at which the images are stored. They are never enlarged for it."""
+        return min(self.encoder_size or 2 * THUMBNAIL_SIZE, self.survey.image_size)
+
+    @property
+    def studies_with_cures(self) -> list[str]:
+        """The studies that are likely to win. Only a GPU makes fine-tuning's cures cheap."""
+        if not self.with_cures:
+            return []
+        if self.encoder_size:
+            likely_winner = "encoder"
+        else:
+            likely_winner = "convnet" if self.with_convnet else "pixels"
+        return [likely_winner, "fine-tuned"] if self.machine.has_gpu else [likely_winner]
+
+    @property
+    def is_imbalanced(self) -> bool:
+        """Whether one class is so rare, or so common, that the plain error would mislead."""
+        counts = self.survey.class_counts
+        total, largest = sum(counts), max(counts)
+        if total / len(counts) >= IMBALANCE_RATIO * min(counts):
+            return True
+        mean_of_others = (total - largest) / max(1, len(counts) - 1)
+        return largest > total / 2 and largest >= IMBALANCE_RATIO * mean_of_others
+
+    @property
+    def _has_few_groups(self) -> bool:
+        return self.survey.num_groups is not None and self.survey.num_groups < MIN_HOLDOUT_GROUPS
+
+    @property
+    def folds(self) -> int | None:
+        """The folds of the encoder's study, or None if one validation set is enough."""
+        counts = self.survey.class_counts
+        is_small = (
+            sum(counts) < MIN_HOLDOUT_IMAGES
+            or min(counts) < MIN_HOLDOUT_IMAGES_PER_CLASS
+            or self._has_few_groups
+        )
+        if not is_small or not self.allow_folds or self.survey.has_validation:
+            return None
+        return min(ENCODER_FOLDS, max(2, self.survey.num_groups or ENCODER_FOLDS))
+
+    @property
+    def other_folds(self) -> int | None:
+        """The folds of the other studies, which are baselines or slow to train."""
+        return min(OTHER_FOLDS, self.folds) if self.folds else None
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether each fold takes a turn as the test set, since a fifth would be too few images."""
+        if not self.folds or not self.allow_nesting or self.survey.has_test:
+            return False
+        is_small = MIN_NESTED_IMAGES <= self.survey.num_images < MIN_HOLDOUT_IMAGES
+        return is_small or self._has_few_groups
+
+    @property
+    def convnet_epochs(self) -> int:
+        """Fewer with more images, and with more splits to train on."""
+        num_splits = 1
+        if self.folds:
+            # Each round of cross-validation trains on the folds, and then refits.
+            num_rounds = 1 + OTHER_FOLDS if self.is_nested else 1
+            num_splits += num_rounds * (OTHER_FOLDS + 1)
+        epochs = round(CONVNET_IMAGES / sum(self.survey.class_counts) / num_splits**0.5)
+        return max(MIN_CONVNET_EPOCHS, min(MAX_CONVNET_EPOCHS, epochs))
+
+    def params_text(self, source: str) -> str:
+        """Returns the text of params.yaml. `source` is a YAML value."""
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader("fitgap"), trim_blocks=True, keep_trailing_newline=True
+        )
+        return templates.get_template("fit.yaml.jinja").render(
+            plan=self,
+            source=source,
+            encoder=DEFAULT_ENCODER,
+            base_encoder_size=BASE_ENCODER_SIZE,
+            thumbnail_size=THUMBNAIL_SIZE,
+        )
+
+    def estimate_seconds(self) -> float:
+        """Returns roughly how long the whole run takes on this machine."""
+        survey, sizes = self.survey, self._split_sizes()
+        cost_model = costs.CostModel(
+            input_shape=(self.image_size, self.image_size, 3),
+            num_classes=len(survey.class_counts),
+            num_images=survey.num_images,
+            encoder_width=ENCODER_WIDTH,
+        )
+        decode_seconds = PREPARING_FACTOR * survey.decode_seconds / (os.cpu_count() or 1)
+        seconds = SECONDS_PER_RUN + survey.num_images * (SECONDS_PER_FILE + decode_seconds)
+
+        params = parse_params(parse_yaml(self.params_text("images").encode()))
+        for study in params.studies.values():
+            num_stacks = len(costs.sweep_splits(sizes, study.protocol.folds))
+            if study.searched:
+                num_stacks *= SEARCH_ROUNDS
+            seconds += SECONDS_PER_TRAIN_STAGE + SECONDS_PER_STACK * num_stacks
+            seconds += self.machine.time_factor * cost_model.planned_study_seconds(study, sizes)
+        return seconds
+
+    def _split_sizes(self) -> costs.SplitSizes:
+        """Returns the approximate sizes of the splits that the pipeline will make."""
+        defaults, non_test = SplitConfig(), sum(self.survey.class_counts)
+        if not self.survey.has_test and not self.is_nested:
+            non_test = round(non_test * (1 - defaults.test))
+        validation = round(non_test * defaults.validation)
+        return costs.SplitSizes(
+            non_test - validation, validation, self.survey.num_images - non_test
+        )
+
+
+def choose_plan(survey: Survey, machine: Machine, minutes: float | None) -> Plan:
+    """Returns the most thorough plan that fits into `minutes`, or else the cheapest one.
+
+    With no budget the machine's speed plays no part, so the same images get the same plan.
+    """
+    plans = list(_candidate_plans(survey, machine))
+    if minutes is not None:
+        return next((plan for plan in plans if plan.estimate_seconds() <= 60 * minutes), plans[-1])
+    if machine.has_gpu:
+        return plans[0]
+    return next(plan for plan in plans if _suits_a_cpu(plan))
+
+
+def _suits_a_cpu(plan: Plan) -> bool:
+    if plan.with_fine_tuning:
+        return False
+    size = plan.encoder_size or 0
+    return size <= BASE_ENCODER_SIZE or plan.survey.num_images * size**2 <= MAX_ENCODED_PIXELS
+
+
+def _candidate_plans(survey: Survey, machine: Machine) -> Iterator[Plan]:
+    """Yields plans from the most thorough to the cheapest. Each gives up one more thing."""
+    if machine.encoder_error:
+        plan = Plan(survey, machine, encoder_size=None)
+    else:
+        # Enlarging small images helps the encoder only up to about twice their size.
+        max_size = max(BASE_ENCODER_SIZE, 2 * survey.image_size)
+        sizes = [size for size in ENCODER_SIZES if BASE_ENCODER_SIZE <= size <= max_size]
+        yield Plan(survey, machine, sizes[0], with_fine_tuning=True)
+        for size in sizes[:-1]:
+            yield Plan(survey, machine, size)
+        plan = Plan(survey, machine, BASE_ENCODER_SIZE)
+    yield plan
+    plan = replace(plan, with_convnet=False)
+    yield plan
+    plan = replace(plan, with_cures=False)
+    yield plan
+    plan = replace(plan, allow_nesting=False)
+    yield plan
+    plan = replace(plan, allow_folds=False)
+    yield plan
+    if plan.encoder_size:
+        yield replace(plan, encoder_size=ENCODER_SIZES[-1])

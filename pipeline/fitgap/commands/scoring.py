@@ -1,0 +1,241 @@
+"""The gate's scoring: a candidate and its rival, on images that neither was trained on.
+
+A row is an image's position in the current data set. The champion was trained on earlier data, so
+its images are recognised by their identity, which is a hash of their pixels.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fitgap.analysis.comparison import Comparison
+from fitgap.analysis.uncertainty import Mistakes
+from fitgap.config.params import DataConfig
+from fitgap.data import images, sources
+from fitgap.data.dataset import HEIGHT, SIGNATURE, WIDTH
+from fitgap.data.identity import identity
+from fitgap.data.partition import Partition
+from fitgap.data.sources.decoding import parallel_map
+from fitgap.data.splitting import NO_ROWS
+from fitgap.errors import UserError
+from fitgap.results import Result, StudyResults
+from fitgap.stages.record import fingerprint_path
+from fitgap.utils.files import read_json
+
+# After a refit a few validation images can be left by chance, too few to decide anything.
+MIN_VALIDATION_IMAGES = 20
+IMAGES_PER_CHUNK = 4096
+# The first two bytes of a JPEG file.
+JPEG_SIGNATURE = 0xFFD8
+# In place of a class number.
+NO_CLASS = -1
+
+
+@dataclass(frozen=True)
+class ModelOnData:
+    """How a model relates to the current images. Each array has an entry for every row."""
+
+    study: StudyResults
+    # As the study would have computed them.
+    identities: np.ndarray
+    # Whether the delivered model saw neither the image, nor a sibling, nor one of its group.
+    is_unseen: np.ndarray
+    # The class that an outer fold predicted without having seen the image, or NO_CLASS.
+    out_of_fold: np.ndarray
+
+    @property
+    def can_predict_fairly(self) -> np.ndarray:
+        return self.is_unseen | (self.out_of_fold != NO_CLASS)
+
+
+class HeldOutScorer:
+    """Compares the candidate with the champion or, if there is none, with the majority class.
+
+    Attributes:
+        validation_rows: The images that decide whether the candidate is promoted.
+        test_rows: The images that can veto it.
+        num_left_out: Held-out images that one of the models cannot predict fairly.
+        num_vanished: Training images of the champion that the data no longer hold.
+    """
+
+    def __init__(
+        self, data: DataConfig, candidate: StudyResults, champion: StudyResults | None
+    ) -> None:
+        self.data, self.candidate, self.champion = data, candidate, champion
+        partition = _load_partition(data, candidate)
+        self.dataset, self.copies = partition.dataset, partition.copies
+        studies = [candidate, champion] if champion else [candidate]
+        self.models = [self._relate(study) for study in studies]
+
+        oldest = self.models[-1]
+        trained_on = oldest.study.require_delivered().predictions("train")["identity"]
+        self.num_vanished = int(np.isin(trained_on, oldest.identities, invert=True).sum())
+
+        splits = partition.splits
+        # With no test set, every image is the test image of one outer fold.
+        self.cross_validated = bool(candidate.outer_folds)
+        validation = NO_ROWS if self.cross_validated else splits.validation
+        test = splits.non_test if self.cross_validated else splits.test
+        is_fair = np.all([model.can_predict_fairly for model in self.models], axis=0)
+        fair_validation, self.test_rows = validation[is_fair[validation]], test[is_fair[test]]
+        self.num_left_out = int((~is_fair[validation]).sum() + (~is_fair[test]).sum())
+
+        enough = min(MIN_VALIDATION_IMAGES, max(1, len(splits.validation)), len(self.test_rows))
+        self.test_serves_for_both = len(fair_validation) < enough
+        self.validation_rows = self.test_rows if self.test_serves_for_both else fair_validation
+
+    @property
+    def deciding_split(self) -> str:
+        """What to call the error on `validation_rows`."""
+        if self.cross_validated:
+            return "cross-validated"
+        return "test" if self.test_serves_for_both else "validation"
+
+    def compare(self) -> tuple[Comparison | None, Comparison | None]:
+        """Returns the comparisons on the validation and test rows, or None for no rows."""
+        rows = np.union1d(self.validation_rows, self.test_rows)
+        if not len(rows):
+            return None, None
+        predictions = self._predict(rows)
+        candidate = predictions[0]
+        rival = predictions[1] if self.champion else self._predict_majority()
+        return (
+            self._compare_on(self.validation_rows, candidate, rival),
+            self._compare_on(self.test_rows, candidate, rival),
+        )
+
+    def _compare_on(
+        self, rows: np.ndarray, candidate: np.ndarray, rival: np.ndarray
+    ) -> Comparison | None:
+        if not len(rows):
+            return None
+        labels = self.dataset.labels[rows]
+        groups = None if self.dataset.groups is None else self.dataset.groups[rows]
+        balanced = self.candidate.protocol.metric == "balanced_error"
+        return Comparison.between(
+            Mistakes.of(labels, candidate[rows], balanced=balanced, groups=groups),
+            Mistakes.of(labels, rival[rows], balanced=balanced, groups=groups),
+        )
+
+    # Which images each model has seen
+
+    def _relate(self, study: StudyResults) -> ModelOnData:
+        identities = self._identities(study)
+        is_unseen = self._find_unseen(study.require_delivered(), identities)
+        return ModelOnData(study, identities, is_unseen, self._out_of_fold(study, identities))
+
+    def _identities(self, study: StudyResults) -> np.ndarray:
+        """Returns each image's identity as this study knows it.
+
+        Large JPEGs are decoded at a reduced size. A study stored without `reduced_jpegs` knows
+        them by all their pixels, so for it they are decoded again, whole.
+        """
+        dataset = self.dataset
+        identities = np.array(dataset.identities)
+        if study.preparation.reduced_jpegs or not dataset.preprocessing.reduced_jpegs:
+            return identities
+        files = dataset.file_info
+        assert files is not None
+        is_large = files[:, HEIGHT] * files[:, WIDTH] >= images.LARGE_JPEG
+        rows = np.flatnonzero(is_large & (files[:, SIGNATURE] == JPEG_SIGNATURE))
+        names = [dataset.names[row] for row in rows]
+        with sources.open_originals(self.data) as read_pixels:
+            hashes = parallel_map(lambda name: identity(read_pixels(name)), names, "Recognising")
+            identities[rows] = np.fromiter(hashes, np.uint64)
+        return identities
+
+    def _find_unseen(self, result: Result, identities: np.ndarray) -> np.ndarray:
+        """Returns a mask of the rows that a trial has not seen, nor their siblings or groups."""
+        seen = np.isin(identities, result.predictions("train")["identity"])
+        # Pairs of an unseen row and the seen row that it is a copy or a sibling of.
+        leaks = self.copies.leaks(np.flatnonzero(~seen), np.flatnonzero(seen))
+        groups = self.dataset.groups
+        if groups is not None:
+            seen = np.isin(groups, groups[seen])
+        seen[leaks[:, 0]] = True
+        return ~seen
+
+    def _out_of_fold(self, study: StudyResults, identities: np.ndarray) -> np.ndarray:
+        """Returns the stored predictions of the study's outer folds, for each row."""
+        class_numbers = self._class_numbers(study)
+        predictions = np.full(len(self.dataset), NO_CLASS)
+        for result in study.outer_folds:
+            test = result.predictions("test")
+            stored = dict(zip(test["identity"].tolist(), test["predicted"], strict=True))
+            # The current groups and siblings count, which the stored folds may have parted.
+            for row in np.flatnonzero(self._find_unseen(result, identities)):
+                predicted = stored.get(int(identities[row]))
+                if predicted is not None:
+                    predictions[row] = class_numbers[predicted]
+        return predictions
+
+    def _class_numbers(self, study: StudyResults) -> np.ndarray:
+        """Returns the data set's number for each of the study's classes, whose order may differ."""
+        numbers = {name: number for number, name in enumerate(self.dataset.classes)}
+        return np.array([numbers.get(name, NO_CLASS) for name in study.classes])
+
+    # Predicting
+
+    def _predict(self, rows: np.ndarray) -> np.ndarray:
+        """Returns classes of shape (models, all rows), which are filled in at least at `rows`.
+
+        A model answers by its outer folds where it can, and otherwise from the original file.
+        """
+        predictions = np.array([model.out_of_fold for model in self.models])
+        missing = rows[(predictions[:, rows] == NO_CLASS).any(axis=0)]
+        if len(missing):
+            stored = predictions[:, missing]
+            computed = self._predict_from_files(missing)
+            predictions[:, missing] = np.where(stored == NO_CLASS, computed, stored)
+        return predictions
+
+    def _predict_from_files(self, rows: np.ndarray) -> np.ndarray:
+        """Returns classes of shape (models, rows). Each model does its own preprocessing."""
+        # It imports PyTorch, which a rollback and many verdicts do not need.
+        from fitgap.serving.classifier import Classifier
+
+        studies = [model.study for model in self.models]
+        classifiers = [Classifier(study) for study in studies]
+        jpeg_sizes = {study.jpeg_size for study in studies}
+        chunks = []
+        with sources.open_originals(self.data) as read_pixels:
+
+            def prepare(row: int) -> list[np.ndarray]:
+                name = self.dataset.names[row]
+                try:
+                    pixels = {size: read_pixels(name, size) for size in jpeg_sizes}
+                    return [model.prepare(pixels[model.study.jpeg_size]) for model in classifiers]
+                except images.UnreadableImageError as reason:
+                    raise UserError(f"{name} {reason}, so it cannot be scored.") from None
+
+            for chunk in np.array_split(rows, 1 + len(rows) // IMAGES_PER_CHUNK):
+                prepared = list(parallel_map(prepare, chunk.tolist(), "Scoring"))
+                predictions = []
+                for index, classifier in enumerate(classifiers):
+                    batch = np.stack([inputs[index] for inputs in prepared])
+                    predicted = classifier.predict(batch)[0]
+                    predictions.append(self._class_numbers(classifier.study)[predicted])
+                chunks.append(predictions)
+        return np.concatenate(chunks, axis=1)
+
+    def _predict_majority(self) -> np.ndarray:
+        """Returns the commonest class among the candidate's training images, for every row."""
+        train_rows = self.candidate.require_delivered().predictions("train")["row"]
+        return np.full(len(self.dataset), np.bincount(self.dataset.labels[train_rows]).argmax())
+
+
+def _load_partition(data: DataConfig, candidate: StudyResults) -> Partition:
+    """Loads the data set and its splits, which must be those that the candidate was trained on."""
+    fingerprint_file = fingerprint_path("download")
+    if not fingerprint_file.is_file():
+        raise UserError(
+            "The gate needs a project that dvc repro has run. Make one with fitgap fit or "
+            "fitgap init, or run dvc repro in this one."
+        )
+    partition = Partition.load()
+    if (
+        candidate.data_digest != partition.dataset.digest
+        or sources.fingerprint(data) != read_json(fingerprint_file)["source"]
+    ):
+        raise UserError("The data have changed since the model was trained. Run dvc repro.")
+    return partition

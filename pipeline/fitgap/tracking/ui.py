@@ -30,7 +30,7 @@ from fitgap.tracking.provenance import CommitFinder
 from fitgap.tracking.runs import STAR
 from fitgap.tracking.store import MetricPoint, Store, explain_failures
 from fitgap.tracking.tags import MARKER_PREFIX, Tag, editable_tag_updates
-from fitgap.utils.console import mask_credentials
+from fitgap.utils.console import echo, mask_credentials
 from fitgap.utils.files import digest
 
 VIEW_TAG_PREFIX = "mlflow.sharedViewState."
@@ -316,6 +316,7 @@ def serve_ui(experiment: str, studies: Sequence[str], port: int | None) -> None:
         print_links(mask_credentials(location.tracking_uri()))
         return
     port = _choose_port(port)
+    echo("Starting MLflow, which takes some seconds.")
     # Treat SIGTERM like Ctrl-C, so that the server is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), _run_server(port) as process:

@@ -82,21 +82,25 @@ def find_links(images: np.ndarray, rows: np.ndarray) -> Links:
 def find_near_copies(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return (pairs, 2) of these rows that are one picture, rescaled or compressed again.
 
-    This is the sibling search with a stricter rule: the pixels must agree as they are, without
-    turning, reframing or a change of exposure.
+    These are the likely siblings whose pixels agree without turning, reframing or a change of
+    exposure. The pixels are tested first, since that is cheap and rules out nearly every pair.
     """
     descriptors = Descriptors(images, rows)
-    pairs = _unique_pairs(_nearest_neighbours(descriptors.sketches, THOROUGH_SEARCH.upright))
-    near_copies = []
-    for batch in np.array_split(pairs, 1 + len(pairs) // PAIRS_PER_BATCH):
-        a, b = (
-            grey_squares(descriptors.grey[indices, ..., None], NEAR_COPY_SIZE).astype(np.float32)
-            for indices in batch.T
-        )
-        difference = np.sqrt(np.square(a - b).mean((1, 2)))
-        contrast = np.minimum(a.std((1, 2)), b.std((1, 2)))
-        near_copies.append(batch[difference <= MAX_NEAR_COPY_DIFFERENCE * contrast])
-    return rows[np.concatenate(near_copies)]
+    candidates = _unique_pairs(_nearest_neighbours(descriptors.sketches, THOROUGH_SEARCH.upright))
+    batches = np.array_split(candidates, 1 + len(candidates) // PAIRS_PER_BATCH)
+    pairs = np.concatenate([batch[_pixels_agree(descriptors.grey, batch)] for batch in batches])
+    # Two plain trousers can agree in their pixels, but not in their fine detail.
+    return rows[pairs[descriptors.compare(pairs).evidence >= LIKELY_EVIDENCE]]
+
+
+def _pixels_agree(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    a, b = (
+        grey_squares(grey[column, ..., None], NEAR_COPY_SIZE).astype(np.float32)
+        for column in pairs.T
+    )
+    difference = np.sqrt(np.square(a - b).mean((1, 2)))
+    contrast = np.minimum(a.std((1, 2)), b.std((1, 2)))
+    return difference <= MAX_NEAR_COPY_DIFFERENCE * contrast
 
 
 def _score_look_alikes(

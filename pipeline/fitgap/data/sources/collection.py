@@ -47,7 +47,9 @@ class Entry(NamedTuple):
     # Each class's probability.
     soft_label: dict[str, float] | None = None
 
-    side = property(lambda self: self.split)  # type: ignore[misc]  # SHIM side -> split
+    @property
+    def side(self) -> int:  # SHIM side -> split
+        return self.split
 
 
 @dataclass(frozen=True)

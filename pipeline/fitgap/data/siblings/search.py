@@ -90,7 +90,9 @@ def find_near_copies(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
     batches = np.array_split(candidates, 1 + len(candidates) // PAIRS_PER_BATCH)
     pairs = np.concatenate([batch[_pixels_agree(descriptors.grey, batch)] for batch in batches])
     # Two plain trousers can agree in their pixels, but not in their fine detail.
-    return rows[pairs[descriptors.compare(pairs).evidence >= LIKELY_EVIDENCE]]
+    similarity = descriptors.compare(pairs)
+    is_likely = similarity.evidence >= LIKELY_EVIDENCE
+    return rows[pairs[is_likely | (similarity.pixel_correlation >= SURE_CORRELATION)]]
 
 
 def _pixels_agree(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ from projects import Project
 from support import REPOSITORY, fashion, write_folder
 
 DATASET = fashion(train=120, test=40)
-IS_TEST = DATASET.given == TEST
+IS_TEST = DATASET.source_splits == TEST
 IMAGES, LABELS = DATASET.inputs[..., 0], np.array(DATASET.classes)[DATASET.labels]
 X, Y = IMAGES[~IS_TEST], LABELS[~IS_TEST]
 X_TEST, Y_TEST = IMAGES[IS_TEST], LABELS[IS_TEST]

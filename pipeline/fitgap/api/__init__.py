@@ -17,8 +17,8 @@ import pandas as pd
 from fitgap.analysis.claim import Claim
 from fitgap.api import inputs, project
 from fitgap.api.caller import preserve_caller_state
-from fitgap.commands.delivery import delivered_study
 from fitgap.commands.fit import fit_project
+from fitgap.commands.project import delivered_study
 from fitgap.config import paths
 from fitgap.config.params import Params
 from fitgap.config.parsing import load_params, parse_params
@@ -27,7 +27,7 @@ from fitgap.reporting.cautions import list_cautions
 from fitgap.reporting.outputs import metrics_row, trial_rows
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import StudyResults, has_study, load_studies
-from fitgap.serving.model import Model
+from fitgap.serving.predict import Model
 from fitgap.stages import download as download_stage
 from fitgap.stages import report as report_stage
 from fitgap.stages import source as source_stage
@@ -119,7 +119,7 @@ def study(
         params = parse_params(tree)
 
         source_stage.check(params)
-        download_stage.keep(inputs.read_dataset(collection, params.data))
+        download_stage.save(inputs.read_dataset(collection, params.data))
         project.write_params(tree)
         project.clear_outputs(name)
         split_stage.run(params)

@@ -15,10 +15,10 @@ from fitgap.config import paths
 from fitgap.config.params import DataConfig
 from fitgap.data import sources
 from fitgap.data.dataset import SPLITS, TEST, TRAIN, Dataset
-from fitgap.data.sources import arrays, own
-from fitgap.data.sources.collection import Collection, Entry, normal
+from fitgap.data.sources import containers
+from fitgap.data.sources.collection import Collection, Entry, normalize_name
 from fitgap.errors import UserError
-from fitgap.serving.model import as_array, pixels_of
+from fitgap.serving.requests import as_array, read_pixels
 
 TITLE = "Images from Python"
 # The largest `data.image_size`. Larger photos are shrunk as they are read, to save memory.
@@ -63,9 +63,9 @@ def collect(images: Any, labels: Any, test: Any, groups: Any) -> Collection | No
 
     def pixels(name: str) -> np.ndarray:
         split, row = places[name]
-        return pixels_of(splits[split].images[row])
+        return read_pixels(splits[split].images[row])
 
-    return Collection(entries, pixels)
+    return Collection(entries, array_reader=pixels)
 
 
 def read_dataset(collection: Collection | None, config: DataConfig) -> Dataset:
@@ -73,8 +73,7 @@ def read_dataset(collection: Collection | None, config: DataConfig) -> Dataset:
     folder = paths.in_project(paths.DECODED)
     if collection is None:
         return sources.read(config, folder)
-    sources.require_no_paths(config, "an array")
-    return sources.for_task(own.decoded(collection, config, TITLE, folder), config)
+    return sources.read_collection(collection, config, TITLE, folder)
 
 
 def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
@@ -87,7 +86,7 @@ def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
     # An array of objects or strings lists images or paths, and is not a stack of pixels.
     is_pixel_array = isinstance(images, np.ndarray) and images.dtype.kind not in "OU"
     if is_pixel_array or isinstance(images, torch.Tensor):
-        images = arrays.stack_of(f"{prefix}images", as_array(images))
+        images = containers.as_image_stack(f"{prefix}images", as_array(images))
     elif hasattr(images, "tolist"):
         images = images.tolist()
     if not isinstance(images, Sequence | np.ndarray) or isinstance(images, str | bytes):
@@ -101,7 +100,7 @@ def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
     if labels is None:
         raise UserError(f"{prefix}labels are missing. Give one for each image.")
     column = _read_column(f"{prefix}labels", labels, len(images))
-    return _LabelledImages(images, arrays.label_names(f"{prefix}labels", column, len(images)))
+    return _LabelledImages(images, containers.label_names(f"{prefix}labels", column, len(images)))
 
 
 def _read_groups(groups: Any, image_names: list[str], num_train: int) -> dict[str, str]:
@@ -113,7 +112,7 @@ def _read_groups(groups: Any, image_names: list[str], num_train: int) -> dict[st
     group_by_name = {name: name for name in image_names}
     for name, group in zip(image_names, column.tolist(), strict=False):
         # An empty string is a group like any other, so it needs a name that is not empty.
-        group_by_name[name] = normal(str(group)) or "''"
+        group_by_name[name] = normalize_name(str(group)) or "''"
     return group_by_name
 
 

@@ -7,8 +7,7 @@ import importlib.util
 
 from fitgap.config import paths, user_code
 from fitgap.config.params import Params, RunConfig, Study
-from fitgap.data import sources
-from fitgap.data.siblings import memory
+from fitgap.data import sources, split_record
 from fitgap.errors import UserError, join_names
 from fitgap.stages import record
 from fitgap.training.cache import TrialCache
@@ -28,7 +27,7 @@ def run(params: Params) -> None:
 
     # DVC empties a stage's outputs before it runs, so save what the next stages can reuse.
     TrialCache.in_project().harvest(paths.MODELS)
-    memory.harvest()
+    split_record.migrate()
     for stage, fingerprint in fingerprints.items():
         write_json(record.fingerprint_path(stage), fingerprint)
 

@@ -291,10 +291,6 @@ class Registry:
             raise UserError(f"There is no version of {self.name} to go back to. {hint}")
         return current, target
 
-    serve = adopt_study  # SHIM Registry.serve -> Registry.adopt_study
-    serves = has_adopted  # SHIM Registry.serves -> Registry.has_adopted
-    rolled_back = find_rolled_back  # SHIM Registry.rolled_back -> Registry.find_rolled_back
-
 
 def _find_summary_run(summary_runs: list[Run], study: StudyResults) -> Run:
     wanted_tags = {Tag.STUDY: study.name, Tag.MODEL: study.require_delivered().digest}

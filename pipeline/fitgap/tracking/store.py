@@ -235,6 +235,3 @@ def is_write_failure(message: str) -> bool:
     """
     reasons = [*map(os.strerror, WRITE_ERRNOS), "disk is full", "disk I/O error"]
     return any(reason in message for reason in reasons)
-
-
-explained_failures = explain_failures  # SHIM explained_failures -> explain_failures

@@ -112,7 +112,7 @@ class View:
     order_by: str
     ascending: bool = True
 
-    def tag_value(self, created_at: int) -> str:
+    def tag_value(self, created_at: int | None) -> str:
         """Return the view as the JSON that the UI reads."""
         layout = {"display": True, "columns": 1, "cardHeight": CHART_HEIGHT, "isReordered": True}
         sections, charts = [], []

@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fitgap import NO_TELEMETRY
 from fitgap.analysis.summary import ProjectSummary, StudySummary
 from fitgap.config import paths
 from fitgap.errors import UserError
@@ -349,7 +348,7 @@ def _run_server(port: int) -> Iterator[subprocess.Popen[bytes]]:
         command += ["--workers", "1", "--gunicorn-opts", options]
 
     file = location.sqlite_file()
-    environment = os.environ | NO_TELEMETRY
+    environment = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"}
     # Not on the command line, where other users of the machine could read a password.
     environment["MLFLOW_BACKEND_STORE_URI"] = (
         location.sqlite_uri(file) if file else location.tracking_uri()

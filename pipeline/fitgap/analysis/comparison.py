@@ -1,37 +1,196 @@
-"""Models against each other."""
+"""Models against each other: the studies of one project, and a candidate against a champion."""
 
-import math
+import itertools
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self, TypeVar
 
-from fitgap.analysis.choice import Judge, Setting, selection_role
-from fitgap.analysis.promotion import Duel as Comparison
-from fitgap.analysis.promotion import Outcome, decide
+import numpy as np
+
+from fitgap.analysis.claim import take_images
+from fitgap.analysis.selection import Scorer, Setting, selection_role
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.uncertainty import DECIMALS, ROUNDING_ERROR, Mistakes, PairedTest, paired_test
 from fitgap.results import Result, StudyResults
 
-__all__ = ["Comparison", "Outcome", "best_study", "decide"]
+# With more studies than this, each is compared only with the first.
+MAX_STUDIES_FOR_ALL_PAIRS = 5
+# Picking the luckier of two studies gains less than half of their paired standard error. Below
+# this standard error, that is less than a point.
+NOTABLE_STANDARD_ERROR = 0.02
+
+T = TypeVar("T")
 
 
-def _trials(study: StudyResults, role: str) -> list[Result]:
-    wanted = (role, study.model().trial.setting)
-    return [each for each in study.results if (each.trial.role, each.trial.setting) == wanted]
+@dataclass(frozen=True)
+class StudyPair:
+    """Two studies' errors on the same images."""
+
+    first: str
+    second: str
+    first_error: float
+    second_error: float
+    metric: str
+    # Corrected for the number of comparisons.
+    test: PairedTest
+
+
+class StudyRanking:
+    """The studies' delivered settings, scored on the same validation images by the same metric.
+
+    It uses the folds if every study has folds, and the balanced error if every study does.
+    """
+
+    def __init__(self, studies: Sequence[StudyResults], groups: np.ndarray | None = None) -> None:
+        self.studies = studies
+        trained = [study for study in studies if study.delivered]
+        all_balanced = all(study.protocol.metric == "balanced_error" for study in trained)
+        self.metric = "balanced_error" if all_balanced else "error"
+        role = "fold" if all(study.protocol.folds for study in trained) else "holdout"
+        scorer = Scorer(self.metric, groups)
+
+        # By study name. A study is missing if it has no model, or no such validation images.
+        self.mistakes: dict[str, Mistakes] = {}
+        for study in trained:
+            trials = [result.predictions("validation") for result in _winning_trials(study, role)]
+            if trials and all(trials):
+                self.mistakes[study.name] = scorer.mean_mistakes(trials)
+
+    @cached_property
+    def best(self) -> StudyResults:
+        """The study with the lowest error. A tie goes to the lower loss, then to the first."""
+        errors = {name: round(mistakes.error, DECIMALS) for name, mistakes in self.mistakes.items()}
+        if not errors:
+            return self.studies[0]
+        tied = [study for study in self.studies if errors.get(study.name) == min(errors.values())]
+        return tied[0] if len(tied) == 1 else min(tied, key=_validation_loss)
+
+    def compare_pairs(self, contenders: dict[str, int]) -> tuple[StudyPair, ...]:
+        """Test the studies in pairs. `contenders` counts the settings that each one chose from."""
+        pairs = _pairs(list(self.mistakes))
+        results = []
+        for first, second in pairs:
+            test = paired_test(self.mistakes[first], self.mistakes[second])
+            # The better study chose its setting on these same images, which is a comparison too.
+            better = first if test.difference < 0 else second
+            pair = StudyPair(
+                first=first,
+                second=second,
+                first_error=self.mistakes[first].error,
+                second_error=self.mistakes[second].error,
+                metric=self.metric,
+                test=test.corrected(len(pairs) * contenders[better]),
+            )
+            results.append(pair)
+        return tuple(results)
+
+    def find_close_rivals(self, name: str) -> tuple[str, ...]:
+        """Return the studies that this one may have beaten by a notable amount of luck."""
+        if name not in self.mistakes:
+            return ()
+        winner = self.mistakes[name]
+        return tuple(
+            rival
+            for rival, mistakes in self.mistakes.items()
+            if rival != name
+            and not paired_test(winner, mistakes).significant
+            and winner.paired_standard_error(mistakes) >= NOTABLE_STANDARD_ERROR
+        )
 
 
 def best_study(studies: Sequence[StudyResults]) -> StudyResults:
-    """Return the study with the lowest validation error. Ties go to the lower loss."""
-    trained = [study for study in studies if study.delivered]
-    ungrouped: Any = SimpleNamespace(groups=None)
-    balanced = all(study.protocol.metric == "balanced_error" for study in trained)
-    judge = Judge(ungrouped, "balanced_error" if balanced else "error")
-    role = "fold" if all(study.protocol.folds for study in trained) else "holdout"
+    """Return the study that `deliver: best` picks. It needs all trials, but not the data."""
+    return StudyRanking(studies).best
 
-    def rank(study: StudyResults) -> tuple[float, float]:
-        trials = _trials(study, role) if study.delivered else []
-        if not trials or not all(trial.predictions("validation") for trial in trials):
-            return math.inf, math.inf
-        evidence = _trials(study, selection_role(study.protocol))
-        loss = Setting(evidence, Judge(ungrouped, study.protocol.metric)).validation.loss
-        return round(Setting(trials, judge).mistakes("validation").error, 12), loss
 
-    return min(studies, key=rank)
+def _winning_trials(study: StudyResults, role: str) -> list[Result]:
+    assert study.delivered
+    setting = study.delivered.trial.setting
+    return [
+        result
+        for result in study.results
+        if result.trial.role == role and result.trial.setting == setting
+    ]
+
+
+def _validation_loss(study: StudyResults) -> float:
+    trials = _winning_trials(study, selection_role(study.protocol))
+    return Setting(trials, Scorer(study.protocol.metric)).validation.loss
+
+
+def _pairs(studies: Sequence[T]) -> list[tuple[T, T]]:
+    if len(studies) > MAX_STUDIES_FOR_ALL_PAIRS:
+        return [(studies[0], other) for other in studies[1:]]
+    return list(itertools.combinations(studies, 2))
+
+
+def compare_on_test(analyses: Sequence[StudyAnalysis]) -> tuple[StudyPair, ...]:
+    """Test the studies in pairs, on the images that both claims rest on. No choice may use this."""
+    pairs = _pairs([analysis for analysis in analyses if analysis.claim])
+    results = []
+    for first, second in pairs:
+        first_test, second_test = first.claimed_predictions, second.claimed_predictions
+        first_shared = np.isin(first_test["row"], second_test["row"])
+        second_shared = np.isin(second_test["row"], first_test["row"])
+        if not first_shared.any():
+            continue
+        metric = "balanced_error" if first.balanced and second.balanced else "error"
+        scorer = Scorer(metric, first.dataset.groups)
+        first_mistakes = scorer.mistakes(take_images(first_test, first_shared))
+        second_mistakes = scorer.mistakes(take_images(second_test, second_shared))
+        pair = StudyPair(
+            first=first.name,
+            second=second.name,
+            first_error=first_mistakes.error,
+            second_error=second_mistakes.error,
+            metric=metric,
+            test=paired_test(first_mistakes, second_mistakes).corrected(len(pairs)),
+        )
+        results.append(pair)
+    return tuple(results)
+
+
+# The gate's rule. docs/methods/gate.md gives the reasons.
+
+Outcome = Literal["promoted", "kept", "regression", "not gated"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The errors of a candidate and of its rival on the same images."""
+
+    images: int
+    candidate: float
+    rival: float
+    # Of the difference between the two errors.
+    standard_error: float
+    p_value: float
+    significantly_worse: bool
+    # The number of groups. None where the images are independent.
+    groups: int | None = None
+
+    @classmethod
+    def between(cls, candidate: Mistakes, rival: Mistakes) -> Self:
+        test = paired_test(candidate, rival)
+        return cls(
+            images=len(candidate.rows),
+            candidate=candidate.error,
+            rival=rival.error,
+            standard_error=candidate.paired_standard_error(rival),
+            p_value=test.p_value,
+            significantly_worse=test.significant and test.difference > 0,
+            groups=None if candidate.groups is None else len(np.unique(candidate.groups)),
+        )
+
+    def is_won(self, margin: float) -> bool:
+        """Return whether the candidate is better by more than `margin` standard errors."""
+        # Strictly more, since one lucky image lies at exactly one standard error.
+        return self.rival - self.candidate > margin * self.standard_error + ROUNDING_ERROR
+
+
+def decide(validation: Comparison, test: Comparison | None, margin: float) -> Outcome:
+    """Decide on validation. The test images can only veto, so that gating does not tune on them."""
+    if test and test.significantly_worse:
+        return "regression"
+    return "promoted" if validation.is_won(margin) else "kept"

@@ -1,157 +1,198 @@
-"""The cures that `cures: true` trains. A cure is one entry in `CURES`."""
+"""The cures that `cures: true` tries. A cure is a change to the winning recipe.
+
+To add one, write a function from the winner's keys to the cure's keys, and list it in `CURES`.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from fitgap.config.recipe import PROBLEM_KEYS, USUAL_ENCODER, Recipe
+from fitgap.config.recipe import DEFAULT_ENCODER, PROBLEM_KEYS, Recipe
 
-DECAY, ENCODER, DOUBTFUL = "weight decay", "pretrained encoder", "leaving out doubtful labels"
-# Sides in pixels. Shifts of two pixels only matter in a thumbnail.
-THUMBNAIL, SMALLEST_FOR_EDGES, ENCODER_SIDES = 64, 12, (112, 84, 56)
-# What a study is about, which a change of model leaves as it is.
-THE_TASK = (*PROBLEM_KEYS, "loss", "class_weight", "soft_labels")
+# The names of the cures that other code treats specially.
+DECAY = "weight decay"
+ENCODER = "pretrained encoder"
+DOUBTFUL = "leaving out doubtful labels"
 
-# A study's keys, as params.yaml has them.
+# The image sizes to try the encoder at. The largest one that fits the budget is used.
+ENCODER_SIZES = (112, 84, 56)
+# Shifts of two pixels change only small images. Larger ones are cropped instead.
+MAX_SHIFT_SIZE = 64
+MIN_HOG_SIZE = 12
+SMALL_CONVNET_SIZE = 32
+# The keys that define the task, which a change of model keeps.
+TASK_KEYS = (*PROBLEM_KEYS, "loss", "class_weight", "soft_labels")
+
+# A study's keys, as in params.yaml.
 Keys = dict[str, Any]
-# Of an image as the data set holds it, (height, width, channels), or of a point.
+# The shape of one input: (height, width, channels) for an image, or (dimensions,) for a point.
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Cure:
-    # From the winner's keys to the cure's. None where it does not apply.
+    """A change to the winner, and the weight decays to try it with."""
+
+    # Returns the changed keys, or None if the cure does not apply.
     change: Callable[[Keys, Shape], Keys | None]
-    # Where the winner's decay says nothing of the best one, these are tried first.
+    # The decays to start with, if the winner's decay says nothing about the cure's best one.
     decays: tuple[float, ...] = ()
-    # Otherwise the winner's is, and this many times more and less.
+    # Otherwise start with the winner's decay, multiplied and divided by this factor.
     step: float = 3
-    # Whether its gain is a cost of overfitting, and not of a model that sees too little.
+    # Whether a gain shows a cost of overfitting, and not that the model was too weak.
     regularises: bool = True
 
 
-def _sees_pixels(keys: Keys, shape: Shape) -> bool:
+def _reads_pixels(keys: Keys, shape: Shape) -> bool:
     return len(shape) == 3 and "features" not in keys
 
 
-def _anew(keys: Keys, **model: Any) -> Keys:
-    return {key: keys[key] for key in THE_TASK if key in keys} | model
+def _new_model(keys: Keys, **model_keys: Any) -> Keys:
+    """Keep the task, and replace everything else."""
+    return {key: keys[key] for key in TASK_KEYS if key in keys} | model_keys
 
 
-def _descending(keys: Keys, **more: Any) -> Keys:
-    """The solver takes no noise. A line needs few epochs."""
-    return (
-        keys | ({"optimizer": "sgd", "epochs": 12} if keys["optimizer"] == "exact" else {}) | more
-    )
+def _with_sgd(keys: Keys) -> Keys:
+    """Replace the exact solver, which cannot train on inputs that change at random."""
+    if keys["optimizer"] == "exact":
+        return keys | {"optimizer": "sgd", "epochs": 12}
+    return keys
 
 
-def encoder(keys: Keys, shape: Shape) -> Keys | None:
+def _unchanged(keys: Keys, shape: Shape) -> Keys:
+    return keys
+
+
+def _use_encoder(keys: Keys, shape: Shape) -> Keys | None:
     if len(shape) != 3 or Recipe(**keys).encoder:
         return None
-    return _anew(keys, features=USUAL_ENCODER, encoder_size=ENCODER_SIDES[0])
+    return _new_model(keys, features=DEFAULT_ENCODER, encoder_size=ENCODER_SIZES[0])
 
 
-def middle_layers(keys: Keys, _: Shape) -> Keys:
+def _use_middle_layers(keys: Keys, shape: Shape) -> Keys:
     return keys | {"layers": "middle"}
 
 
-def edges(keys: Keys, shape: Shape) -> Keys | None:
-    if not _sees_pixels(keys, shape) or keys["model"] not in ("linear", "mlp"):
+def _use_hog(keys: Keys, shape: Shape) -> Keys | None:
+    if not _reads_pixels(keys, shape) or keys["model"] not in ("linear", "mlp"):
         return None
-    small = min(Recipe(**keys).input_shape(shape)[:2]) < SMALLEST_FOR_EDGES
-    return None if small else keys | {"features": "hog"}
-
-
-def augmentation(keys: Keys, shape: Shape) -> Keys | None:
-    if not _sees_pixels(keys, shape) or "augment" in keys:
+    if min(Recipe(**keys).input_shape(shape)[:2]) < MIN_HOG_SIZE:
         return None
-    small = max(Recipe(**keys).input_shape(shape)[:2]) <= THUMBNAIL
-    # Grey images are often of writing, which a mirror spoils.
-    return _descending(keys, augment=["shift" if small else "crop"] + ["flip"] * (shape[2] == 3))
+    return keys | {"features": "hog"}
 
 
-def dropout(keys: Keys, _: Shape) -> Keys | None:
-    return None if "dropout" in keys else _descending(keys, dropout=0.3)
+def _add_augmentation(keys: Keys, shape: Shape) -> Keys | None:
+    if not _reads_pixels(keys, shape) or "augment" in keys:
+        return None
+    size = max(Recipe(**keys).input_shape(shape)[:2])
+    augment = ["shift"] if size <= MAX_SHIFT_SIZE else ["crop"]
+    # Grey images often show writing, which a flip would spoil.
+    if shape[2] == 3:
+        augment.append("flip")
+    return _with_sgd(keys) | {"augment": augment}
 
 
-def smoothing(keys: Keys, _: Shape) -> Keys:
+def _add_dropout(keys: Keys, shape: Shape) -> Keys | None:
+    if "dropout" in keys:
+        return None
+    return _with_sgd(keys) | {"dropout": 0.3}
+
+
+def _add_label_smoothing(keys: Keys, shape: Shape) -> Keys:
     return {"label_smoothing": 0.1} | keys
 
 
-def early_stopping(keys: Keys, _: Shape) -> Keys:
+def _add_early_stopping(keys: Keys, shape: Shape) -> Keys:
     patience = max(1, Recipe(**keys).epochs // 5)
     return {"early_stopping": patience} | keys | {"evaluate_every": 1}
 
 
-def smaller(keys: Keys, shape: Shape) -> Keys | None:
+def _shrink_model(keys: Keys, shape: Shape) -> Keys:
     recipe = Recipe(**keys)
     if recipe.fine_tunes:
         return keys | {"fine_tune": recipe.fine_tune // 2}
-    if recipe.model == "linear" and _sees_pixels(keys, shape):
+    if recipe.model == "linear" and _reads_pixels(keys, shape):
         return keys | {"input_size": max(recipe.input_shape(shape)[:2]) // 2}
     return keys | {"width": recipe.width / 2}
 
 
-def larger(keys: Keys, _: Shape) -> Keys:
+def _enlarge_model(keys: Keys, shape: Shape) -> Keys:
     recipe = Recipe(**keys)
     return keys | {"width": 2 * recipe.width, "fine_tune": recipe.fine_tune + 1}
 
 
-def network(keys: Keys, shape: Shape) -> Keys | None:
+def _use_small_network(keys: Keys, shape: Shape) -> Keys | None:
     if keys["model"] != "linear":
         return None
-    if not _sees_pixels(keys, shape):
+    if not _reads_pixels(keys, shape):
         features = {key: keys[key] for key in ("features", "encoder_size", "layers") if key in keys}
-        return _anew(keys, model="mlp", learning_rate=0.02, **features)
-    thumbnails = {"input_size": 32} if max(shape[:2]) > 32 else {}
-    return _anew(keys, model="convnet", channels=[8, 16], epochs=12, **thumbnails)
+        return _new_model(keys, model="mlp", learning_rate=0.02, **features)
+    convnet = _new_model(keys, model="convnet", channels=[8, 16], epochs=12)
+    if max(shape[:2]) > SMALL_CONVNET_SIZE:
+        convnet["input_size"] = SMALL_CONVNET_SIZE
+    return convnet
 
 
-def l1(keys: Keys, _: Shape) -> Keys | None:
-    # The solver is slow to prove an L1 optimum, long after the answers have stopped changing.
-    rough = {"tolerance": 0.05, "max_iterations": 150}
-    return None if "penalty" in keys else keys | {"penalty": "l1"} | rough
+def _use_l1(keys: Keys, shape: Shape) -> Keys | None:
+    if "penalty" in keys:
+        return None
+    # The solver is slow to certify an L1 optimum, long after the predictions have settled.
+    return keys | {"penalty": "l1", "tolerance": 0.05, "max_iterations": 150}
 
 
-def l2(keys: Keys, _: Shape) -> Keys:
+def _use_l2(keys: Keys, shape: Shape) -> Keys:
     return keys | {"penalty": "l2"}
 
 
-# Where the budget runs out, the later ones are left untried.
+# In order of priority: when the budget runs out, the later ones stay untried.
 CURES = {
-    # Where the study has swept it, that sweep is the measurement.
-    DECAY: Cure(lambda keys, _: keys, step=10),
-    ENCODER: Cure(encoder, (0.003, 0.03, 0.3), regularises=False),
-    "middle layers": Cure(middle_layers, regularises=False),
-    "augmentation": Cure(augmentation),
-    "HOG features": Cure(edges, (0.01, 0.1, 1), regularises=False),
-    # The same keys, on fewer images: see training/doubtful.py.
-    DOUBTFUL: Cure(lambda keys, _: keys),
-    "dropout": Cure(dropout),
-    "label smoothing": Cure(smoothing),
-    "early stopping": Cure(early_stopping),
-    "smaller model": Cure(smaller),
-    "small network": Cure(network, (0.001, 0.004), regularises=False),
-    "larger model": Cure(larger, regularises=False),
-    "L1 penalty": Cure(l1, (1e-4, 1e-3, 0.01)),
-    "L2 penalty": Cure(l2, (1e-3, 0.01, 0.1)),
+    # Only for a study with one decay. Otherwise its own sweep is the measurement.
+    DECAY: Cure(_unchanged, step=10),
+    ENCODER: Cure(_use_encoder, decays=(0.003, 0.03, 0.3), regularises=False),
+    "middle layers": Cure(_use_middle_layers, regularises=False),
+    "augmentation": Cure(_add_augmentation),
+    "HOG features": Cure(_use_hog, decays=(0.01, 0.1, 1), regularises=False),
+    # The same recipe, trained without the images whose labels look wrong.
+    DOUBTFUL: Cure(_unchanged),
+    "dropout": Cure(_add_dropout),
+    "label smoothing": Cure(_add_label_smoothing),
+    "early stopping": Cure(_add_early_stopping),
+    "smaller model": Cure(_shrink_model),
+    "small network": Cure(_use_small_network, decays=(0.001, 0.004), regularises=False),
+    "larger model": Cure(_enlarge_model, regularises=False),
+    "L1 penalty": Cure(_use_l1, decays=(1e-4, 1e-3, 0.01)),
+    "L2 penalty": Cure(_use_l2, decays=(1e-3, 0.01, 0.1)),
 }
 
 
-def cured(name: str, winner: Recipe, shape: Shape, swept: Collection[Recipe] = ()) -> Recipe | None:
-    """The winner with this cure. None if it does not apply, or `swept` has tried it already."""
+def apply_cure(
+    name: str, winner: Recipe, shape: Shape, swept: Collection[Recipe] = ()
+) -> Recipe | None:
+    """Return the winner with a cure, or None if it does not apply or `swept` has tried it."""
     keys = CURES[name].change(winner.to_params(), shape)
+    if keys is None:
+        return None
     try:
-        # Twice, to be rid of keys that it does not read.
-        recipe = keys and Recipe(**Recipe(**keys).to_params())
+        # The round trip drops the keys that the new recipe ignores.
+        recipe = Recipe(**Recipe(**keys).to_params())
     except ValueError:
         return None
-    if name == DECAY and any(one.weight_decay != winner.weight_decay for one in swept):
-        return None
-    if not recipe or name in (DECAY, DOUBTFUL):
-        return recipe or None
-    tried = (one.with_decay(recipe.weight_decay).effective_settings() for one in (winner, *swept))
-    idle = {"evaluate_every": None}
-    return (
-        None if any(one | idle == recipe.effective_settings() | idle for one in tried) else recipe
-    )
+
+    if name == DOUBTFUL:
+        return recipe
+    if name == DECAY:
+        already_tried = any(other.weight_decay != winner.weight_decay for other in swept)
+    else:
+        already_tried = any(_equal_but_for_decay(other, recipe) for other in (winner, *swept))
+    return None if already_tried else recipe
+
+
+def _equal_but_for_decay(first: Recipe, second: Recipe) -> bool:
+    # How often a trial is evaluated does not change what it learns.
+    ignored = {"evaluate_every": None}
+    first = first.with_decay(second.weight_decay)
+    return first.effective_settings() | ignored == second.effective_settings() | ignored
+
+
+cured = apply_cure  # SHIM cured -> apply_cure
+ENCODER_SIDES = ENCODER_SIZES  # SHIM ENCODER_SIDES -> ENCODER_SIZES

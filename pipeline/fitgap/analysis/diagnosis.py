@@ -1,288 +1,488 @@
-"""What is wrong and what to try next, by stated rules. docs/diagnosis.md lists them."""
+"""The rules that say what is wrong with a study, and what to try next.
 
-import dataclasses
+A rule reads `Evidence` and yields findings. To add one, give it a type in `findings`, a function
+in `RULES`, and words in `reporting.findings`. docs/methods/diagnosis.md lists the rules.
+"""
+
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from fitgap.analysis import remedies
+import numpy as np
+
+from fitgap.analysis import findings
 from fitgap.analysis.cures import DECAY
-from fitgap.analysis.evidence import Evidence, Finding, Point
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.more_data import more_data
-from fitgap.analysis.standing import NOTABLE_GAP, overfits, underfits
-from fitgap.analysis.uncertainty import change, compare, interval, wilson
-from fitgap.errors import join_names
-from fitgap.utils import formatting
-from fitgap.utils.formatting import percent, points
+from fitgap.analysis.evidence import Evidence, SettingStats
+from fitgap.analysis.findings import Advice, Finding, OverfittingCost, Verdict
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.uncertainty import (
+    Estimate,
+    estimate_change,
+    estimate_error,
+    paired_test,
+    wilson_interval,
+)
 
-NOTABLE_LOSS_CHANGE = 0.05
-LOSS_UPTURN = 0.10
-WIDE_INTERVAL = 0.05
-UNEVEN_RATIO = 3
-SHIFT_STANDARD_ERRORS = 3
+NOTABLE_GAP = 0.03
+HIGH_TRAIN_ERROR = 0.10
+# An error below this share of the majority class's looks better, even if that is not significant.
 LOOKS_BETTER = 0.75
+# Relative changes of the validation loss.
+NOTABLE_LOSS_FALL = 0.05
+NOTABLE_LOSS_RISE = 0.10
+STRONG_DECAY = 0.1
+# By what factor to widen each key's range, if the winner is at its edge.
+WIDENING_FACTORS = {"weight_decay": 10, "learning_rate": 3, "width": 2}
+# More data would hardly help if four times the images can gain no more than this.
+SMALL_GAIN = 0.01
+MAX_CLASSES_TO_LABEL = 3
+UNEVEN_RATIO = 3
+# Half the width of an interval that is too wide for a useful claim.
+WIDE_MARGIN = 0.05
+SHIFT_STANDARD_ERRORS = 3
+# A gap is harmless if a cure leaves at most this share of it,
+MAX_GAP_LEFT = 1 / 2
+# and yet lowers the error by at most this share of it.
+MAX_HARMLESS_GAIN = 1 / 4
 
-Findings = Iterator[Finding]
+DECAY_SWEEP = {"sweep": {"weight_decay": [1e-4, 0.001, 0.01, 0.1, 1]}}
 
 
-def _gap_in_words(evidence: Evidence, point: Point) -> str:
-    """Never by that name, which the page and trials.csv keep for test less train error."""
-    gap = evidence.gap(point)
-    words = (
-        f"{evidence.metric} is {percent(point.train_error)} on the training images"
-        + " of an average split" * evidence.cross_validated
-        + f" and {percent(point.validation.error)} on validation"
-    )
-    if point.recipe.label_noise:
-        words += f", or {percent(point.train_error + gap)} were its labels as often wrong"
-    return f"{words}: {points(gap)} more."
+def reach_verdict(analysis: StudyAnalysis, evidence: Evidence | None) -> Verdict:
+    """Diagnose a study. `evidence` is None if every setting diverged."""
+    if evidence is None:
+        failed = [setting.recipe for setting in analysis.settings if setting.id in analysis.barred]
+        advice = _advise_lower_learning_rate(min(recipe.learning_rate for recipe in failed))
+        labels = tuple(analysis.label(recipe) for recipe in failed)
+        return Verdict("diverged", (findings.Diverged(labels, advice=advice),))
+
+    results = diagnose(evidence)
+    # A refit on many more images is expected to do better than the validated setting did.
+    if analysis.claim and analysis.chosen and not analysis.nested and not evidence.refit_images:
+        results += check_shift(analysis.chosen.estimate("validation"), analysis.claim.error)
+
+    faults = (finding for finding in results if isinstance(finding, findings.FitFinding))
+    main_fault = next(faults, None)
+    if main_fault is None:
+        return Verdict("healthy", tuple(results))
+    if main_fault.key == "too_few_to_validate":
+        return Verdict("cannot_tell", tuple(results))
+    if main_fault.key == "no_better_than_baseline":
+        return Verdict("no_better_than_baseline", tuple(results))
+    if main_fault.key == "underfits":
+        return Verdict("underfits", tuple(results))
+    cost = measure_overfitting_cost(evidence)
+    return Verdict(cost.kind, tuple(results), cost)
 
 
-def _decay(point: Point) -> str:
-    return point.recipe.describe(["weight_decay"])
+def diagnose(evidence: Evidence) -> list[Finding]:
+    """Apply every rule, and return the findings with the most important first."""
+    return [finding for rule in RULES for finding in rule(evidence)]
 
 
-def baseline(evidence: Evidence) -> Findings:
-    point, majority = evidence.chosen, evidence.baseline
-    chosen = point.validation
-    test = compare(chosen, majority)
+def overfits(evidence: Evidence, stats: SettingStats) -> bool:
+    """Return whether a setting's validation gap is both large and more than chance."""
+    return evidence.validation_gap(stats) >= max(NOTABLE_GAP, 2 * stats.validation.standard_error)
+
+
+def underfits(evidence: Evidence) -> bool:
+    """Return whether the train error is high, and a larger fault than the validation gap."""
+    train_error = evidence.chosen.train_error_clean
+    if evidence.weakest:
+        # If a weaker decay fits the data, the train error is only the price of the chosen decay.
+        train_error = min(train_error, evidence.weakest.train_error)
+    excess = train_error - (evidence.bayes_error or 0)
+    return excess >= HIGH_TRAIN_ERROR and excess > evidence.validation_gap(evidence.chosen)
+
+
+def measure_overfitting_cost(evidence: Evidence) -> OverfittingCost:
+    """Decide whether a gap costs error, is harmless, or cannot be judged from these images."""
+    effects = [effect for effect in evidence.effects if effect.regularises]
+    cures = tuple(effect.cure for effect in effects)
+    images = len(evidence.chosen.validation.rows)
+    if not effects:
+        return OverfittingCost("nothing_tried", cures, 0.0, images)
+
+    helping = [effect for effect in effects if effect.change.verdict == "helps"]
+    for effect in helping:
+        if effect.cure == DECAY:
+            return OverfittingCost("decay_helps", cures, -effect.change.high, images)
+    if helping:
+        best = min(helping, key=lambda effect: effect.change.value)
+        return OverfittingCost("cure_helps", cures, -best.change.high, images)
+
+    uncured = [evidence.chosen, evidence.weakest]
+    tried = [*uncured, evidence.strongest, *(effect.after for effect in effects)]
+    widest_gap = max(evidence.validation_gap(stats) for stats in uncured if stats)
+    narrowest_gap = min(evidence.validation_gap(stats) for stats in tried if stats)
+    max_gain = -min(effect.change.low for effect in effects)
+    if narrowest_gap > MAX_GAP_LEFT * widest_gap:
+        return OverfittingCost("gap_stays", cures, max_gain, images)
+    if max_gain <= min(NOTABLE_GAP, MAX_HARMLESS_GAIN * widest_gap):
+        return OverfittingCost("harmless", cures, max(0.0, max_gain), images)
+    return OverfittingCost("too_few_images", cures, max_gain, images)
+
+
+# The rules
+
+
+def check_baseline(evidence: Evidence) -> Iterator[Finding]:
+    """Check that the model beats always predicting the most common class."""
+    chosen, majority_error = evidence.chosen, evidence.baseline.error
+    test = paired_test(chosen.validation, evidence.baseline)
     if test.first_is_better:
         return
-    text = (
-        f"On {formatting.count(len(chosen.rows), 'validation image')}, {evidence.metric} is "
-        f"{percent(chosen.error)}; always answering the most common class gives "
-        f"{percent(majority.error)} ({formatting.p_value(test.p_value)})."
-    )
-    if chosen.error < LOOKS_BETTER * majority.error:
-        cure = ("", "") if evidence.cross_validated else ("Validate on every image", "folds: 5")
-        yield Finding("too_few_to_validate", "Too few validation images to tell", text, *cure)
-        return
-    if point.train_error < LOOKS_BETTER * majority.error:
-        cure = remedies.more_restraint(evidence)
-    elif point.recipe.model == "linear":
-        cure = remedies.more_capacity(evidence)
+    looks_better = chosen.validation.error < LOOKS_BETTER * majority_error
+    if looks_better:
+        advice = None if evidence.cross_validated else Advice("cross_validate", {"folds": 5})
+    elif chosen.train_error < LOOKS_BETTER * majority_error:
+        advice = _advise_more_regularisation(evidence)
+    elif chosen.recipe.model == "linear":
+        advice = _advise_more_capacity(evidence)
     else:
-        # A network that learns nothing has most often lost its units to too large a step.
-        cure = remedies.smaller_steps(point.recipe.learning_rate)
-    yield Finding("no_better_than_baseline", "No better than the baseline", text, *cure)
+        # A network that learns nothing has usually had its units killed by too large a step.
+        advice = _advise_lower_learning_rate(chosen.recipe.learning_rate)
+    yield findings.NotAboveBaseline(
+        key="too_few_to_validate" if looks_better else "no_better_than_baseline",
+        images=len(chosen.validation.rows),
+        error=chosen.validation.error,
+        majority_error=majority_error,
+        p_value=test.p_value,
+        advice=advice,
+    )
 
 
-def fit(evidence: Evidence) -> Findings:
+def check_fit(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether the model underfits or overfits."""
     chosen, weakest = evidence.chosen, evidence.weakest
-    if underfits(evidence):
-        floor = (
-            "Unless the classes overlap that much, the model is too simple or too restrained."
-            if evidence.bayes_error is None
-            else f"The least possible is {percent(evidence.bayes_error)}."
-        )
-        true = ", by their true labels" if chosen.recipe.label_noise else ""
-        yield Finding(
-            "underfits",
-            "Underfits",
-            f"Its {evidence.metric} is {percent(chosen.train_error_clean)} even on the images that "
-            f"it was trained on{true}. {floor}",
-            *remedies.more_capacity(evidence),
+    is_underfit = underfits(evidence)
+    if is_underfit:
+        yield findings.Underfits(
+            train_error_clean=chosen.train_error_clean,
+            bayes_error=evidence.bayes_error,
+            has_label_noise=bool(chosen.recipe.label_noise),
+            advice=_advise_more_capacity(evidence),
         )
     if overfits(evidence, chosen):
-        words = f"With {_decay(chosen)}, {_gap_in_words(evidence, chosen)}"
-        # Underfitting is the larger fault, and a winner at the edge has advice of its own.
-        at_edge = chosen.recipe.weight_decay == max(evidence.swept.get("weight_decay", [-1]))
-        cure = ("", "") if underfits(evidence) or at_edge else remedies.more_restraint(evidence)
-        yield Finding("overfits", "Overfits", words, *cure)
+        decays = evidence.swept.get("weight_decay")
+        at_edge = decays and chosen.recipe.weight_decay == max(decays)
+        # Underfitting is the larger fault, and a winner at the edge gets advice of its own.
+        advice = None if is_underfit or at_edge else _advise_more_regularisation(evidence)
+        yield findings.Overfits(_measure_gap(evidence, chosen), advice=advice)
     elif weakest and overfits(evidence, weakest):
-        yield Finding(
-            "overfits_without_decay",
-            "Overfits without enough decay",
-            f"With {_decay(weakest)}, {_gap_in_words(evidence, weakest)} With {_decay(chosen)} "
-            "no clear gap is left.",
-        )
+        gap = _measure_gap(evidence, weakest)
+        yield findings.OverfitsWithoutDecay(gap, chosen.recipe.weight_decay)
 
 
-def decay(evidence: Evidence) -> Findings:
+def _measure_gap(evidence: Evidence, stats: SettingStats) -> findings.ValidationGap:
+    return findings.ValidationGap(
+        weight_decay=stats.recipe.weight_decay,
+        train_error=stats.train_error,
+        validation_error=stats.validation.error,
+        size=evidence.validation_gap(stats),
+        has_label_noise=bool(stats.recipe.label_noise),
+    )
+
+
+def check_decay(evidence: Evidence) -> Iterator[Finding]:
+    """Measure what the chosen weight decay gains over the weakest one."""
     chosen, weakest = evidence.chosen, evidence.weakest
     if weakest is None:
         return
     if chosen.recipe.weight_decay == weakest.recipe.weight_decay:
-        yield Finding(
-            "decay_helps_nothing",
-            "Decay makes no clear gain",
-            f"The weakest, {_decay(weakest)}, is chosen, and its validation {evidence.metric} is "
-            f"{percent(chosen.validation.error)}.",
-        )
+        yield findings.WeakestDecayChosen(chosen.recipe.weight_decay, chosen.validation.error)
         return
-    test = change(chosen.validation, weakest.validation, max(1, evidence.contenders - 1))
-    # The same test as in the figure of cures, where it allows for their number too.
-    test = next((one.change for one in evidence.effects if one.cure == DECAY), test)
-    words = (
-        f"From {_decay(weakest)} to {formatting.value(chosen.recipe.weight_decay)}, validation "
-        f"{evidence.metric} goes from {percent(weakest.validation.error)} to "
-        f"{percent(chosen.validation.error)} ({formatting.p_value(test.p_value)}) and loss from "
-        f"{formatting.number(weakest.validation_loss)} to {formatting.number(chosen.validation_loss)}."
+
+    # Prefer the effect that the figure of cures shows, which also allows for the other cures.
+    change = next((effect.change for effect in evidence.effects if effect.cure == DECAY), None)
+    if change is None:
+        comparisons = max(1, evidence.contenders - 1)
+        change = estimate_change(chosen.validation, weakest.validation, comparisons)
+    key: findings.DecayKey = "decay_helps_nothing"
+    if change.verdict == "helps":
+        key = "decay_helps_error"
+    elif chosen.validation_loss < (1 - NOTABLE_LOSS_FALL) * weakest.validation_loss:
+        key = "decay_helps_loss"
+    yield findings.DecayEffect(
+        key=key,
+        weakest_decay=weakest.recipe.weight_decay,
+        chosen_decay=chosen.recipe.weight_decay,
+        weakest_error=weakest.validation.error,
+        chosen_error=chosen.validation.error,
+        weakest_loss=weakest.validation_loss,
+        chosen_loss=chosen.validation_loss,
+        p_value=change.p_value,
     )
-    if test.verdict == "helps":
-        yield Finding("decay_helps_error", "Decay lowers the error", words)
-    elif chosen.validation_loss < (1 - NOTABLE_LOSS_CHANGE) * weakest.validation_loss:
-        meaning = " Its mistakes are less confident, but not measurably fewer."
-        yield Finding("decay_helps_loss", "Decay clearly lowers only the loss", words + meaning)
-    else:
-        yield Finding("decay_helps_nothing", "Decay makes no clear gain", words)
 
 
-def edges(evidence: Evidence) -> Findings:
-    if not evidence.chosen.validation.error:
+def check_range_edges(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether a better setting could lie outside the sweep."""
+    if evidence.chosen.validation.error == 0:
         return
-    for key, factor in (("weight_decay", 10), ("learning_rate", 3), ("width", 2)):
-        values, chosen = evidence.swept.get(key, []), getattr(evidence.chosen.recipe, key)
-        if (
-            key in evidence.searched
-            or len(values) < 2
-            or chosen == 0
-            or min(values) < chosen < max(values)
-        ):
+    for key, factor in WIDENING_FACTORS.items():
+        values = evidence.swept.get(key, [])
+        value = getattr(evidence.chosen.recipe, key)
+        # A search has already widened its range for as long as that helped.
+        if key in evidence.searched or len(values) < 2:
             continue
-        end, step = ("largest", factor) if chosen == max(values) else ("smallest", 1 / factor)
-        wider = sorted([*values, float(f"{chosen * step:.2g}")])
-        yield Finding(
-            "edge_of_range",
-            "The winner is at the edge of the range",
-            f"The chosen {key}, {formatting.value(chosen)}, is the {end} that was tried, so a better "
-            "one may lie beyond it.",
-            "Widen the sweep",
-            f"sweep: {{{key}: {formatting.value(wider)}}}",
-        )
+        if value == 0 or min(values) < value < max(values):
+            continue
+        is_largest = value == max(values)
+        step = factor if is_largest else 1 / factor
+        wider = sorted([*values, _round_to_two_digits(value * step)])
+        advice = Advice("widen_sweep", {"sweep": {key: wider}})
+        yield findings.EdgeOfRange(key, value, is_largest, advice=advice)
 
 
-def upturn(evidence: Evidence) -> Findings:
-    for point in (evidence.chosen, evidence.weakest):
-        if not point or not point.curve or point.recipe.early_stopping:
+def check_loss_rise(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether the validation loss rose again, with the chosen or the weakest decay."""
+    for stats in (evidence.chosen, evidence.weakest):
+        if stats is None or not stats.loss_curve or stats.recipe.early_stopping:
             continue
-        best, last = min(point.curve, key=point.curve.__getitem__), max(point.curve)
-        if point.curve[last] > (1 + LOSS_UPTURN) * point.curve[best]:
-            advised = point is evidence.chosen and not evidence.treated
-            cure = ("Stop there", "early_stopping: true") if advised else ("", "")
-            yield Finding(
-                "validation_loss_rose",
-                f"Validation loss turned upward at epoch {best}",
-                f"With {_decay(point)} it rose from {formatting.number(point.curve[best])} to "
-                f"{formatting.number(point.curve[last])} by epoch {last}.",
-                *cure,
+        losses = stats.loss_curve
+        best_epoch = min(losses, key=lambda epoch: losses[epoch])
+        last_epoch = max(losses)
+        if losses[last_epoch] > (1 + NOTABLE_LOSS_RISE) * losses[best_epoch]:
+            advice = None
+            if stats is evidence.chosen and not evidence.cures_tried:
+                advice = Advice("stop_early", {"early_stopping": True})
+            yield findings.LossRose(
+                weight_decay=stats.recipe.weight_decay,
+                best_epoch=best_epoch,
+                best_loss=losses[best_epoch],
+                last_epoch=last_epoch,
+                last_loss=losses[last_epoch],
+                advice=advice,
             )
             return
 
 
-def convergence(evidence: Evidence) -> Findings:
+def check_solver(evidence: Evidence) -> Iterator[Finding]:
+    """Check that the exact solver reached its tolerance for every setting."""
     chosen, recipe = evidence.chosen, evidence.chosen.recipe
-    unconverged = (
-        [] if chosen.converged else [f"the chosen {_decay(chosen)}"]
-    ) + evidence.unconverged
-    if unconverged:
-        undecayed = not recipe.weight_decay or 0 in evidence.swept.get("weight_decay", [])
-        reason = " With no decay, data that a line separates have no optimum." if undecayed else ""
-        yield Finding(
-            "not_converged",
-            "Not converged",
-            f"The solver stopped short of its tolerance for {'; '.join(unconverged[:4])}"
-            f"{' and others' if len(unconverged) > 4 else ''}.{reason}",
-            *(
-                ("Use a small decay in place of 0", "weight_decay: 1e-5")
-                if undecayed
-                else ("Allow more iterations", f"max_iterations: {5 * recipe.iteration_budget}")
-            ),
-        )
-    if len(chosen.curve) < 2 or overfits(evidence, chosen) or not chosen.validation.error:
+    if chosen.converged and not evidence.unconverged:
         return
-    last = max(chosen.curve)
-    earlier = max((at for at in chosen.curve if at <= 2 * last / 3), default=min(chosen.curve))
-    before, after = chosen.curve[earlier], chosen.curve[last]
-    if after == min(chosen.curve.values()) and after < (1 - NOTABLE_LOSS_CHANGE) * before:
-        yield Finding(
-            "not_converged",
-            "Not converged",
-            f"Validation loss was still falling: from {formatting.number(before)} at epoch {earlier} "
-            f"to {formatting.number(after)} at epoch {last}, the last.",
-            "Train longer",
-            f"epochs: {2 * recipe.epochs}",
-        )
-
-
-def divergence(evidence: Evidence) -> Findings:
-    if evidence.diverged:
-        finding = diverged(evidence.diverged, evidence.chosen.recipe.learning_rate)
-        # A sweep of rates has already found one that works.
-        tried = "learning_rate" in evidence.swept
-        yield dataclasses.replace(finding, advice="", change="") if tried else finding
-
-
-def diverged(settings: list[str], learning_rate: float) -> Finding:
-    return Finding(
-        "diverged",
-        f"{formatting.count(len(settings), 'setting')} diverged",
-        f"Training blew up with {join_names([f'({name})' for name in settings], 4)}. "
-        "Such a setting is shown, and never chosen.",
-        *remedies.smaller_steps(learning_rate),
+    has_zero_decay = recipe.weight_decay == 0 or 0 in evidence.swept.get("weight_decay", [])
+    if has_zero_decay:
+        advice = Advice("nonzero_decay", {"weight_decay": 1e-5})
+    else:
+        advice = Advice("allow_more_iterations", {"max_iterations": 5 * recipe.iteration_budget})
+    yield findings.SolverStoppedEarly(
+        chosen_decay=None if chosen.converged else recipe.weight_decay,
+        other_settings=evidence.unconverged,
+        has_zero_decay=has_zero_decay,
+        advice=advice,
     )
 
 
-def uneven_classes(evidence: Evidence) -> Findings:
+def check_loss_fall(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether the validation loss was still falling in the last third of training."""
+    chosen, losses = evidence.chosen, evidence.chosen.loss_curve
+    if len(losses) < 2 or overfits(evidence, chosen) or chosen.validation.error == 0:
+        return
+    last_epoch = max(losses)
+    early_epochs = [epoch for epoch in losses if epoch <= 2 * last_epoch / 3]
+    earlier_epoch = max(early_epochs, default=min(losses))
+    earlier_loss, last_loss = losses[earlier_epoch], losses[last_epoch]
+    if last_loss == min(losses.values()) and last_loss < (1 - NOTABLE_LOSS_FALL) * earlier_loss:
+        advice = Advice("train_longer", {"epochs": 2 * chosen.recipe.epochs})
+        yield findings.LossStillFalling(
+            earlier_epoch, earlier_loss, last_epoch, last_loss, advice=advice
+        )
+
+
+def check_divergence(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether any setting diverged."""
+    if not evidence.diverged:
+        return
+    advice = None
+    # A sweep of learning rates has already found one that works.
+    if "learning_rate" not in evidence.swept:
+        advice = _advise_lower_learning_rate(evidence.chosen.recipe.learning_rate)
+    yield findings.Diverged(evidence.diverged, advice=advice)
+
+
+def check_more_data(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether more labelled images would lower the error."""
+    images = evidence.chosen.train_images
+    if evidence.refit_images:
+        advice = Advice("match_refit", {"train_size": None})
+        yield findings.RefitUsedMoreImages(images, evidence.refit_images, advice=advice)
+    elif evidence.learning_curve:
+        yield _read_learning_curve(evidence)
+    elif overfits(evidence, evidence.chosen):
+        yield findings.MoreDataUntried(
+            "more_data_would_help", images, advice=_advise_cures(evidence)
+        )
+    elif underfits(evidence):
+        yield findings.MoreDataUntried(
+            "more_data_would_not_help", images, advice=_advise_cures(evidence)
+        )
+
+
+def _read_learning_curve(evidence: Evidence) -> findings.MoreDataMeasured:
+    smallest, chosen = evidence.learning_curve[0], evidence.chosen
+    test = paired_test(chosen.validation, smallest.validation).corrected(evidence.contenders)
+    key: findings.MoreDataKey = "more_data_unknown"
+    label_first, advice = None, None
+    if evidence.forecasts[-1].max_gain <= SMALL_GAIN:
+        key = "more_data_would_not_help"
+    elif test.first_is_better:
+        key = "more_data_would_help"
+        label_first = find_classes_to_label(evidence.class_mistakes, evidence.class_counts)
+        if chosen.recipe.train_size:
+            advice = Advice("use_all_images", {"train_size": None})
+    return findings.MoreDataMeasured(
+        key=key,
+        images_before=smallest.train_images,
+        images_after=chosen.train_images,
+        error_before=smallest.validation.error,
+        error_after=chosen.validation.error,
+        p_value=test.p_value,
+        forecasts=tuple(evidence.forecasts),
+        label_first=label_first,
+        advice=advice,
+    )
+
+
+def find_classes_to_label(
+    class_mistakes: dict[str, float], class_counts: dict[str, int]
+) -> findings.ClassesToLabel | None:
+    """Return the few classes with the most error per training image, if above the average."""
+    names = list(class_mistakes)
+    mistakes = np.array([class_mistakes[name] for name in names])
+    images = np.array([class_counts[name] for name in names])
+    if not mistakes.any():
+        return None
+    per_image = mistakes / images.clip(1)
+    worst = np.argsort(-per_image, kind="stable")[:MAX_CLASSES_TO_LABEL]
+    worst = worst[per_image[worst] > mistakes.sum() / images.sum()]
+    if len(worst) == 0:
+        return None
+    return findings.ClassesToLabel(
+        names=tuple(names[index] for index in worst),
+        error_share=float(mistakes[worst].sum() / mistakes.sum()),
+        image_share=float(images[worst].sum() / images.sum()),
+    )
+
+
+def check_class_balance(evidence: Evidence) -> Iterator[Finding]:
+    """Check whether the plain error could hide a rare class."""
     counts = evidence.class_counts
-    rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
-    if counts[common] >= UNEVEN_RATIO * counts[rare] and not evidence.balanced:
-        yield Finding(
-            "uneven_classes",
-            "The classes are uneven",
-            f"There are {counts[common]:,} training images of {common} and {counts[rare]:,} of "
-            f"{rare}, so a model can ignore the rare class and still have a low error.",
-            "Count each class equally",
-            "metric: balanced_error\nclass_weight: balanced",
+    rare = min(counts, key=lambda name: counts[name])
+    common = max(counts, key=lambda name: counts[name])
+    if not evidence.balanced and counts[common] >= UNEVEN_RATIO * counts[rare]:
+        advice = Advice("balance_classes", {"metric": "balanced_error", "class_weight": "balanced"})
+        yield findings.UnevenClasses(common, counts[common], rare, counts[rare], advice=advice)
+
+
+def check_test_size(evidence: Evidence) -> Iterator[Finding]:
+    """Check that there are enough test images for a narrow interval."""
+    validation = evidence.chosen.validation
+    if evidence.nested:
+        # The claim rests on the same images as validation.
+        expected = estimate_error(validation)
+        advice = None
+    else:
+        expected = wilson_interval(validation.error, evidence.test_size)
+        advice = Advice("test_on_every_image", {"split": {"test": 0}, "folds": 5})
+    if expected.width / 2 > WIDE_MARGIN:
+        yield findings.SmallTestSet(
+            size=evidence.test_size,
+            grouped=validation.groups is not None,
+            nested=evidence.nested,
+            error=validation.error,
+            margin=expected.width / 2,
+            advice=advice,
         )
 
 
-def small_test_set(evidence: Evidence) -> Findings:
-    validation, nested = evidence.chosen.validation, evidence.nested
-    # With no test set, the claim rests on the very images that validate.
-    low, high = interval(validation) if nested else wilson(validation.error, evidence.test_units)
-    if (high - low) / 2 > WIDE_INTERVAL:
-        advice = "Add images or, unless the source has its own test set, test on each in turn"
-        unit = "test " * (not nested) + ("image" if validation.groups is None else "group")
-        yield Finding(
-            "test_set_too_small",
-            "Too few images for a close claim" if nested else "The test set is too small to tell",
-            f"With {formatting.count(evidence.test_units, unit)}, an error near "
-            f"{percent(validation.error)} can be uncertain by {points((high - low) / 2)} "
-            "either way.",
-            *(("", "") if nested else (advice, "split: {test: 0}\nfolds: 5")),
-        )
+def check_cures(evidence: Evidence) -> Iterator[Finding]:
+    """Find the cure that helps the most, if the study tried cures."""
+    if not evidence.cures_tried:
+        return
+    tried = [effect for effect in evidence.effects if effect.prescription]
+    helping = [effect for effect in tried if effect.change.verdict == "helps"]
+    if not helping:
+        max_gain = -min((effect.change.low for effect in tried), default=0.0)
+        yield findings.NoCureHelps(len(tried), len(evidence.chosen.validation.rows), max_gain)
+        return
+    best = min(helping, key=lambda effect: effect.change.value)
+    assert best.prescription
+    yield findings.BestCure(
+        cure=best.cure,
+        error_before=best.before.validation.error,
+        error_after=best.after.validation.error,
+        change=best.change,
+        prescription=best.prescription,
+        doubtful_images=len(evidence.doubtful_rows),
+        nested=evidence.nested,
+    )
 
 
-RULES: tuple[Callable[[Evidence], Findings], ...] = (
-    baseline,
-    fit,
-    decay,
-    edges,
-    upturn,
-    convergence,
-    divergence,
-    more_data,
-    uneven_classes,
-    small_test_set,
+RULES: Sequence[Callable[[Evidence], Iterator[Finding]]] = (
+    check_baseline,
+    check_fit,
+    check_decay,
+    check_range_edges,
+    check_loss_rise,
+    check_solver,
+    check_loss_fall,
+    check_divergence,
+    check_more_data,
+    check_class_balance,
+    check_test_size,
+    check_cures,
 )
 
 
-def diagnose(evidence: Evidence) -> list[Finding]:
-    return [finding for rule in RULES for finding in rule(evidence)]
+def check_shift(validation: Estimate, test: Estimate) -> Iterator[Finding]:
+    """Check whether the test and validation errors differ by more than chance.
+
+    This is the only rule that reads a test result, so it gives no advice and no verdict uses it.
+    """
+    # An interval is about four standard errors wide, and is not zero even with no mistakes.
+    standard_error = math.hypot(validation.width / 4, test.width / 4)
+    limit = max(NOTABLE_GAP, SHIFT_STANDARD_ERRORS * standard_error)
+    if abs(test.value - validation.value) >= limit:
+        yield findings.DistributionShift(test.value, validation.value)
 
 
-def shift(validation: Mistakes, test: Mistakes, metric: str) -> Findings:
-    """The one rule that reads test results, so it advises no setting."""
-    difference = test.error - validation.error
-    # Each standard error is read off the interval, which holds up even with no mistakes.
-    spread = math.hypot(*((high - low) / 4 for low, high in map(interval, (validation, test))))
-    if abs(difference) >= max(NOTABLE_GAP, SHIFT_STANDARD_ERRORS * spread):
-        yield Finding(
-            "test_unlike_training",
-            "The test images look unlike the training images",
-            f"Test {metric} is {percent(test.error)} against {percent(validation.error)} on "
-            "validation, which is more than chance explains. Check how the two sets were "
-            "gathered, and look for related images within the training folder. Tuning cannot "
-            "mend this.",
-        )
+# Advice that several rules give
+
+
+def _advise_lower_learning_rate(learning_rate: float) -> Advice:
+    lower = _round_to_two_digits(learning_rate / 10)
+    return Advice("lower_learning_rate", {"learning_rate": lower})
+
+
+def _advise_cures(evidence: Evidence) -> Advice | None:
+    return None if evidence.cures_tried else Advice("try_cures", {"cures": True})
+
+
+def _advise_more_capacity(evidence: Evidence) -> Advice | None:
+    recipe = evidence.chosen.recipe
+    if recipe.fine_tunes:
+        return Advice("fine_tune_more", {"fine_tune": 2 * recipe.fine_tune})
+    if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
+        return Advice("weaken_decay", DECAY_SWEEP)
+    if evidence.cures_tried:
+        # The cures have measured larger models already.
+        return None
+    if recipe.model == "linear":
+        model = "convnet" if evidence.is_images and recipe.features == "pixels" else "mlp"
+        return Advice("nonlinear_model", {"model": model, "optimizer": "sgd"})
+    if recipe.model in ("mlp", "convnet"):
+        return Advice("widen_model", {"width": 2 * recipe.width, "epochs": 2 * recipe.epochs})
+    return Advice("train_custom_network_longer", {"epochs": 2 * recipe.epochs})
+
+
+def _advise_more_regularisation(evidence: Evidence) -> Advice | None:
+    if "weight_decay" in evidence.swept:
+        return _advise_cures(evidence)
+    if evidence.chosen.recipe.fine_tunes:
+        return Advice("sweep_decay", {"sweep": {"weight_decay": "auto"}})
+    return Advice("sweep_decay", DECAY_SWEEP)
+
+
+def _round_to_two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,19 +1,24 @@
-"""One study's results, read for the report: winners, the delivered model, and its errors."""
+"""A trained study, read for analysis: its settings, its winners and its test predictions."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fitgap.analysis import choice, classes, held_out
-from fitgap.analysis.calibration import log_probabilities
-from fitgap.analysis.choice import Judge, Setting
+from fitgap.analysis import selection
+from fitgap.analysis.calibration import (
+    Calibration,
+    log_probabilities,
+    measure_calibration,
+    trial_temperature,
+)
+from fitgap.analysis.claim import Claim, Evaluation, evaluate_study, join_by_row, take_images
 from fitgap.analysis.cures import CURES
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.uncertainty import interval
+from fitgap.analysis.selection import Scorer, Setting
+from fitgap.analysis.uncertainty import DECIMALS, Estimate, Mistakes, estimate_error
 from fitgap.config.recipe import PROBLEM_KEYS, Recipe
 from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
@@ -21,15 +26,38 @@ from fitgap.data.splitting import Splits
 from fitgap.errors import UserError
 from fitgap.results import Arrays, Result, StudyResults
 
-# From this share of a side's images, leaks are told beside the verdict.
-ALARMING_SHARE = 0.01
+
+def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Count the images, with a row for each true class and a column for each predicted class."""
+    cells = labels.astype(np.int64) * classes + predicted
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
-def _agree(one: Recipe, other: Recipe, keys: Iterable[str]) -> bool:
-    return all(getattr(one, key) == getattr(other, key) for key in keys)
+def class_errors(confusion: np.ndarray) -> np.ndarray:
+    """Return each class's error from a confusion matrix, or NaN for a class with no images."""
+    totals = confusion.sum(1)
+    return 1 - confusion.diagonal() / np.where(totals, totals, np.nan)
+
+
+@dataclass(frozen=True)
+class WorstConfusion:
+    """Where a model's test mistakes are concentrated."""
+
+    worst_class: str
+    worst_class_error: float
+    # The most frequent mistake, and how many of all the mistakes are of that kind.
+    label: str
+    predicted: str
+    count: int
+    total_mistakes: int
 
 
 class StudyAnalysis:
+    """A study's stored trials together with the data that they were trained on.
+
+    Anything costly is computed on first use and then cached.
+    """
+
     def __init__(
         self,
         stored: StudyResults,
@@ -40,261 +68,313 @@ class StudyAnalysis:
     ) -> None:
         if stored.data_digest != dataset.digest:
             raise UserError(f"models/{stored.name} was trained on other data. Run dvc repro.")
-        self.stored, self.dataset, self.splits = stored, dataset, splits
+        self.stored = stored
+        self.dataset = dataset
+        self.splits = splits
+        # Without `copies`, only identical images count as leaks.
         self.copies = copies or Copies(dataset, np.empty((0, 2), np.uint64))
+        # The index of the class to detect, where there are two classes.
         self.positive = dataset.positive_class(positive)
-        self.name, self.protocol, self.swept = stored.name, stored.protocol, stored.swept
-        self.judge = Judge(dataset, self.protocol.metric)
-        self.balanced = self.protocol.metric == "balanced_error"
-        self.metric_words = self.protocol.metric.replace("_", " ")
-        self.loss_measure = "balanced_loss" if self.balanced else "loss"
-        self.delivered = stored.delivered
-        self._temperatures = {stored.delivered: stored.temperature}
-        self.nested = not len(splits.test)
-        self.barred = choice.diverged_settings(stored.results)
 
-        problems = choice.by_problem(self.in_role(choice.selection_role(self.protocol)), self.judge)
+        self.name = stored.name
+        self.protocol = stored.protocol
+        self.swept = stored.swept
+        self.delivered = stored.delivered
+        # With no test set, the study uses nested cross-validation.
+        self.nested = len(splits.test) == 0
+        # The split that figures set against the training split.
+        self.held_out_split = "validation" if self.nested else "test"
+
+        self.scorer = Scorer(self.protocol.metric, dataset.groups)
+        self.balanced = self.protocol.metric == "balanced_error"
+        self.metric_name = self.protocol.metric.replace("_", " ")
+        self.loss_measure = "balanced_loss" if self.balanced else "loss"
+
+        # The ids of the settings that cannot win, because one of their trials diverged.
+        self.barred = selection.diverged_settings(stored.results)
+        trials = self.in_role(selection.selection_role(self.protocol))
+        problems = selection.group_settings(trials, self.scorer)
+        winners = {problem: self.best_of(settings) for problem, settings in problems.items()}
+        delivered_problem = selection.delivered_problem(problems)
         self.settings = [setting for settings in problems.values() for setting in settings]
-        self.winners = {problem: self.best_of(settings) for problem, settings in problems.items()}
-        self.chosen = self.winners[choice.delivered_problem(problems)]
-        self.contenders = len(problems[choice.delivered_problem(problems)])
+        # The ids of the winning settings, one for each problem.
+        self.selected = {winner.id for winner in winners.values() if winner}
+        # The delivered model's setting, and the number of settings that it was chosen from.
+        self.chosen = winners[delivered_problem]
+        self.contenders = len(problems[delivered_problem])
+
+        self._temperatures = {stored.delivered: stored.temperature}
+
+    # The settings
+
+    def in_role(self, role: str) -> list[Result]:
+        """Return the sweep's trials that have this role."""
+        return [result for result in self.stored.results if result.trial.role == role]
 
     def checks(self, role: str) -> list[Result]:
-        return [one for one in self.stored.checks if one.trial.role == role and not one.diverged]
+        """Return the trials that check the data in this role, without any that diverged."""
+        checks = self.stored.checks
+        return [result for result in checks if result.trial.role == role and not result.diverged]
+
+    def first_trial(self, setting: Setting) -> Result:
+        """Return a setting's first seed on the plain split."""
+        holdout = self.in_role("holdout")
+        return next(result for result in holdout if result.trial.setting == setting.id)
+
+    def label(self, recipe: Recipe) -> str:
+        """Name a setting by its swept keys, as in "weight_decay 0.01, width 2"."""
+        return recipe.describe(self.swept or ["weight_decay"])
+
+    def values(self, key: str) -> list[Any]:
+        """Return the distinct values that a recipe key has among the settings."""
+        return list(dict.fromkeys(getattr(setting.recipe, key) for setting in self.settings))
+
+    def best_of(self, settings: list[Setting]) -> Setting | None:
+        return selection.best_setting(settings, self.protocol.select, self.barred)
+
+    def best_with(self, **values: Any) -> Setting | None:
+        """Return the best setting that has these values and otherwise solves the chosen problem."""
+        assert self.chosen
+        wanted = {key: getattr(self.chosen.recipe, key) for key in PROBLEM_KEYS} | values
+        matching = self._settings_with(wanted)
+        return self.chosen if self.chosen in matching else self.best_of(matching)
+
+    def decay_line(self, setting: Setting) -> list[Setting]:
+        """Return the settings that differ from this one only in weight decay, weakest first."""
+        fixed = {key: getattr(setting.recipe, key) for key in self.swept if key != "weight_decay"}
+        return sorted(self._settings_with(fixed), key=lambda other: other.recipe.weight_decay)
+
+    def _settings_with(self, values: dict[str, Any]) -> list[Setting]:
+        return [
+            setting
+            for setting in self.settings
+            if all(getattr(setting.recipe, key) == value for key, value in values.items())
+        ]
 
     @cached_property
-    def side_names(self) -> np.ndarray:
-        """For each image of the data set."""
+    def weakest(self) -> Setting | None:
+        """The chosen setting with the sweep's weakest decay. None if there is only one decay."""
+        if self.chosen is None:
+            return None
+        line = [
+            setting for setting in self.decay_line(self.chosen) if setting.id not in self.barred
+        ]
+        return line[0] if len(line) > 1 else None
+
+    @cached_property
+    def cure_settings(self) -> dict[str, list[Setting]]:
+        """For each cure, a setting for each decay that it was tried with."""
+        return {
+            name: self._group([result for result in self.stored.cures if result.trial.cure == name])
+            for name in CURES
+        }
+
+    @cached_property
+    def cured(self) -> dict[str, Setting]:
+        """The best setting of each cure that was tried and did not diverge."""
+        cured = {}
+        for name, settings in self.cure_settings.items():
+            best = selection.best_setting(settings, self.protocol.select)
+            if best:
+                cured[name] = best
+        return cured
+
+    def _group(self, results: Iterable[Result]) -> list[Setting]:
+        problems = selection.group_settings(results, self.scorer)
+        return [setting for settings in problems.values() for setting in settings]
+
+    # The errors. All four are by the study's metric, so that they can be shown together.
+
+    @property
+    def train_error(self) -> float:
+        """The delivered model's error on its training labels. NaN if there is no model."""
+        if self.delivered is None:
+            return math.nan
+        return round(self.delivered.measure(f"train_{self.protocol.metric}"), DECIMALS)
+
+    @property
+    def validation_error(self) -> float:
+        """The chosen setting's validation error. NaN if there is no model."""
+        return self.chosen.validation_error if self.chosen else math.nan
+
+    @cached_property
+    def test_error(self) -> Estimate | None:
+        """The error on all test images. Unlike the claim, it counts the leaked images."""
+        if not self.test_predictions:
+            return None
+        if self.claim and not self.claim.leaked_left_out:
+            return self.claim.error
+        return estimate_error(self.test_mistakes()).rounded()
+
+    @property
+    def claim(self) -> Claim | None:
+        return self.evaluation.claim
+
+    # The test predictions
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return evaluate_study(self.stored, self.copies, self.splits)
+
+    @cached_property
+    def test_predictions(self) -> Arrays:
+        """The predictions for all test images, with calibrated confidences if the study has them.
+
+        Empty if training diverged.
+        """
+        predictions = self.evaluation.predictions
+        if self.calibrated:
+            return predictions | {"confidence": self.test_probabilities.max(1)}
+        return predictions
+
+    @cached_property
+    def claimed_predictions(self) -> Arrays:
+        """Those of `test_predictions` that the claim rests on. Empty if there is no claim."""
+        return take_images(self.test_predictions, self.evaluation.claimed) if self.claim else {}
+
+    def test_mistakes(self, metric: str | None = None) -> Mistakes:
+        """Return the mistakes on all test images, by the study's metric unless another is given."""
+        scorer = Scorer(metric or self.protocol.metric, self.dataset.groups)
+        return scorer.mistakes(self.test_predictions)
+
+    @cached_property
+    def mistake_order(self) -> np.ndarray:
+        """The positions of the mistakes in `test_predictions`, the most confident first."""
+        test = self.test_predictions
+        if not test:
+            return np.empty(0, int)
+        wrong = np.flatnonzero(test["predicted"] != test["label"])
+        # Many confidences round to 1, so the margin breaks ties.
+        return wrong[np.lexsort((test["margin"][wrong], -test["confidence"][wrong]))]
+
+    @cached_property
+    def confusion(self) -> np.ndarray:
+        test = self.test_predictions
+        return confusion_matrix(test["label"], test["predicted"], len(self.dataset.classes))
+
+    @cached_property
+    def worst_confusion(self) -> WorstConfusion | None:
+        """None if the model makes no mistake on the test images."""
+        mistakes = self.confusion.copy()
+        np.fill_diagonal(mistakes, 0)
+        if not mistakes.any():
+            return None
+        names = self.dataset.classes
+        errors = class_errors(self.confusion)
+        label, predicted = np.unravel_index(mistakes.argmax(), mistakes.shape)
+        return WorstConfusion(
+            worst_class=names[np.nanargmax(errors)],
+            worst_class_error=float(np.nanmax(errors)),
+            label=names[label],
+            predicted=names[predicted],
+            count=int(mistakes.max()),
+            total_mistakes=int(mistakes.sum()),
+        )
+
+    # Probabilities
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return all(trial.recipe.gives_probabilities for trial in self.evaluation.trials)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.protocol.calibrate and bool(self.evaluation.trials) and self.gives_probabilities
+
+    def probabilities(self, trial: Result, logits: np.ndarray) -> np.ndarray:
+        """Turn logits (images, classes) into probabilities at a trial's temperature."""
+        if trial not in self._temperatures:
+            self._temperatures[trial] = trial_temperature(trial, self.stored.results, self.protocol)
+        return np.exp(log_probabilities(trial.recipe.loss, logits, self._temperatures[trial]))
+
+    @cached_property
+    def test_probabilities(self) -> np.ndarray:
+        """Shape (images, classes), in the order of `test_predictions`."""
+        folds = []
+        for trial in self.evaluation.trials:
+            logits = trial.scores("test")
+            assert logits is not None
+            rows = trial.predictions("test")["row"]
+            folds.append({"row": rows, "probabilities": self.probabilities(trial, logits)})
+        return join_by_row(folds)["probabilities"]
+
+    @cached_property
+    def reliability(self) -> Calibration:
+        """The calibration of the confidences that the delivered model gives."""
+        return self._measure_calibration(self.test_predictions)
+
+    @cached_property
+    def raw_reliability(self) -> Calibration:
+        """The calibration before temperature scaling."""
+        return self._measure_calibration(self.evaluation.predictions)
+
+    def _measure_calibration(self, predictions: Arrays) -> Calibration:
+        if self.claim:
+            predictions = take_images(predictions, self.evaluation.claimed)
+        labels, predicted = predictions["label"], predictions["predicted"]
+        # A model with class weights gives probabilities for equally common classes.
+        balanced = bool(self.evaluation.trials[0].recipe.class_weight)
+        weights = Mistakes.of(labels, predicted, balanced=balanced).weights
+        return measure_calibration(predictions["confidence"], predicted == labels, weights)
+
+    # The data, and errors to compare with
+
+    @cached_property
+    def split_names(self) -> np.ndarray:
+        """The name of each image's split, or "dropped"."""
         names = np.full(len(self.dataset), "dropped", object)
         for name, rows in self.splits.by_name().items():
             names[rows] = name
         return names
 
-    def side_in_words(self, row: int) -> str:
-        """With no test set, every image takes its turn on each side."""
-        return "" if self.nested else f" ({self.side_names[row]})"
-
-    def cure_settings(self, name: str) -> list[Setting]:
-        trials = (one for one in self.stored.cures if one.trial.cure == name)
-        return [one for own in choice.by_problem(trials, self.judge).values() for one in own]
-
-    @cached_property
-    def cured(self) -> dict[str, Setting]:
-        """Each cure that was tried, with the decay that suits it best."""
-        rule = self.protocol.select
-        best = {name: choice.winner(self.cure_settings(name), rule) for name in CURES}
-        return {name: setting for name, setting in best.items() if setting}
-
-    def in_role(self, role: str) -> list[Result]:
-        return [result for result in self.stored.results if result.trial.role == role]
-
-    def best_of(self, settings: list[Setting]) -> Setting | None:
-        return choice.winner(settings, self.protocol.select, self.barred)
-
     @property
-    def selected(self) -> set[str]:
-        return {winner.id for winner in self.winners.values() if winner}
-
-    def label(self, recipe: Recipe) -> str:
-        return recipe.describe(self.swept or ["weight_decay"])
-
-    def values(self, key: str) -> list[Any]:
-        return list(dict.fromkeys(getattr(setting.recipe, key) for setting in self.settings))
-
-    def first_trial(self, setting: Setting) -> Result:
-        """The first seed on the plain split: never the luckiest."""
-        return next(one for one in self.in_role("holdout") if one.trial.setting == setting.id)
-
-    def decay_line(self, setting: Setting) -> list[Setting]:
-        """The settings that differ from this one only in their decay, weakest first."""
-        others = [key for key in self.swept if key != "weight_decay"]
-        line = (one for one in self.settings if _agree(one.recipe, setting.recipe, others))
-        return sorted(line, key=lambda one: one.recipe.weight_decay)
-
-    def best_with(self, **values: Any) -> Setting | None:
-        """The winner among settings with these values, on the chosen model's problem otherwise."""
-        assert self.chosen
-        wanted = {key: getattr(self.chosen.recipe, key) for key in PROBLEM_KEYS} | values
-        alike = self.chosen.recipe.model_copy(update=wanted)
-        matching = [one for one in self.settings if _agree(one.recipe, alike, wanted)]
-        return self.chosen if self.chosen in matching else self.best_of(matching)
-
-    @cached_property
-    def weakest(self) -> Setting | None:
-        """None unless there are two decays to compare."""
-        line = self.decay_line(self.chosen) if self.chosen else []
-        sound = [one for one in line if one.id not in self.barred]
-        return sound[0] if len(sound) > 1 else None
-
-    @cached_property
-    def tested(self) -> list[Result]:
-        """Whose errors are claimed: the delivered model's or, when nested, every outer fold's."""
-        if not self.nested or not self.delivered:
-            return [self.delivered] if self.delivered else []
-        return self.stored.outer_folds
-
-    def temperature(self, trial: Result) -> float:
-        if trial not in self._temperatures:
-            fitted = held_out.temperature(trial, self.stored.results, self.protocol)
-            self._temperatures[trial] = fitted
-        return self._temperatures[trial]
-
-    def test_probabilities(self, trial: Result) -> np.ndarray:
-        scores = trial.scores("test")
-        assert scores is not None
-        return np.exp(log_probabilities(trial.recipe.loss, scores, self.temperature(trial)))
-
-    @cached_property
-    def calibrated(self) -> bool:
-        return self.protocol.calibrate and bool(self.tested) and self.gives_probabilities
-
-    def _calibrated(self, trial: Result) -> Arrays:
-        test = trial.predictions("test")
-        if not self.calibrated:
-            return test
-        return test | {
-            "uncalibrated": test["confidence"],
-            "confidence": self.test_probabilities(trial).max(1),
-        }
-
-    def calibration(self, confidence: str = "confidence") -> classes.Calibration:
-        test = self.claimed_predictions or self.test_predictions
-        # Such a model's probabilities are for equally common classes.
-        evened = bool(self.tested[0].recipe.class_weight)
-        weights = Mistakes.of(test["label"], test["predicted"], balanced=evened).weights
-        return classes.calibration(test[confidence], test["predicted"] == test["label"], weights)
-
-    @cached_property
-    def test_predictions(self) -> Arrays:
-        """Empty if there is no error to claim."""
-        folds = [self._calibrated(trial) for trial in self.tested]
-        if not folds:
-            return {}
-        joined = {key: np.concatenate([fold[key] for fold in folds]) for key in folds[0]}
-        order = np.argsort(joined["row"])
-        return {key: values[order] for key, values in joined.items()}
-
-    @cached_property
-    def leaked(self) -> np.ndarray:
-        """For each of `test_predictions`, whether the model has seen a copy or sibling of it."""
-        rows = [
-            self.copies.leaks(
-                trial.predictions("test")["row"],
-                trial.predictions("train")["row"] if self.nested else self.splits.non_test,
-            )[:, 0]
-            for trial in self.tested
-        ]
-        return np.isin(self.test_predictions["row"], np.concatenate(rows)) if rows else np.empty(0)
-
-    @cached_property
-    def left_out(self) -> int:
-        """Leaked images that the claim is without. A published benchmark keeps its few."""
-        leaked, searched = int(self.leaked.sum()), self.copies.drawn_by is not None
-        return leaked if searched or leaked >= ALARMING_SHARE * len(self.leaked) else 0
-
-    @cached_property
-    def claimed_predictions(self) -> Arrays:
-        """Empty if there is no error to claim."""
-        if not self.left_out:
-            return self.test_predictions
-        kept = {key: values[~self.leaked] for key, values in self.test_predictions.items()}
-        return kept if len(kept["row"]) else {}
-
-    def test_mistakes(self, metric: str | None = None) -> Mistakes:
-        judge = dataclasses.replace(self.judge, metric=metric or self.protocol.metric)
-        return judge.mistakes(self.test_predictions)
-
-    @cached_property
-    def gives_probabilities(self) -> bool:
-        return all(trial.recipe.gives_probabilities for trial in self.tested)
-
-    def worst_mistakes(self, count: int) -> np.ndarray:
-        """Positions in `test_predictions`. Probabilities round to 1, so margins break ties."""
-        test = self.test_predictions
-        wrong = np.flatnonzero(test["predicted"] != test["label"])
-        return wrong[np.lexsort((test["margin"][wrong], -test["confidence"][wrong]))][:count]
-
-    @cached_property
-    def confusion(self) -> np.ndarray:
-        test = self.test_predictions
-        return classes.confusion(test["label"], test["predicted"], len(self.dataset.classes))
+    def test_rows(self) -> np.ndarray:
+        """The rows of the test images. Nested cross-validation tests on every image."""
+        return self.splits.non_test if self.nested else self.splits.test
 
     @cached_property
     def class_counts(self) -> np.ndarray:
+        """The number of training images in each class."""
         labels = self.dataset.labels[self.splits.train]
         return np.bincount(labels, minlength=len(self.dataset.classes))
 
-    @property
-    def judged_side(self) -> str:
-        """What figures set against the train error."""
-        return "validation" if self.nested else "test"
-
     def majority_mistakes(self, predictions: Arrays) -> Mistakes:
-        answer = np.full_like(predictions["label"], self.class_counts.argmax())
-        return self.judge.mistakes(predictions | {"predicted": answer})
+        """Return the mistakes of always predicting the most common class on the same images."""
+        majority = np.full_like(predictions["label"], self.class_counts.argmax())
+        return self.scorer.mistakes(predictions | {"predicted": majority})
 
     @cached_property
     def baselines(self) -> dict[str, float]:
-        """By the study's metric, on the test images."""
-        rows = self.splits.non_test if self.nested else self.splits.test
+        """The test errors of guessing and of the majority class, and the Bayes error if known."""
+        rows = self.test_rows
         majority = self.majority_mistakes({"row": rows, "label": self.dataset.labels[rows]})
-        lines = {"chance": 1 - 1 / len(self.dataset.classes), "majority class": majority.error}
-        bayes = self.dataset.bayes_error(self.chosen.recipe.dimensions if self.chosen else None)
-        return lines if bayes is None else lines | {"Bayes error": bayes}
+        baselines = {"chance": 1 - 1 / len(self.dataset.classes), "majority class": majority.error}
+        dimensions = self.chosen.recipe.dimensions if self.chosen else None
+        bayes_error = self.dataset.bayes_error(dimensions)
+        if bayes_error is not None:
+            baselines["Bayes error"] = bayes_error
+        return baselines
 
     def noise_floor(self, result: Result) -> float:
-        """The train error of a model that is right about every image."""
+        """Return the train error of a perfect model: the share of labels that noise made wrong."""
         train = result.predictions("train")
-        return self.judge.mistakes(train | {"predicted": self.dataset.labels[train["row"]]}).error
+        true_labels = self.dataset.labels[train["row"]]
+        return self.scorer.mistakes(train | {"predicted": true_labels}).error
 
-    def _auc(self) -> float:
-        """Model by model, since the scores of different outer folds are on different scales."""
-        areas = []
-        for test in (trial.predictions("test") for trial in self.tested):
-            positive = test["label"] == 1
-            areas.append(classes.auc(positive, np.where(positive, 1, -1) * test["margin"]))
-        known = [area for area in areas if not math.isnan(area)]
-        return sum(known) / len(known) if known else math.nan
+    judged_side = property(lambda self: self.held_out_split)  # SHIM judged_side -> held_out_split
+    metric_words = property(lambda self: self.metric_name)  # SHIM metric_words -> metric_name
+    tested = property(lambda self: self.evaluation.trials)  # SHIM tested -> evaluation.trials
 
-    @cached_property
-    def metrics(self) -> dict[str, float]:
-        """Of the delivered model. NaN where there is none."""
-        measure: Callable[[str], float] = (
-            self.delivered.measure if self.delivered else lambda _: math.nan
-        )
-        validation = measure("validation_error")
-        if self.chosen and math.isnan(validation):
-            # A refit has trained on the validation images, so its setting's error stands in.
-            validation = self.chosen.mean("validation_error")
-        metrics = {
-            "weight_decay": self.delivered.recipe.weight_decay if self.delivered else math.nan,
-            "train_error": measure("train_error"),
-            "validation_error": validation,
+    def calibration(self, raw: str = "") -> Calibration:  # SHIM -> reliability, raw_reliability
+        return self.raw_reliability if raw else self.reliability
+
+    @property
+    def metrics(self) -> dict[str, float]:  # SHIM metrics -> claim, train_error, test_error
+        claim = self.claim.error if self.claim else Estimate(math.nan, math.nan, math.nan)
+        return {
+            f"train_{self.protocol.metric}": self.train_error,
+            "test_error": self.test_mistakes("error").error if self.test_error else math.nan,
+            "claimed_error": claim.value,
+            "claimed_error_low": claim.low,
+            "claimed_error_high": claim.high,
         }
-        errors = {
-            f"test_{metric}": self.test_mistakes(metric) if self.test_predictions else None
-            for metric in ("error", "balanced_error")
-        }
-        claimed = self.claimed_predictions
-        errors["claimed_error"] = self.judge.mistakes(claimed) if claimed else None
-        for name, test in errors.items():
-            low, high = interval(test) if test else (math.nan, math.nan)
-            metrics |= {
-                name: test.error if test else math.nan,
-                f"{name}_low": low,
-                f"{name}_high": high,
-            }
-        if self.balanced:
-            metrics["train_balanced_error"] = measure("train_balanced_error")
-        metrics["gap"] = metrics["test_error"] - metrics["train_error"]
-        if len(self.dataset.classes) == 2 and self.test_predictions:
-            recalls = (1 - classes.class_errors(self.confusion)).tolist()
-            sensitivity, specificity = recalls[self.positive], recalls[1 - self.positive]
-            metrics |= {"sensitivity": sensitivity, "specificity": specificity, "auc": self._auc()}
-        if self.calibrated:
-            metrics |= {
-                "temperature": self.stored.temperature,
-                "calibration_error": self.calibration().expected_error,
-                "calibration_error_before": self.calibration("uncalibrated").expected_error,
-            }
-        return {name: round(amount, 12) for name, amount in metrics.items()}

@@ -1,1 +1,1 @@
-"""From stored results to the report: its numbers, tables, figures and pages."""
+"""Turns the numbers of `analysis` into words, tables, figures and pages. It computes none."""

@@ -1,174 +1,324 @@
-"""What the report says, in the order of the reader's questions. `pages` lays it out."""
+"""The report's two pages, report.html and README.md.
 
-from collections import defaultdict
-from collections.abc import Sequence
+`Page` holds all that they say, and the templates lay it out in the order of a reader's questions.
+"""
+
+import base64
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-from fitgap.analysis.study import StudyAnalysis
-from fitgap.data.dataset import Caution
-from fitgap.reporting import (
-    comparison,
-    corrections,
-    cures,
-    figures,
-    leaks,
-    mistakes,
-    notes,
-    siblings,
-    tables,
-    verdict,
-)
-from fitgap.reporting.drawing import Order, Picture, drawn
-from fitgap.reporting.figures import cures as cure_figures
-from fitgap.reporting.figures import sheets
-from fitgap.reporting.figures.studies import overview, studies_compared
-from fitgap.reporting.galleries import ThumbnailCache
-from fitgap.reporting.labels import Labels
-from fitgap.reporting.operating import Operating
+import jinja2
+import numpy as np
 
-# The main part shows so many classes, and a study that is folded away so many mistakes.
-HARDEST_CLASSES, FOLDED_MISTAKES = 10, 8
-CURES, CURVE = "cures", "curve"
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.summary import ProjectAnalysis
+from fitgap.data.sources.collection import normalize_name
+from fitgap.reporting import cautions, figures, notes, tables
+from fitgap.reporting.figures import SavedFigure
+from fitgap.reporting.findings import FindingText
+from fitgap.reporting.galleries import Gallery, ThumbnailCache, pick_varied
+from fitgap.reporting.tables import Table
+from fitgap.reporting.verdict import (
+    BASELINE_KEYS,
+    CAUTION_KEYS,
+    CURE_KEYS,
+    DECAY_KEYS,
+    FIT_KEYS,
+    MORE_DATA_KEYS,
+    VerdictText,
+    describe_untried_cures,
+    describe_verdict,
+)
+from fitgap.utils.escaping import Verbatim, markdown_code, markdown_text
+from fitgap.utils.files import write_text
+from fitgap.utils.formatting import count
+
+# The main part of the page is about the delivered study. The others are folded away below it.
+MAX_CLASSES_IN_MAIN_PART = 10
+MAX_FOLDED_MISTAKES = 8
+MAX_GALLERY_PHOTOS = 96
+MIN_DOUBTFUL_PHOTOS = 12
+MAX_LEAK_PAIRS = 6
+MAX_SIBLING_SETS = 4
+MAX_PHOTOS_PER_SET = 5
 
 
 @dataclass(frozen=True)
-class Judged:
-    view: StudyAnalysis
-    verdict: verdict.Verdict
-    # Its entries of metrics.json beyond the view's own.
-    further: dict[str, float]
-    operating: Operating | None
+class StudySection:
+    """What the page says about one study."""
+
+    name: str
+    verdict: VerdictText
+    # The verdict's findings, by where they are shown.
+    fit_findings: list[FindingText]
+    baseline_advice: list[FindingText]
+    caution_findings: list[FindingText]
+    other_findings: list[FindingText]
+
+    recipe: str
+    method: list[str]
+    settings: Table
+    sweep_figures: list[SavedFigure]
+    # The remaining figures about training, by the title of their section.
+    other_figures: dict[str, list[SavedFigure]]
+
+    cures_tried: bool
+    untried_cures: list[str]
+    cure_figures: list[SavedFigure]
+    curve_figures: list[SavedFigure]
+
+    test_results: list[str]
+    test_figures: list[SavedFigure]
+    confusion: str
+    classes: Table
+    mistakes: Gallery
+    detection: str | None
+    deferrals: Table
 
 
-def _pictures(studies: Sequence[Judged], darkroom: ThumbnailCache) -> dict[Any, list[Picture]]:
-    """By a study's name and section, or by the name of a figure of the whole project."""
-    views = [one.view for one in studies]
-    dataset, splits = views[0].dataset, views[0].splits
-    orders: list[tuple[Any, Order]] = [
-        ("overview", ("figures", lambda: [overview(views)])),
-        ("compared", ("figures", lambda: [studies_compared(views)])),
-        ("data", ("figures", lambda: sheets.samples(dataset, splits) if dataset.is_images else ())),
+@dataclass(frozen=True)
+class Page:
+    """The templates' variables."""
+
+    title: str
+    data: str
+    data_digest: str
+    # The delivered study comes first.
+    studies: list[StudySection]
+    delivery: str
+    cautions: list[str]
+    passed_checks: list[str]
+    overview_figure: SavedFigure
+    # The study whose cures the main part shows.
+    cures_study: StudySection
+    doubtful_labels: Gallery | None
+    label_notes: list[str]
+    # For report.js: the classes, and the corrections that the user has made so far.
+    corrections: dict[str, Any]
+
+    validation_pairs: Table
+    test_pairs: Table
+    comparison_figure: SavedFigure
+    data_notes: list[str]
+    data_figures: list[SavedFigure]
+    data_galleries: list[Gallery]
+    assumptions: list[str]
+
+
+def write_pages(folder: Path, project: ProjectAnalysis) -> None:
+    """Draw the figures, and write both pages into the reports folder."""
+    with (
+        figures.style.figure_style(project.dataset.classes),
+        ThumbnailCache(project.dataset, project.params.data) as thumbnails,
+    ):
+        page = _build_page(project, folder, thumbnails)
+    _render(page, folder, thumbnails.files)
+
+
+def _render(page: Page, folder: Path, photos: dict[str, bytes]) -> None:
+    def to_data_url(path: str) -> str:
+        subtype = path.rpartition(".")[2].replace("svg", "svg+xml")
+        content = photos.get(path) or (folder / path).read_bytes()
+        return f"data:image/{subtype};base64,{base64.b64encode(content).decode()}"
+
+    def save_photo(path: str) -> Verbatim:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(photos[path])
+        return Verbatim(path)
+
+    options: dict[str, Any] = {
+        "loader": jinja2.PackageLoader("fitgap.reporting"),
+        "undefined": jinja2.StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+        "keep_trailing_newline": True,
+    }
+    # The HTML page is one file that embeds every image.
+    html = jinja2.Environment(autoescape=True, **options)
+    html.filters["data_url"] = to_data_url
+    write_text(folder / "report.html", html.get_template("report.html.jinja").render(vars(page)))
+
+    # The Markdown page links to its images, and escapes all text that is not marked verbatim.
+    markdown = jinja2.Environment(finalize=markdown_text, **options)
+    markdown.filters.update(verbatim=Verbatim, code=markdown_code, save_photo=save_photo)
+    write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(vars(page)))
+
+
+def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCache) -> Page:
+    summary, dataset = project.summary, project.dataset
+    analyses = list(project.studies.values())
+    project_figures = figures.save_project_figures(analyses, folder)
+    others = [analysis for analysis in analyses if analysis is not project.delivered]
+    sections = [
+        _build_section(project, analysis, folder, thumbnails)
+        for analysis in (project.delivered, *others)
     ]
-    for one in studies:
-        view, evidence = one.view, one.verdict.evidence
-        own = [(section, partial(kind, view)) for section, kind in figures.kinds(view)]
-        if evidence:
-            own.append((CURES, partial(cure_figures.effects, evidence)))
-        if evidence and one.verdict.about("more_data"):
-            own.append((CURVE, partial(cure_figures.learning_curve, evidence)))
-        orders += [((view.name, at), (f"figures/{view.name}", make)) for at, make in own]
-    pictures: dict[Any, list[Picture]] = defaultdict(list)
-    made = drawn([order for _, order in orders], darkroom.reports)
-    for (place, _), saved in zip(orders, made, strict=True):
-        pictures[place] += saved
-    return pictures
+    all_have_folds = all(analysis.protocol.folds for analysis in analyses)
+    all_cautions = cautions.list_cautions(summary)
+    labels = summary.data.labels
+    return Page(
+        title=dataset.title,
+        data=notes.describe_data(dataset, project.splits, all_have_folds),
+        data_digest=dataset.digest,
+        studies=sections,
+        delivery=notes.describe_delivery(summary),
+        cautions=[caution.text for caution in all_cautions],
+        passed_checks=cautions.list_passed_checks(summary.data, all_cautions),
+        overview_figure=project_figures.overview,
+        cures_study=next((section for section in sections if section.cures_tried), sections[0]),
+        doubtful_labels=_doubtful_gallery(project, thumbnails),
+        label_notes=cautions.describe_label_check(labels) if labels else [],
+        corrections={"classes": dataset.classes, "decided": list(dataset.corrections.items())},
+        validation_pairs=tables.pairs_table(summary.validation_pairs, "validation"),
+        test_pairs=tables.pairs_table(summary.test_pairs, "test"),
+        comparison_figure=project_figures.comparison,
+        data_notes=notes.list_data_notes(dataset, summary.data),
+        data_figures=project_figures.samples,
+        data_galleries=_data_galleries(project, thumbnails),
+        assumptions=notes.list_assumptions(project.delivered, len(summary.chosen_among) > 1),
+    )
 
 
-def _study(
-    judged: Judged, leads: bool, has_an_encoder: bool, pictures: Any, darkroom: ThumbnailCache
-) -> dict[str, Any]:
-    view, further, operating = judged.view, judged.further, judged.operating
-    told = judged.verdict
-    main = [*verdict.FIT_KEYS, "decay_", "more_data", "cure", "no_cure"]
-    main += verdict.CAUTION_KEYS if leads else ()
-    return {
-        "name": view.name,
-        "verdict": told,
-        "fit": told.about(*verdict.FIT_KEYS, "decay_"),
-        # Next is about the cures where they were tried, but too few images need another remedy.
-        "further_advice": [
-            one
-            for one in told.about(*verdict.BASELINE_KEYS)
-            if one.change and one != told.next_step
-        ],
-        "doubts": told.about(*verdict.CAUTION_KEYS),
-        "other_findings": [one for one in told.findings if one not in told.about(*main)],
-        "untried": cures.untried(view, has_an_encoder) if view.chosen else [],
-        "treated": view.protocol.cures and bool(view.chosen),
-        "recipe": notes.recipe(view),
-        "method": notes.method(view),
-        "settings": tables.settings_table(view),
-        "cure_figures": pictures[view.name, CURES],
-        "curve_figures": pictures[view.name, CURVE],
-        "sweep_figures": pictures[view.name, figures.SWEEP],
-        "test_figures": pictures[view.name, figures.TEST],
-        "sections": {
-            section: pictures[view.name, section]
-            for section in figures.SECTIONS
-            if section not in (figures.SWEEP, figures.TEST) and pictures[view.name, section]
-        },
-        "test_results": [
-            *notes.test_results(view),
-            *leaks.restated_in_words(view, further),
-            *siblings.worth_in_words(view, further),
-            *corrections.in_words(view, further),
-        ],
-        "alarms": operating.notes() if operating else [],
-        "passing_on": operating and operating.table(),
-        "classes": tables.classes_table(view, HARDEST_CLASSES if leads else tables.MOST_ROWS),
-        "commonest": mistakes.commonest(view) if view.test_predictions else "",
-        "mistakes": mistakes.gallery(
-            view, darkroom, mistakes.MOST_SHOWN if leads else FOLDED_MISTAKES
-        ),
-    }
+def _build_section(
+    project: ProjectAnalysis, analysis: StudyAnalysis, folder: Path, thumbnails: ThumbnailCache
+) -> StudySection:
+    name = analysis.name
+    study, evidence = project.summary.studies[name], project.evidence[name]
+    performance, verdict = study.performance, describe_verdict(study)
 
-
-def _checks_passed(
-    lead: StudyAnalysis, cautions: Sequence[Caution], labels: Labels | None
-) -> list[str]:
-    """What was looked for, and gave no caution."""
-    dataset, kinds = lead.dataset, {caution.kind for caution in cautions}
-    checks = {
-        "leaks": [leaks.in_brief(lead.copies, lead.splits)] * dataset.is_images,
-        "siblings": siblings.found_in_words(dataset),
-        "shortcut": [notes.NO_SHORTCUT] * dataset.is_user_data,
-        "labels": [labels.estimate] if labels else [],
-    }
-    return [line for kind, lines in checks.items() if kind not in kinds for line in lines]
-
-
-def described(
-    studies: Sequence[Judged],
-    lead: StudyAnalysis,
-    by_validation: bool,
-    cautions: Sequence[Caution],
-    labels: Labels | None,
-    darkroom: ThumbnailCache,
-) -> dict[str, Any]:
-    views, dataset, splits = [one.view for one in studies], lead.dataset, lead.splits
-    pictures = _pictures(studies, darkroom)
-    has_an_encoder = any(one.recipe.encoder for view in views for one in view.settings)
-    told = [
-        _study(one, one.view is lead, has_an_encoder, pictures, darkroom)
-        for one in sorted(studies, key=lambda one: one.view is not lead)
+    main_keys: tuple[str, ...] = FIT_KEYS + DECAY_KEYS + MORE_DATA_KEYS + CURE_KEYS
+    if analysis is project.delivered:
+        main_keys += CAUTION_KEYS
+        max_classes, max_mistakes = MAX_CLASSES_IN_MAIN_PART, MAX_GALLERY_PHOTOS
+    else:
+        max_classes, max_mistakes = tables.MAX_ROWS, MAX_FOLDED_MISTAKES
+    # Where cures were tried they are the next step, but too few images need a remedy too.
+    baseline_advice = [
+        finding
+        for finding in verdict.with_keys(BASELINE_KEYS)
+        if finding.change and finding != verdict.next_step
     ]
-    return {
-        "title": dataset.title,
-        "data": notes.data(dataset, splits, all(view.protocol.folds for view in views)),
-        "digest": dataset.digest,
-        "which": comparison.which(views, lead, by_validation),
-        "warnings": [caution.text for caution in cautions],
-        "passed": _checks_passed(lead, cautions, labels),
-        "studies": told,
-        # The study whose cures the main part shows.
-        "treated": next((one for one in told if one["treated"]), told[0]),
-        "overview": pictures["overview"][0],
-        "compared": pictures["compared"][0],
-        "choice": tables.Table(
-            ["studies", "validation errors", "paired test"], comparison.rows(views), 3
+
+    study_figures = figures.save_study_figures(analysis, folder)
+    sweep_figures = study_figures.pop(figures.SWEEP_SECTION, [])
+    test_figures = study_figures.pop(figures.TEST_SECTION, [])
+    cure_figures, curve_figures = [], []
+    if evidence:
+        cure_figures = figures.save_cure_figures(evidence, name, folder)
+    if evidence and verdict.more_data:
+        curve_figures = figures.save_learning_curve(evidence, name, folder)
+
+    detection = None
+    if performance and performance.detection and study.positive_class is not None:
+        detection = notes.describe_detection(performance.detection, study.positive_class)
+    return StudySection(
+        name=name,
+        verdict=verdict,
+        fit_findings=verdict.with_keys(FIT_KEYS + DECAY_KEYS),
+        baseline_advice=baseline_advice,
+        caution_findings=verdict.with_keys(CAUTION_KEYS),
+        other_findings=[finding for finding in verdict.findings if finding.key not in main_keys],
+        recipe=notes.describe_recipe(analysis),
+        method=notes.describe_method(analysis),
+        settings=tables.settings_table(analysis),
+        sweep_figures=sweep_figures,
+        other_figures={title: saved for title, saved in study_figures.items() if saved},
+        cures_tried=evidence is not None and evidence.cures_tried,
+        untried_cures=describe_untried_cures(study.untried, project.has_encoder),
+        cure_figures=cure_figures,
+        curve_figures=curve_figures,
+        test_results=notes.describe_test_results(analysis, study),
+        test_figures=test_figures,
+        confusion=notes.describe_confusion(analysis) if performance else "",
+        classes=tables.classes_table(performance.classes if performance else (), max_classes),
+        mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
+        detection=detection,
+        deferrals=tables.deferral_table(
+            performance.deferrals if performance else (), study.metric_name
         ),
-        "pairs": tables.Table(
-            ["studies", "test errors", "paired test"], verdict.between_studies(views), 3
-        ),
-        "assumptions": notes.assumptions(dataset, splits)
-        + [comparison.CHOSEN_ON_THE_CLAIMS_IMAGES] * (lead.nested and by_validation),
-        "data_notes": leaks.data_notes(lead.copies, splits),
-        "data_figures": pictures["data"],
-        "data_galleries": [leaks.gallery(lead, darkroom), *siblings.galleries(lead, darkroom)],
-        "label_notes": labels.notes() if labels else [],
-        "doubtful": labels.gallery(darkroom) if labels else None,
-        "corrections": {"classes": dataset.classes, "decided": list(dataset.decided.items())},
-        "photos": darkroom.files,
-    }
+    )
+
+
+# Galleries
+
+
+def _caption_label(analysis: StudyAnalysis, row: int) -> str:
+    """Return an image's label and split. Under nested cross-validation it has no fixed split."""
+    label = analysis.dataset.classes[analysis.dataset.labels[row]]
+    return label if analysis.nested else f"{label} ({analysis.split_names[row]})"
+
+
+def _mistakes_gallery(
+    analysis: StudyAnalysis, thumbnails: ThumbnailCache, max_photos: int
+) -> Gallery:
+    test, dataset, mistakes = analysis.test_predictions, analysis.dataset, analysis.mistake_order
+    photos = []
+    if dataset.is_images and len(mistakes):
+        for index in mistakes[pick_varied(dataset, test["row"][mistakes], max_photos)]:
+            predicted = dataset.classes[test["predicted"][index]]
+            caption = f"{dataset.classes[test['label'][index]]}, taken for {predicted}"
+            if analysis.gives_probabilities:
+                caption += f" ({test['confidence'][index]:.0%} sure)"
+            photos.append(thumbnails.add(int(test["row"][index]), caption, predicted))
+    note = (
+        f"Of {count(len(mistakes), 'mistake')}, each class's most confident come first, and no two "
+        "show the same thing. Some may only have the wrong label."
+    )
+    return Gallery(f"Mistakes of {analysis.name}", photos, note)
+
+
+def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> Gallery | None:
+    """Show the flagged labels or, if those are few, the most doubtful ones."""
+    dataset, check = project.dataset, project.label_check
+    if check is None:
+        return None
+    issues = check.issues
+    undecided = []
+    for index in check.order:
+        row = check.rows[index]
+        is_disputed = issues.suggested[index] != dataset.labels[row]
+        if is_disputed and normalize_name(dataset.names[row]) not in dataset.corrections:
+            undecided.append(index)
+    candidates = np.array(undecided[: max(MIN_DOUBTFUL_PHOTOS, check.summary.flagged)], int)
+    shown = candidates[pick_varied(dataset, check.rows[candidates], MAX_GALLERY_PHOTOS)]
+
+    photos = []
+    for index in sorted(shown, key=lambda index: -issues.doubt[index]):
+        row, suggested = check.rows[index], dataset.classes[issues.suggested[index]]
+        caption = (
+            f"Labelled {_caption_label(project.delivered, row)}, looks like {suggested} "
+            f"(doubt {issues.doubt[index]:.0%})"
+        )
+        photos.append(thumbnails.add(row, caption, suggested))
+    return Gallery("The most doubtful labels", photos)
+
+
+def _data_galleries(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> list[Gallery]:
+    """Show some pairs of copies, and the largest sets of siblings."""
+    if not project.dataset.is_images:
+        return []
+    galleries = [_leaks_gallery(project, thumbnails)]
+    for number, rows in enumerate(project.sibling_sets[:MAX_SIBLING_SETS], 1):
+        evenly_spaced = np.unique(np.linspace(0, len(rows) - 1, MAX_PHOTOS_PER_SET).astype(int))
+        photos = [
+            thumbnails.add(row, _caption_label(project.delivered, row))
+            for row in rows[evenly_spaced]
+        ]
+        galleries.append(Gallery(f"Set {number}: {count(len(rows), 'image')}", photos))
+    return galleries
+
+
+def _leaks_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> Gallery:
+    # Take a pair of each kind in turn, so that a frequent kind does not crowd out the others.
+    shown = []
+    for index in range(MAX_LEAK_PAIRS):
+        for (kind, _), pairs in project.leak_pairs.items():
+            if index < len(pairs):
+                shown.append(("two labels" if kind == "conflict" else kind, pairs[index]))
+    photos = []
+    for number, (kind, pair) in enumerate(shown[:MAX_LEAK_PAIRS], 1):
+        for row in pair:
+            caption = f"Pair {number}, {kind}: {_caption_label(project.delivered, row)}"
+            photos.append(thumbnails.add(row, caption))
+    return Gallery("Copies", photos)

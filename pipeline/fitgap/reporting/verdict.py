@@ -1,30 +1,25 @@
-"""A study's verdict: its evidence diagnosed and put in sentences."""
+"""A study's verdict and its claim, in words."""
 
-import dataclasses
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import assert_never
 
-import numpy as np
-
-from fitgap.analysis import diagnosis, more_data, remedies
-from fitgap.analysis.choice import Judge
-from fitgap.analysis.evidence import Evidence, Finding
-from fitgap.analysis.standing import cost_of_the_gap
+from fitgap.analysis.cures import ENCODER
+from fitgap.analysis.evidence import UntriedCures
+from fitgap.analysis.findings import OverfittingCost, Verdict
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.summary import StudySummary
-from fitgap.analysis.uncertainty import Comparison, compare
-from fitgap.config.recipe import PROBLEM_KEYS
-from fitgap.reporting import cures, siblings
-from fitgap.reporting.evidence import gather
-from fitgap.utils import formatting
-from fitgap.utils.formatting import percent
+from fitgap.analysis.summary import StudySummary, summarize_study
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE
+from fitgap.errors import join_names
+from fitgap.reporting.findings import BASELINE_HEADLINES, FindingText, describe_finding
+from fitgap.utils.escaping import markdown_text
+from fitgap.utils.formatting import count, percent, points
 
-MOST_STUDIES_IN_ALL_PAIRS = 5
-Study = TypeVar("Study")
+# The keys of findings, grouped by the part of the report that shows them.
 BASELINE_KEYS = ("too_few_to_validate", "no_better_than_baseline")
 FIT_KEYS = (*BASELINE_KEYS, "underfits", "overfits", "overfits_without_decay")
+DECAY_KEYS = ("decay_helps_error", "decay_helps_loss", "decay_helps_nothing")
+MORE_DATA_KEYS = ("more_data_would_help", "more_data_would_not_help", "more_data_unknown")
+CURE_KEYS = ("cure", "no_cure")
 CAUTION_KEYS = (
     "test_set_too_small",
     "test_unlike_training",
@@ -33,234 +28,194 @@ CAUTION_KEYS = (
     "refit_outgrew_train_size",
 )
 
-
-@dataclass(frozen=True)
-class Verdict:
-    headline: str
-    healthy: bool
-    findings: list[Finding]
-    # The errors that the headline rests on.
-    errors: str = ""
-    # Which setting to use, and what error to claim.
-    use: str = ""
-    claim: str = ""
-    interval: str = ""
-    # The figure that leaks or siblings would have given.
-    flattering: str = ""
-    # curable, harmless, cannot_tell, underfits, no_better_than_baseline, healthy or diverged.
-    kind: str = "diverged"
-    # What the headline rests on, where the study overfits.
-    reason: str = ""
-    evidence: Evidence | None = None
-
-    def about(self, *beginnings: str) -> list[Finding]:
-        return [one for one in self.findings if one.key.startswith(beginnings)]
-
-    @property
-    def more_data(self) -> Finding | None:
-        return next(iter(self.about("more_data")), None)
-
-    @property
-    def next_step(self) -> Finding | None:
-        """What the cures showed, if they were tried. Otherwise the first advice."""
-        advice = (one for one in self.findings if one.change)
-        return next(itertools.chain(self.about("cure", "no_cure"), advice), None)
-
-    @property
-    def effect(self) -> str:
-        """What decay did."""
-        effects = (one.headline.lower() for one in self.findings if one.key.startswith("decay"))
-        return " ".join(f"On validation, {effect}." for effect in effects)
-
-    @property
-    def cautions(self) -> str:
-        """What weakens the claim."""
-        return " ".join(f"{one.headline}." for one in self.findings if one.key in CAUTION_KEYS)
-
-    @property
-    def claim_in_words(self) -> str:
-        claim = f"Claim {self.claim} ({self.interval})." if self.claim else ""
-        return f"{claim} {self.flattering}".strip()
-
-    def paragraphs(self) -> list[str]:
-        lines = [f"{self.headline}. {self.reason}".strip(), f"Use {self.use}." if self.use else ""]
-        lines.append(self.claim_in_words)
-        for finding in self.findings:
-            lines_of_it = finding.change.replace("sweep:\n  ", "sweep.").splitlines()
-            cure = f" {finding.advice}: {', '.join(lines_of_it)}" if finding.change else ""
-            lines.append(f"{finding.headline}. {finding.text}{cure}")
-        return [line for line in lines if line]
-
-
-def _placed(finding: Finding, study: str) -> Finding:
-    """Says where its advice is typed, and that nobody ran it."""
-    if not finding.change or not finding.untried:
-        return finding
-    mark = "" if (finding.advice, finding.change) == remedies.MEASURE else " (untried)"
-    where = f"under studies.{study}" + ", and split at the top" * ("split:" in finding.change)
-    advice = f"{finding.advice}{mark}. In params.yaml, {where}"
-    return dataclasses.replace(finding, advice=advice)
-
-
-def _standing(evidence: Evidence, findings: Sequence[Finding]) -> Finding:
-    faults = [finding for finding in findings if finding.key in FIT_KEYS]
-    if not faults:
-        return Finding("healthy", "No clear overfitting", "")
-    if faults[0].key.startswith("overfits"):
-        return cost_of_the_gap(evidence)
-    if [one.key for one in faults] == ["underfits", "overfits"]:
-        return Finding("underfits", "Underfits more than it overfits", "")
-    kind = faults[0].key.replace("too_few_to_validate", "cannot_tell")
-    return Finding(kind, faults[0].headline, "")
-
-
-def judge(view: StudyAnalysis) -> Verdict:
-    if view.chosen is None:
-        failed = [one.recipe for one in view.settings if one.id in view.barred]
-        slowest = min(recipe.learning_rate for recipe in failed)
-        finding = diagnosis.diverged([view.label(recipe) for recipe in failed], slowest)
-        return Verdict("No model: training diverged", False, [_placed(finding, view.name)])
-
-    evidence = gather(view, view.chosen)
-    findings = diagnosis.diagnose(evidence)
-    findings += [cures.next_step(view, evidence)] if evidence.treated else []
-    claim = interval = ""
-    if view.claimed_predictions:
-        validation = view.chosen.validation.mistakes
-        test = view.judge.mistakes(view.claimed_predictions)
-        # A refit on far more images than were validated is expected to do better than they did.
-        if not view.nested and not evidence.refit_images:
-            findings += diagnosis.shift(validation, test, view.metric_words)
-        low, high = (percent(view.metrics[f"claimed_error_{end}"]) for end in ("low", "high"))
-        kind = "cross-validated" if view.nested else "test"
-        claim, interval = (
-            f"{percent(test.error)} {kind} {view.metric_words}",
-            f"95% interval {low} to {high}",
-        )
-
-    standing = _standing(evidence, findings)
-    keys = dict.fromkeys(["weight_decay", *(key for key in view.swept if key not in PROBLEM_KEYS)])
-    return Verdict(
-        headline=standing.headline,
-        healthy=standing.key in ("healthy", "harmless"),
-        findings=[_placed(finding, view.name) for finding in findings],
-        errors=_errors(view, evidence),
-        use=view.chosen.recipe.describe(keys),
-        claim=claim,
-        interval=interval,
-        flattering=_flattering(view),
-        kind=standing.key,
-        reason=standing.text,
-        evidence=evidence,
-    )
-
-
-def judge_all(views: Sequence[StudyAnalysis]) -> list[Verdict]:
-    """Of the studies of one model, only the one that knows most speaks of more data."""
-    verdicts = list(map(judge, views))
-    speakers: dict[str, tuple[tuple[bool, int], Verdict]] = {}
-    for verdict in verdicts:
-        if verdict.evidence and verdict.about("more_data"):
-            chosen = verdict.evidence.chosen
-            knows = bool(more_data.learning_curve(verdict.evidence)), chosen.train_images
-            model = repr(chosen.recipe.effective_settings() | {"weight_decay": 0, "train_size": 0})
-            if model not in speakers or knows > speakers[model][0]:
-                speakers[model] = knows, verdict
-    return [
-        one
-        if any(one is speaker for _, speaker in speakers.values())
-        else dataclasses.replace(
-            one, findings=[own for own in one.findings if own not in one.about("more_data")]
-        )
-        for one in verdicts
-    ]
-
-
-def _flattering(view: StudyAnalysis) -> str:
-    if view.left_out and not view.claimed_predictions:
-        return "There is no error to claim: every test image repeats one that the model has seen."
-    if view.left_out:
-        return (
-            f"That is without {formatting.count(view.left_out, 'leaked image')}; the flattering "
-            f"figure with them is {percent(view.test_mistakes().error)}."
-        )
-    ignoring = siblings.worth(view).values()
-    return "".join(f"With siblings ignored it would seem {percent(one)}." for one in ignoring)
-
-
-def _errors(view: StudyAnalysis, evidence: Evidence) -> str:
-    """The train error is the delivered model's, as the console and metrics.json give it."""
-    point, name = evidence.chosen, view.protocol.metric
-    train = f"Train {view.metric_words} {percent(view.metrics[f'train_{name}'])}"
-    if point.recipe.label_noise:
-        train += f" ({percent(point.train_error_clean)} by the true labels)"
-    return f"{train}, validation {percent(point.validation.error)}."
-
-
-def in_words(test: Comparison, first: str, second: str) -> str:
-    if not test.measurable:
-        return f"no measurable difference ({formatting.p_value(test.p_value)})"
-    better = first if test.difference < 0 else second
-    return f"{better} is better by {formatting.points(test.difference)} ({formatting.p_value(test.p_value)})"
-
-
-def against_weakest(view: StudyAnalysis) -> str:
-    """The paired test on the test images, which comes after the choice and has no say in it."""
-    chosen, weakest = view.chosen, view.weakest
-    if view.nested or not chosen or not weakest or chosen is weakest:
-        return ""
-    first, second = chosen.mistakes("test"), weakest.mistakes("test")
-    where = "On the test images"
-    where += ", before the refit," if view.in_role("refit") else ""
-    where += f" and as a mean of {len(chosen.results)} trials," if len(chosen.results) > 1 else ""
-    return (
-        f"{where} the chosen decay has {percent(first.error)} {view.metric_words} and "
-        f"the weakest, {formatting.value(weakest.recipe.weight_decay)}, has {percent(second.error)}: "
-        f"{in_words(compare(first, second), 'the chosen one', 'the weakest')}."
-    )
-
-
-def pairs_of(studies: Sequence[Study]) -> list[tuple[Study, Study]]:
-    """Past a handful, each is compared only with the first."""
-    if len(studies) > MOST_STUDIES_IN_ALL_PAIRS:
-        return [(studies[0], other) for other in studies[1:]]
-    return list(itertools.combinations(studies, 2))
-
-
-def between_studies(views: list[StudyAnalysis]) -> list[list[str]]:
-    """Rows of a table."""
-    pairs, rows = pairs_of([view for view in views if view.claimed_predictions]), []
-    for one, other in pairs:
-        metric = "balanced_error" if one.balanced and other.balanced else "error"
-        both = one.claimed_predictions, other.claimed_predictions
-        shared = np.intersect1d(both[0]["row"], both[1]["row"])
-        if not len(shared):
-            continue
-        first, second = (
-            Judge(one.dataset, metric).mistakes(
-                {key: values[np.isin(own["row"], shared)] for key, values in own.items()}
-            )
-            for own in both
-        )
-        errors = f"{percent(first.error)}, {percent(second.error)}"
-        rows.append(
-            [
-                f"{one.name}, {other.name}",
-                errors + (" (balanced)" if metric != "error" else ""),
-                in_words(compare(first, second).among(len(pairs)), one.name, other.name),
-            ]
-        )
-    return rows
+UNKNOWN_COST = "Overfits; cannot tell at what cost"
 
 
 @dataclass(frozen=True)
 class VerdictText:
+    """The parts of a verdict. A part that does not apply is an empty string."""
+
     headline: str
-    claim_sentence: str
-    paragraphs: list[str]
-    markdown: str
+    # Why the headline says what it does about the cost of overfitting.
+    reason: str
+    # Whether the study needs no action.
+    healthy: bool
+    # The train and validation errors.
+    errors: str
+    # The setting to use.
+    use: str
+    # As in "7.0% test error" and "95% interval 5.1% to 9.4%".
+    claim: str
+    interval: str
+    # The lower figure that leaks or siblings would have given.
+    flattering: str
+    findings: list[FindingText]
+
+    def with_keys(self, keys: tuple[str, ...]) -> list[FindingText]:
+        return [finding for finding in self.findings if finding.key in keys]
+
+    @property
+    def more_data(self) -> FindingText | None:
+        return next(iter(self.with_keys(MORE_DATA_KEYS)), None)
+
+    @property
+    def next_step(self) -> FindingText | None:
+        """What the cures showed if they were tried, and otherwise the first advice."""
+        with_advice = [finding for finding in self.findings if finding.change]
+        return next(iter(self.with_keys(CURE_KEYS) + with_advice), None)
+
+    @property
+    def cautions(self) -> str:
+        """The headlines of the findings that weaken the claim."""
+        return " ".join(f"{finding.headline}." for finding in self.with_keys(CAUTION_KEYS))
+
+    @property
+    def claim_sentence(self) -> str:
+        if not self.claim:
+            return self.flattering
+        return f"Claim {self.claim} ({self.interval}). {self.flattering}".strip()
+
+    @property
+    def paragraphs(self) -> list[str]:
+        """The whole verdict as plain text."""
+        paragraphs = [f"{self.headline}. {self.reason}".strip()]
+        if self.use:
+            paragraphs.append(f"Use {self.use}.")
+        if self.claim_sentence:
+            paragraphs.append(self.claim_sentence)
+        for finding in self.findings:
+            paragraph = f"{finding.headline}. {finding.text}"
+            if finding.change:
+                keys = finding.change.replace("sweep:\n  ", "sweep.").splitlines()
+                paragraph += f" {finding.advice}: {', '.join(keys)}"
+            paragraphs.append(paragraph)
+        return paragraphs
+
+    @property
+    def markdown(self) -> str:
+        return "\n\n".join(markdown_text(paragraph) for paragraph in self.paragraphs)
 
 
 def describe_verdict(study: StudySummary) -> VerdictText:
-    record = study._verdict
-    return VerdictText(*(record[key] for key in ("headline", "claim", "paragraphs", "markdown")))
+    """Put a study's verdict, claim and findings into words."""
+    verdict = study.verdict
+    if verdict.overfitting_cost:
+        headline, reason = _describe_overfitting_cost(verdict.overfitting_cost)
+    else:
+        headline, reason = _describe_fit(verdict), ""
+
+    claim = interval = ""
+    if study.claim:
+        error = study.claim.error
+        source = "cross-validated" if study.claim.cross_validated else "test"
+        claim = f"{percent(error.value)} {source} {study.metric_name}"
+        interval = f"95% interval {percent(error.low)} to {percent(error.high)}"
+
+    return VerdictText(
+        headline=headline,
+        reason=reason,
+        healthy=verdict.kind in ("healthy", "harmless"),
+        errors=_describe_errors(study),
+        use=study.chosen_label or "",
+        claim=claim,
+        interval=interval,
+        flattering=_describe_flattering_error(study),
+        findings=[describe_finding(finding, study) for finding in verdict.findings],
+    )
+
+
+def _describe_fit(verdict: Verdict) -> str:
+    """Return the headline for a study whose main fault, if it has one, is not overfitting."""
+    if verdict.kind == "diverged":
+        return "No model: training diverged"
+    keys = [finding.key for finding in verdict.findings]
+    for key in BASELINE_KEYS:
+        if key in keys:
+            return BASELINE_HEADLINES[key]
+    if verdict.kind == "underfits":
+        return "Underfits more than it overfits" if "overfits" in keys else "Underfits"
+    return "No clear overfitting"
+
+
+def _describe_overfitting_cost(cost: OverfittingCost) -> tuple[str, str]:
+    """Return the headline and its reason."""
+    cures, gain = join_names(cost.cures), points(cost.gain)
+    match cost.outcome:
+        case "decay_helps":
+            return "Overfits, and weight decay helps", (
+                f"So overfitting costs at least {gain}, which weight decay wins back."
+            )
+        case "cure_helps":
+            return "Overfits, and a cure helps", (
+                f"So overfitting costs at least {gain}, which a cure wins back."
+            )
+        case "harmless":
+            return "Overfits, but harmlessly", (
+                f"What was tried ({cures}) can close most of the gap, but wins back {gain} of "
+                "error at most."
+            )
+        case "nothing_tried":
+            return UNKNOWN_COST, "No cure was tried, so none can show a cost."
+        case "gap_stays":
+            return UNKNOWN_COST, f"Nothing that was tried ({cures}) comes near closing the gap."
+        case "too_few_images":
+            images = count(cost.validation_images, "validation image")
+            return UNKNOWN_COST, (
+                f"No cure measurably helps, but {images} cannot rule out a gain of {gain}."
+            )
+        case _:
+            assert_never(cost.outcome)
+
+
+def _describe_errors(study: StudySummary) -> str:
+    if study.verdict.kind == "diverged":
+        return ""
+    train = percent(study.train_error)
+    if study.train_error_clean is not None:
+        train += f" ({percent(study.train_error_clean)} by the true labels)"
+    return f"Train {study.metric_name} {train}, validation {percent(study.validation_error)}."
+
+
+def _describe_flattering_error(study: StudySummary) -> str:
+    if study.performance and study.claim is None:
+        return "There is no error to claim: every test image repeats one that the model has seen."
+    if study.performance and study.claim and study.claim.leaked_left_out:
+        with_leaks = study.performance.error_by(study.metric)
+        return (
+            f"That is without {count(study.claim.leaked_left_out, 'leaked image')}; the flattering "
+            f"figure with them is {percent(with_leaks.value)}."
+        )
+    if study.error_ignoring_siblings is not None:
+        return f"With siblings ignored it would seem {percent(study.error_ignoring_siblings)}."
+    return ""
+
+
+def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> list[str]:
+    """Return a sentence for each reason why cures were not tried."""
+    reasons = dict(untried.skipped)
+    reasons |= dict.fromkeys(untried.diverged, "its training diverged")
+    reasons |= dict.fromkeys(untried.not_requested, "the study does not have cures: true")
+    if project_has_encoder:
+        reasons.pop(ENCODER, None)
+
+    cures_by_reason: dict[str, list[str]] = {}
+    for cure, reason in reasons.items():
+        cures_by_reason.setdefault(reason, []).append(cure)
+    sentences = [
+        f"Untried, since {reason}: {join_names(cures)}."
+        for reason, cures in cures_by_reason.items()
+    ]
+    if ENCODER in reasons:
+        sentences.append(
+            "On photos a pretrained encoder often matters most, and fitgap fit tries one."
+        )
+    if untried.larger_images:
+        sentences.append(
+            "Untried, since the images would be decoded again: more detail, with "
+            f"{DEFAULT_ENCODER_SIZE} for both data.image_size and the study's encoder_size."
+        )
+    return sentences
+
+
+def judge(analysis: StudyAnalysis) -> VerdictText:  # SHIM -> describe_verdict(summarize_study(...))
+    return describe_verdict(summarize_study(analysis))

@@ -1,54 +1,72 @@
-"""The report stage: analyses the trained studies, and writes reports/."""
+"""The report stage: analyses the trained studies, and writes reports/.
 
+The analysis is also cached in .fitgap/, where `load_summary` finds it for tracking, the gate and
+the Python interface.
+"""
+
+import dataclasses
 import json
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.summary import ProjectSummary
+from fitgap.analysis.summary import ProjectAnalysis, ProjectSummary
 from fitgap.config import fingerprints, paths
 from fitgap.config.params import Params
 from fitgap.data.partition import Partition
-from fitgap.results import StudyResults
+from fitgap.reporting.outputs import write_outputs
+from fitgap.results import load_studies
 from fitgap.utils.files import digest, file_digest, read_checksummed, write_checksummed
 
 
-def load_studies(params: Params) -> list[StudyResults]:
-    # By params.yaml, not by folder: a removed study's folder stays behind.
-    return [StudyResults.load(paths.in_project(paths.MODELS) / name) for name in params.studies]
+def run(params: Params) -> ProjectSummary:
+    """Write every file under reports/, and return the summary that they show."""
+    # Imported here, since matplotlib is slow to import and `load_summary` does not need it.
+    from fitgap.reporting.page import write_pages
 
-
-def run(params: Params) -> list[StudyAnalysis]:
-    from fitgap.reporting.report import write_report
-
-    studies, partition = load_studies(params), Partition.load()
+    project = _analyse_and_cache(params, _digest_inputs(params))
     reports = paths.in_project(paths.REPORTS)
-    return write_report(reports, studies, partition.copies, partition.splits, params)
+    write_outputs(reports, project)
+    write_pages(reports, project)
+    return project.summary
 
 
 def load_summary(params: Params) -> ProjectSummary:
-    key, path = _inputs_digest(params), paths.cache_dir() / "summary"
-    adapter = TypeAdapter(ProjectSummary)
-    content = None if paths.ignores_caches() else read_checksummed(path)
-    if content and json.loads(content)["key"] == key:
-        return adapter.validate_python(json.loads(content)["summary"])
-    from fitgap.reporting.report import summarize
-
-    studies, partition = load_studies(params), Partition.load()
-    summary = summarize(studies, partition.copies, partition.splits, params)
-    stored = {"key": key, "summary": adapter.dump_python(summary)}
-    write_checksummed(path, json.dumps(stored).encode())
-    return summary
+    """Return the project's summary: from the cache, or else computed from models/ and data/."""
+    key = _digest_inputs(params)
+    content = None if paths.ignores_caches() else read_checksummed(_cache_file())
+    if content is not None:
+        cached = json.loads(content)
+        if cached["key"] == key:
+            return TypeAdapter(ProjectSummary).validate_python(cached["summary"])
+    return _analyse_and_cache(params, key).summary
 
 
-def _inputs_digest(params: Params) -> str:
-    folders = [paths.DECODED, paths.SPLIT, *(paths.MODELS / name for name in params.studies)]
-    files = [
-        path for folder in folders for path in sorted(paths.in_project(folder).rglob("*.json"))
-    ]
+def _analyse_and_cache(params: Params, key: str) -> ProjectAnalysis:
+    studies = load_studies(params)
+    partition = Partition.load()
+    project = ProjectAnalysis(studies, partition.copies, partition.splits, params)
+    cached = {"key": key, "summary": dataclasses.asdict(project.summary)}
+    write_checksummed(_cache_file(), json.dumps(cached).encode())
+    return project
+
+
+def _cache_file() -> Path:
+    return paths.cache_dir() / "summary"
+
+
+def _digest_inputs(params: Params) -> str:
+    """Return a digest of the code, the files and the settings that the summary depends on."""
+    folders = [paths.in_project(paths.DECODED), paths.in_project(paths.SPLIT)]
+    folders += [paths.study_folder(name) for name in params.studies]
+    # The JSON files hold the checksums of the images, weights and predictions beside them.
+    files = [file for folder in folders for file in sorted(folder.rglob("*.json"))]
     return digest(
         fingerprints.package_code(fingerprints.STAGE_CODE["report"]),
-        [file_digest(path) for path in files],
-        [list(params.studies), params.deliver, params.data.positive, params.data.recall],
+        [file_digest(file) for file in files],
+        list(params.studies),
+        params.deliver,
+        params.data.positive,
+        params.data.recall,
         params.split.model_dump(),
     )

@@ -4,43 +4,46 @@ const { classes, decided } = JSON.parse(document.getElementById("corrections").t
 const decisions = new Map(decided);
 const UNDECIDED = "undecided", DROP = "drop", MANY_CLASSES = 50;
 
-function filterBy(select) {
+function addClassFilter(select) {
   const gallery = select.closest(".gallery");
-  const [first, rest] = gallery.querySelectorAll(".photos");
-  const photos = [...gallery.querySelectorAll("figure")], room = first.children.length;
+  const [unfolded, folded] = gallery.querySelectorAll(".photos");
+  const photos = [...gallery.querySelectorAll("figure")];
+  const unfoldedCount = unfolded.children.length;
   select.closest(".controls").hidden = false;
   select.addEventListener("change", () => {
-    photos.forEach((photo, at) => {
+    photos.forEach((photo, index) => {
       photo.hidden = select.value !== "" && photo.dataset.label !== select.value;
-      (select.value === "" && at >= room ? rest : first).append(photo);
+      (select.value === "" && index >= unfoldedCount ? folded : unfolded).append(photo);
     });
-    if (rest) rest.parentElement.hidden = select.value !== "";
+    if (folded) folded.parentElement.hidden = select.value !== "";
   });
 }
 
-function asCell(text) {
-  // A spreadsheet would run such text as a formula. fitgap reads past the mark.
+function toCsvCell(text) {
+  // A spreadsheet would run such text as a formula. fitgap removes the quote mark again.
   const marked = /^\s*(?![+-]\d+(\.\d+)?$)[=+\-@]/.test(text) ? `'${text}` : text;
   return `"${marked.replaceAll('"', '""')}"`;
 }
 
-function save() {
-  const rows = [...decisions].map((row) => `${row.map(asCell).join(",")}\n`);
+function saveCorrections() {
+  const rows = [...decisions].map((row) => `${row.map(toCsvCell).join(",")}\n`);
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(["\ufeffpath,label\n", ...rows], { type: "text/csv" }));
   link.download = "corrections.csv";
   link.click();
 }
 
-function decideOn(photo, button) {
-  const { path, label, said } = photo.dataset, select = document.createElement("select");
+function addDecisionMenu(photo, button) {
+  const { path, label, predicted } = photo.dataset;
+  const select = document.createElement("select");
   const choice = (words, name) => new Option(`${words} ${name}`, `label:${name}`);
   select.className = "decision";
   select.setAttribute("aria-label", `The label of ${path}`);
-  select.append(new Option("Undecided", UNDECIDED), choice("Keep", label), choice("Change to", said));
+  select.append(new Option("Undecided", UNDECIDED), choice("Keep", label), choice("Change to", predicted));
   select.append(new Option("Drop this image", DROP));
-  const others = classes.filter((name) => name !== label && name !== said);
+  const others = classes.filter((name) => name !== label && name !== predicted);
   const fill = () => select.append(...others.splice(0).map((name) => choice("Change to", name)));
+  // With many classes, fill a menu only when it is opened.
   if (classes.length <= MANY_CLASSES) fill();
   for (const event of ["focus", "pointerdown"]) select.addEventListener(event, fill);
   select.addEventListener("change", () => {
@@ -60,13 +63,13 @@ function unfold() {
   target?.scrollIntoView();
 }
 
-document.querySelectorAll(".filter").forEach(filterBy);
+document.querySelectorAll(".filter").forEach(addClassFilter);
 const doubtful = document.getElementById("doubtful");
 if (doubtful) {
-  const button = Object.assign(document.createElement("button"), { disabled: true, onclick: save });
+  const button = Object.assign(document.createElement("button"), { disabled: true, onclick: saveCorrections });
   button.textContent = "Save corrections.csv";
   doubtful.querySelector(".controls").append(button);
-  doubtful.querySelectorAll("figure").forEach((photo) => decideOn(photo, button));
+  doubtful.querySelectorAll("figure").forEach((photo) => addDecisionMenu(photo, button));
 }
 addEventListener("hashchange", unfold);
 unfold();

@@ -1,0 +1,445 @@
+"""How a delivered model does on the test images, beyond the claim itself.
+
+Nothing here may influence a choice. The thresholds of the operating points are set on validation,
+and only measured on the test images.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fitgap.analysis.calibration import held_out_logits
+from fitgap.analysis.claim import take_images
+from fitgap.analysis.selection import Scorer
+from fitgap.analysis.study import StudyAnalysis, class_errors
+from fitgap.analysis.uncertainty import (
+    DECIMALS,
+    Estimate,
+    Mistakes,
+    PairedTest,
+    estimate_error,
+    paired_test,
+)
+from fitgap.config.params import Params, SplitConfig
+from fitgap.data.dataset import DROPPED, TEST, TRAIN
+from fitgap.data.identity import draws
+from fitgap.results import Result
+
+# The shares of the least confident images that could be passed to a person.
+DEFERRAL_SHARES = (0.05, 0.1, 0.2)
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    """One class's test results."""
+
+    name: str
+    images: int
+    mistakes: int
+    error: float
+    # The class that it is most often mistaken for. None if it has no mistakes.
+    confused_with: str | None
+    # None if no test image has this label, or this prediction.
+    recall: Estimate | None
+    precision: Estimate | None
+
+
+@dataclass(frozen=True)
+class BinaryMetrics:
+    sensitivity: float
+    specificity: float
+    auc: float
+
+
+@dataclass(frozen=True)
+class CalibrationMetrics:
+    """The temperature, and the expected calibration error after and before it is applied."""
+
+    temperature: float
+    error: float
+    error_before: float
+
+
+@dataclass(frozen=True)
+class Leaks:
+    """The test images that have a copy or a sibling among those that the model has seen."""
+
+    images: int
+    # Whether the claim leaves them out.
+    left_out: bool
+    # The error on the other images, by the study's metric. None if there are no others.
+    error_without: Estimate | None
+    # The classes that have no test image left.
+    lost_classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """What data.corrections did to the test set."""
+
+    changed_labels: int
+    dropped_images: int
+    # By the source's own labels. A dropped image counts as a mistake.
+    error_without: float
+
+
+@dataclass(frozen=True)
+class DecayOnTest:
+    """The chosen decay against the weakest one, on the test images."""
+
+    chosen_error: float
+    weakest_error: float
+    weakest_decay: float
+    test: PairedTest
+    # Each error is the mean of this many trials of the sweep, which come before any refit.
+    trials: int
+    before_refit: bool
+
+
+@dataclass(frozen=True)
+class Detection:
+    """For two classes: the threshold that should reach `target_recall`, and what it does."""
+
+    target_recall: float
+    threshold: float
+    # Shares of the test images. None where there is no image to take a share of.
+    recall: Estimate | None
+    precision: Estimate | None
+    false_alarms: Estimate | None
+    # The threshold was set on this many positives.
+    validation_positives: int
+    too_few_positives: bool
+
+
+@dataclass(frozen=True)
+class Deferral:
+    """The result of passing the images with a confidence below `threshold` to a person."""
+
+    # The share of the validation images that is below the threshold.
+    target_share: float
+    threshold: float
+    # The share of the test images that is, and the error on the others.
+    deferred: Estimate | None
+    remaining_error: Estimate | None
+
+
+@dataclass(frozen=True)
+class Performance:
+    """A delivered model's test results. A field is None where it does not apply."""
+
+    # These four, and `binary`, count the leaked images too.
+    error: Estimate
+    balanced_error: Estimate
+    # The plain test error minus the plain train error.
+    gap: float
+    classes: tuple[ClassResult, ...]
+    binary: BinaryMetrics | None
+    calibration: CalibrationMetrics | None
+    leaks: Leaks | None
+    corrections: Corrections | None
+    decay: DecayOnTest | None
+    # The operating points.
+    detection: Detection | None
+    deferrals: tuple[Deferral, ...]
+
+    def error_by(self, metric: str) -> Estimate:
+        return self.balanced_error if metric == "balanced_error" else self.error
+
+
+def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Performance | None:
+    """Measure the delivered model on the test images. Returns None if training diverged.
+
+    Without `params` there are no operating points, and corrections are not measured.
+    """
+    if analysis.test_error is None or analysis.delivered is None:
+        return None
+    plain_mistakes = analysis.test_mistakes("error")
+    if analysis.balanced:
+        error = estimate_error(plain_mistakes).rounded()
+        balanced_error = analysis.test_error
+    else:
+        error = analysis.test_error
+        balanced_error = estimate_error(analysis.test_mistakes("balanced_error")).rounded()
+
+    detection = None
+    deferrals: tuple[Deferral, ...] = ()
+    # A classroom study has no model that anyone will deploy.
+    if params and (
+        analysis.dataset.is_user_data or params.data.positive or analysis.protocol.calibrate
+    ):
+        validation = _predict_validation(analysis)
+        if validation:
+            detection = _measure_detection(analysis, validation, params.data.recall)
+            deferrals = tuple(
+                _measure_deferral(analysis, validation, share) for share in DEFERRAL_SHARES
+            )
+
+    return Performance(
+        error=error,
+        balanced_error=balanced_error,
+        gap=round(plain_mistakes.error - analysis.delivered.measure("train_error"), DECIMALS),
+        classes=measure_classes(analysis),
+        binary=_measure_binary(analysis),
+        calibration=_measure_calibration(analysis),
+        leaks=_measure_leaks(analysis),
+        corrections=_measure_corrections(analysis, params.split) if params else None,
+        decay=_compare_with_weakest_decay(analysis),
+        detection=detection,
+        deferrals=deferrals,
+    )
+
+
+def measure_classes(analysis: StudyAnalysis) -> tuple[ClassResult, ...]:
+    """Return each class's test error, recall and precision."""
+    names = analysis.dataset.classes
+    test = {key: analysis.test_predictions[key] for key in ("row", "label", "predicted")}
+    scorer = Scorer("error", analysis.dataset.groups)
+
+    def estimate_accuracy(mask: np.ndarray) -> Estimate | None:
+        if not mask.any():
+            return None
+        accuracy = estimate_error(scorer.mistakes(take_images(test, mask))).complement()
+        return Estimate(round(accuracy.value, DECIMALS), accuracy.low, accuracy.high)
+
+    errors = class_errors(analysis.confusion)
+    results = []
+    for label, counts in enumerate(analysis.confusion):
+        mistakes = counts.copy()
+        mistakes[label] = 0
+        result = ClassResult(
+            name=names[label],
+            images=int(counts.sum()),
+            mistakes=int(mistakes.sum()),
+            error=float(errors[label]),
+            confused_with=names[mistakes.argmax()] if mistakes.any() else None,
+            recall=estimate_accuracy(test["label"] == label),
+            precision=estimate_accuracy(test["predicted"] == label),
+        )
+        results.append(result)
+    return tuple(results)
+
+
+def roc_auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """Return the area under the ROC curve, or NaN unless both classes occur."""
+    # Imported here because it takes seconds, and only two-class problems need it.
+    from sklearn.metrics import roc_auc_score
+
+    if is_positive.all() or not is_positive.any():
+        return math.nan
+    return float(roc_auc_score(is_positive, scores))
+
+
+def _measure_binary(analysis: StudyAnalysis) -> BinaryMetrics | None:
+    if len(analysis.dataset.classes) != 2:
+        return None
+    # Average the outer folds' areas, since their logits are on different scales.
+    areas = []
+    for trial in analysis.evaluation.trials:
+        test = trial.predictions("test")
+        is_second_class = test["label"] == 1
+        # A margin is in favour of the image's own label.
+        area = roc_auc(is_second_class, np.where(is_second_class, 1, -1) * test["margin"])
+        if not math.isnan(area):
+            areas.append(area)
+    recalls = (1 - class_errors(analysis.confusion)).tolist()
+    return BinaryMetrics(
+        sensitivity=round(recalls[analysis.positive], DECIMALS),
+        specificity=round(recalls[1 - analysis.positive], DECIMALS),
+        auc=round(sum(areas) / len(areas), DECIMALS) if areas else math.nan,
+    )
+
+
+def _measure_calibration(analysis: StudyAnalysis) -> CalibrationMetrics | None:
+    if not analysis.calibrated:
+        return None
+    return CalibrationMetrics(
+        temperature=analysis.stored.temperature,
+        error=round(analysis.reliability.expected_error, DECIMALS),
+        error_before=round(analysis.raw_reliability.expected_error, DECIMALS),
+    )
+
+
+def _compare_with_weakest_decay(analysis: StudyAnalysis) -> DecayOnTest | None:
+    chosen, weakest = analysis.chosen, analysis.weakest
+    if analysis.nested or chosen is None or weakest is None or chosen is weakest:
+        return None
+    return DecayOnTest(
+        chosen_error=chosen.mistakes("test").error,
+        weakest_error=weakest.mistakes("test").error,
+        weakest_decay=weakest.recipe.weight_decay,
+        test=paired_test(chosen.mistakes("test"), weakest.mistakes("test")),
+        trials=len(chosen.results),
+        before_refit=bool(analysis.in_role("refit")),
+    )
+
+
+# What the error would be, were leaks, siblings or corrections treated differently
+
+
+def _measure_leaks(analysis: StudyAnalysis) -> Leaks | None:
+    evaluation = analysis.evaluation
+    if not evaluation.leaked.any():
+        return None
+    left_out = not evaluation.claimed.all()
+    if left_out:
+        error_without = evaluation.claim.error if evaluation.claim else None
+    else:
+        mistakes = analysis.scorer.mistakes(take_images(evaluation.predictions, ~evaluation.leaked))
+        error_without = estimate_error(mistakes).rounded()
+    labels = evaluation.predictions["label"]
+    lost_labels = np.setdiff1d(labels, labels[evaluation.claimed])
+    return Leaks(
+        images=int(evaluation.leaked.sum()),
+        left_out=left_out,
+        error_without=error_without,
+        lost_classes=tuple(analysis.dataset.classes[label] for label in lost_labels),
+    )
+
+
+def error_ignoring_siblings(analysis: StudyAnalysis) -> float | None:
+    """Return the test error under splits that separate siblings, if such trials were trained."""
+    trials = [result.predictions("test") for result in analysis.checks("mixed")]
+    trials = [predictions for predictions in trials if predictions]
+    if not trials:
+        return None
+    return round(analysis.scorer.mean_mistakes(trials).error, DECIMALS)
+
+
+def _measure_corrections(analysis: StudyAnalysis, config: SplitConfig) -> Corrections | None:
+    """Score by the source's labels too: correcting only disputed test labels flatters a model."""
+    dataset, test = analysis.dataset, analysis.claimed_predictions
+    if dataset.uncorrected is None or not test:
+        return None
+    source_labels, source_splits = dataset.uncorrected.T
+
+    # Find the dropped images that would have been test images.
+    if analysis.nested:
+        would_test = np.ones(len(dataset), bool)
+    elif TEST in source_splits:
+        would_test = source_splits == TEST
+    else:
+        keys = analysis.copies.draw_keys
+        if keys is None:
+            keys = dataset.split_keys
+        would_test = (source_splits == TRAIN) & (draws(keys, "test", config.seed) < config.test)
+    dropped_rows = np.flatnonzero((dataset.source_splits == DROPPED) & would_test)
+
+    changed = int((source_labels[test["row"]] != test["label"]).sum())
+    if not changed and not len(dropped_rows):
+        return None
+    labels = source_labels[np.concatenate([test["row"], dropped_rows])]
+    predicted = np.concatenate([test["predicted"], np.full(len(dropped_rows), -1)])
+    error = Mistakes.of(labels, predicted, balanced=analysis.balanced).error
+    return Corrections(changed, len(dropped_rows), round(error, DECIMALS))
+
+
+# Operating points. Each outer fold has its own thresholds; the delivered model's are reported.
+
+
+@dataclass(frozen=True)
+class _Validation:
+    """A trial's calibrated probabilities (images, classes) on validation, and the labels."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+
+
+def threshold_for_recall(positive_scores: np.ndarray, recall: float) -> float:
+    """Return the highest threshold at which the recall on new positives is at least `recall`.
+
+    A new positive is equally likely to fall in each of the n + 1 intervals around n known scores.
+    With too few scores for that recall, this returns the lowest of them.
+    """
+    missable = math.floor((1 - recall) * (len(positive_scores) + 1) + 1e-9)
+    return float(np.sort(positive_scores)[max(0, missable - 1)])
+
+
+def _predict_validation(analysis: StudyAnalysis) -> dict[Result, _Validation]:
+    """Return the delivered and tested trials' validation probabilities, if all have them."""
+    if analysis.claim is None or analysis.delivered is None:
+        return {}
+    validation = {}
+    for trial in dict.fromkeys([analysis.delivered, *analysis.evaluation.trials]):
+        held_out = held_out_logits(trial, analysis.stored.results, analysis.protocol)
+        if held_out is None or not trial.recipe.gives_probabilities:
+            return {}
+        probabilities = analysis.probabilities(trial, held_out.logits)
+        validation[trial] = _Validation(probabilities, held_out.labels)
+    return validation
+
+
+def _set_thresholds(
+    analysis: StudyAnalysis,
+    validation: dict[Result, _Validation],
+    rule: Callable[[_Validation], float],
+) -> tuple[float, np.ndarray]:
+    """Return the delivered model's threshold, and the one that applies to each claimed image."""
+    assert analysis.delivered
+    thresholds = {trial: rule(outputs) for trial, outputs in validation.items()}
+    by_row = np.zeros(len(analysis.dataset))
+    for trial in analysis.evaluation.trials:
+        by_row[trial.predictions("test")["row"]] = thresholds[trial]
+    return thresholds[analysis.delivered], by_row[analysis.claimed_predictions["row"]]
+
+
+def _estimate_share(
+    analysis: StudyAnalysis, events: np.ndarray, among: np.ndarray, metric: str = "error"
+) -> Estimate | None:
+    """Estimate the share of `among` that is in `events`. Both mask the claimed images."""
+    if not among.any():
+        return None
+    test = analysis.claimed_predictions
+    # Score each event as a mistake, to get the interval that an error would have.
+    predicted = np.where(events, -1, test["label"])
+    as_mistakes = {"row": test["row"], "label": test["label"], "predicted": predicted}
+    mistakes = Scorer(metric, analysis.dataset.groups).mistakes(take_images(as_mistakes, among))
+    return estimate_error(mistakes).rounded()
+
+
+def _measure_detection(
+    analysis: StudyAnalysis, validation: dict[Result, _Validation], recall: float
+) -> Detection | None:
+    assert analysis.delivered
+    positive = analysis.positive
+    if len(analysis.dataset.classes) != 2:
+        return None
+    if any(positive not in outputs.labels for outputs in validation.values()):
+        return None
+
+    def rule(outputs: _Validation) -> float:
+        scores = outputs.probabilities[outputs.labels == positive, positive]
+        return threshold_for_recall(scores, recall)
+
+    threshold, per_image = _set_thresholds(analysis, validation, rule)
+    alarms = analysis.test_probabilities[analysis.evaluation.claimed, positive] >= per_image
+    is_positive = analysis.claimed_predictions["label"] == positive
+    validation_positives = int((validation[analysis.delivered].labels == positive).sum())
+    return Detection(
+        target_recall=recall,
+        threshold=threshold,
+        recall=_estimate_share(analysis, alarms, among=is_positive),
+        precision=_estimate_share(analysis, is_positive, among=alarms),
+        false_alarms=_estimate_share(analysis, alarms, among=~is_positive),
+        validation_positives=validation_positives,
+        too_few_positives=(1 - recall) * (validation_positives + 1) < 1 - 1e-9,
+    )
+
+
+def _measure_deferral(
+    analysis: StudyAnalysis, validation: dict[Result, _Validation], share: float
+) -> Deferral:
+    def rule(outputs: _Validation) -> float:
+        return float(np.quantile(outputs.probabilities.max(1), share))
+
+    threshold, per_image = _set_thresholds(analysis, validation, rule)
+    deferred = analysis.test_probabilities.max(1)[analysis.evaluation.claimed] < per_image
+    test = analysis.claimed_predictions
+    wrong = test["predicted"] != test["label"]
+    return Deferral(
+        target_share=share,
+        threshold=threshold,
+        deferred=_estimate_share(analysis, deferred, among=np.ones_like(deferred)),
+        remaining_error=_estimate_share(analysis, wrong, ~deferred, analysis.protocol.metric),
+    )

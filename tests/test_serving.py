@@ -23,7 +23,7 @@ from fitgap.serving.classifier import Classifier
 from fitgap.serving.predict import predict
 from fitgap.serving.requests import answer
 from projects import run_stages
-from servers import free_port, listening
+from servers import free_port, run_server
 from support import fashion, generated, train, write_folder
 
 USER_CODE = """\
@@ -155,7 +155,7 @@ def test_the_command_and_a_real_server_agree_with_training(trained):
 
     port, encoded = free_port(), [base64.b64encode(file.read_bytes()).decode() for file in files]
     command = ["mlflow", "models", "serve", "--model-uri", model_folder(trained, "convnet")]
-    with listening([*command, "--env-manager", "local", "-h", "127.0.0.1", "-p", str(port)], port):
+    with run_server([*command, "--env-manager", "local", "-h", "127.0.0.1", "-p", str(port)], port):
         address = f"http://127.0.0.1:{port}/invocations"
         for body in (
             {"inputs": encoded},

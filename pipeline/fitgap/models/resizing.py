@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fitgap.config.params import Resize
-from fitgap.data.images import BRIGHTNESS_OF_RGB
+from fitgap.data.images import LUMA_WEIGHTS
 
 
 def interpolation_matrix(old_length: int, new_length: int, mode: str) -> Tensor:
@@ -52,7 +52,7 @@ def resize_like_pillow(pixels: Tensor, shape: tuple[int, ...], method: Resize) -
 
 def to_grey(pixels: Tensor) -> Tensor:
     """Turns RGB floats of 0 to 255, (3, height, width), into one channel, as Pillow does."""
-    weights = torch.tensor(BRIGHTNESS_OF_RGB)[:, None, None]
+    weights = torch.tensor(LUMA_WEIGHTS)[:, None, None]
     return _round_to_bytes((pixels * weights).sum(0, keepdim=True))
 
 

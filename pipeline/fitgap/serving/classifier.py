@@ -96,7 +96,7 @@ class Classifier:
         with self.code.imported():
             for start in range(0, len(prepared), IMAGES_PER_BATCH):
                 batch = prepared[start : start + IMAGES_PER_BATCH, ..., : self.recipe.dimensions]
-                features = self._extract(images.shrunk(batch, self._input_shape))
+                features = self._extract(images.resize_stack(batch, self._input_shape))
                 for inputs in torch.from_numpy(features).split(IMAGES_PER_CALL):
                     logits.append(self.network(self.input_layer(inputs)))
         return torch.cat(logits)

@@ -10,8 +10,8 @@ import pandas as pd
 
 from fitgap.data import images
 from fitgap.data.images import UnreadableImageError
-from fitgap.data.sources.folder import image_names
-from fitgap.data.sources.packing import parallel_map
+from fitgap.data.sources.collection import list_images
+from fitgap.data.sources.decoding import parallel_map
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
 from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier
@@ -55,7 +55,7 @@ def predict(study_folder: Path, paths: Sequence[Path], out: TextIO) -> None:
 
     Unreadable files raise an error only at the end, after the others have their rows.
     """
-    files = _list_images(paths)
+    files = _find_files(paths)
     classifier = Classifier.load(study_folder)
     if not classifier.takes_images:
         raise UserError(
@@ -65,7 +65,7 @@ def predict(study_folder: Path, paths: Sequence[Path], out: TextIO) -> None:
 
     def prepare_file(file: Path) -> np.ndarray | None:
         try:
-            return prepare_input(classifier, images.content_of(file))
+            return prepare_input(classifier, images.read_file(file))
         except UnreadableImageError as reason:
             unreadable[file] = reason
             return None
@@ -85,13 +85,13 @@ def predict(study_folder: Path, paths: Sequence[Path], out: TextIO) -> None:
         raise UserError("These files cannot be read, and have no row:\n" + "\n".join(lines))
 
 
-def _list_images(paths: Sequence[Path]) -> list[Path]:
+def _find_files(paths: Sequence[Path]) -> list[Path]:
     missing = [path for path in paths if not path.exists()]
     if missing:
         raise UserError(f"There is no file or folder {join_names(missing)}.")
     files = []
     for path in paths:
-        image_files = [path / name for name in image_names(path)] if path.is_dir() else [path]
+        image_files = [path / name for name in list_images(path)] if path.is_dir() else [path]
         if not image_files:
             raise UserError(f"{path} holds no images.")
         files += image_files

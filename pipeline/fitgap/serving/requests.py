@@ -94,11 +94,11 @@ def read_pixels(image: Any, jpeg_size: int | None = None) -> np.ndarray:
     With `jpeg_size`, a large JPEG is decoded at a reduced scale, to no fewer pixels each way.
     """
     if isinstance(image, str | Path):
-        image = images.content_of(Path(image).expanduser())
+        image = images.read_file(Path(image).expanduser())
     if isinstance(image, bytes):
         return images.read(image, jpeg_size)
     if isinstance(image, Image.Image):
-        return images.as_stored(ImageOps.exif_transpose(image))
+        return images.from_pil(ImageOps.exif_transpose(image))
     return images.from_any_layout(as_array(image))
 
 

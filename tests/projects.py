@@ -1,4 +1,4 @@
-"""Projects: driven through real DVC, or stage by stage in the test's own process."""
+"""Helpers that run a project: through real DVC, or stage by stage in the test's own process."""
 
 import csv
 import json
@@ -11,32 +11,62 @@ from unittest import mock
 
 from mlflow import MlflowClient
 
+from fitgap.analysis.summary import ProjectAnalysis
+from fitgap.config.params import DataConfig, Params, RunConfig, SplitConfig
 from fitgap.config.parsing import load_params
 from fitgap.config.paths import STAGE_OUTPUTS
 from fitgap.reporting import figures
 from fitgap.reporting.figures.style import CaptionedFigure
+from fitgap.reporting.outputs import write_outputs
+from fitgap.reporting.page import write_pages
 from fitgap.stages import download, report, source, split, track, train
 
 
-def unrendered(drawing, folder):
+def read_csv(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def save_placeholder(figure, folder):
+    """Stand in for `CaptionedFigure.save`, since rendering takes most of a report's time."""
     folder.mkdir(parents=True, exist_ok=True)
-    for kind in ("svg", "png"):
-        (folder / f"{drawing.name}.{kind}").write_text("<svg/>")
+    for suffix in ("svg", "png"):
+        (folder / f"{figure.name}.{suffix}").write_text("<svg/>")
+
+
+def analyse_together(*analyses):
+    """Combine studies from `support.train` into a project."""
+    params = Params(DataConfig(source="unused"), SplitConfig(), {}, RunConfig())
+    studies = [analysis.stored for analysis in analyses]
+    return ProjectAnalysis(studies, analyses[0].copies, analyses[0].splits, params)
+
+
+def write_report(project):
+    """Write a `ProjectAnalysis` into reports/, and return that folder."""
+    folder = Path("reports").resolve()
+    write_outputs(folder, project)
+    write_pages(folder, project)
+    return folder
 
 
 def run_stages(tracked=True, rendered=False, **sections):
-    """The stages in this process and folder, without the studies' figures: far quicker than DVC."""
+    """Run every stage in this process and folder, which is far quicker than DVC.
+
+    `sections` become params.yaml. The studies' own figures are skipped, and the project's figures
+    are only placeholders unless `rendered` is set.
+    """
     if sections:
         Path("params.yaml").write_text(json.dumps(sections))
     params = load_params()
     source.run(params)
+    # DVC empties a stage's outputs before it runs. The first of them is the source stage's.
     for output in STAGE_OUTPUTS[1:]:
         shutil.rmtree(output, ignore_errors=True)
     download.run(params)
     split.run(params)
     for name in params.studies:
         train.run(params, name, tracked=False)
-    save = CaptionedFigure.save if rendered else unrendered
+    save = CaptionedFigure.save if rendered else save_placeholder
     with (
         mock.patch.dict(figures.SECTIONS, clear=True),
         mock.patch.object(CaptionedFigure, "save", save),
@@ -48,29 +78,34 @@ def run_stages(tracked=True, rendered=False, **sections):
 
 
 class Project:
+    """A project's folder. `fitgap init` creates it unless it exists."""
+
     def __init__(self, root, params=None):
-        """A folder that exists is taken as it is."""
         self.root = root
+        # What the last `repro` printed.
+        self.output = ""
         if not root.exists():
             subprocess.run(["fitgap", "init", root], check=True, capture_output=True)
         if params:
             (root / "params.yaml").write_text(params)
 
     def run(self, *command, check=True, **environment):
-        done = subprocess.run(
+        process = subprocess.run(
             command, cwd=self.root, env=os.environ | environment, capture_output=True, text=True
         )
-        assert not check or done.returncode == 0, done.stdout + done.stderr
-        return done
+        if check:
+            assert process.returncode == 0, process.stdout + process.stderr
+        return process
 
     def repro(self, **environment):
-        """The stages that ran, apart from the two that always do."""
-        done = self.run("dvc", "repro", **environment)
-        assert "Warning: " not in done.stderr
-        self.output = done.stdout
+        """Run `dvc repro`, and return the stages that ran, apart from the two that always do."""
+        process = self.run("dvc", "repro", **environment)
+        assert "Warning: " not in process.stderr
+        self.output = process.stdout
         return set(re.findall(r"Running stage '(.+)'", self.output)) - {"source", "track"}
 
     def commit(self):
+        """Commit everything, and return the commit's hash."""
         self.run("git", "add", "--all")
         self.run("git", "commit", "--allow-empty", "--message", "Results")
         return self.run("git", "rev-parse", "HEAD").stdout.strip()
@@ -81,13 +116,13 @@ class Project:
         (self.root / name).write_text(text.replace(old, new))
 
     def trials(self):
-        with (self.root / "reports/trials.csv").open() as file:
-            return list(csv.DictReader(file))
+        return read_csv(self.root / "reports/trials.csv")
 
     def metrics(self):
         return json.loads((self.root / "reports/metrics.json").read_text())
 
     def files(self, folder):
+        """Return the content of every file under a folder, by its path in the project."""
         paths = (path for path in (self.root / folder).rglob("*") if path.is_file())
         return {path.relative_to(self.root): path.read_bytes() for path in paths}
 
@@ -100,13 +135,12 @@ class Project:
         return self.client.search_runs([experiment.experiment_id])
 
     def curves(self):
-        """Every point of every metric, by the run's result."""
+        """Return every point of every MLflow metric, by the run's result and the metric's name."""
         client = self.client
-        return {
-            (run.data.tags["fitgap.result"], name): sorted(
-                (point.step, point.value)
-                for point in client.get_metric_history(run.info.run_id, name)
-            )
-            for run in self.runs()
-            for name in run.data.metrics
-        }
+        curves = {}
+        for run in self.runs():
+            for name in run.data.metrics:
+                history = client.get_metric_history(run.info.run_id, name)
+                points = sorted((point.step, point.value) for point in history)
+                curves[run.data.tags["fitgap.result"], name] = points
+        return curves

@@ -1,43 +1,46 @@
-"""Cures, verdicts and forecasts: measured on validation, and never said to help by luck."""
+"""Cures and forecasts are measured on validation, and luck is not mistaken for a gain."""
 
-import csv
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from fitgap.analysis import cures, diagnosis
-from fitgap.analysis.evidence import Effect, Evidence, Point
-from fitgap.analysis.forecast import forecasts, neediest
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.standing import cost_of_the_gap
-from fitgap.analysis.uncertainty import change
+from fitgap.analysis.cures import CURES, DECAY, DOUBTFUL, apply_cure
+from fitgap.analysis.diagnosis import diagnose, find_classes_to_label, measure_overfitting_cost
+from fitgap.analysis.evidence import CureEffect, Evidence, SettingStats, forecast_errors, prescribe
+from fitgap.analysis.summary import summarize_study
+from fitgap.analysis.uncertainty import Mistakes, estimate_change
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import parse_study
 from fitgap.config.recipe import Recipe
-from fitgap.reporting import cures as advice
-from fitgap.reporting.verdict import judge, judge_all
-from fitgap.training import cures as treatment
+from fitgap.reporting.findings import format_prescription
+from fitgap.reporting.verdict import describe_untried_cures, describe_verdict
+from fitgap.training import cures as cure_training
 from fitgap.training.cache import TrialCache
 from fitgap.training.workers.local import ThisProcess
-from projects import run_stages
+from projects import analyse_together, read_csv, run_stages
 from support import fashion, generated, run_study, train, write_folder
 
 SWEEP = {"sweep": {"weight_decay": [1e-3, 0.1]}}
 
 
-def wrong(marks):
-    return Mistakes.of(np.zeros(len(marks), int), np.asarray(marks, int))
+def make_mistakes(wrong):
+    return Mistakes.of(np.zeros(len(wrong), int), np.asarray(wrong, int))
 
 
-def first(share, images=2000):
-    return wrong(np.arange(images) < share * images)
+def with_error(error, images=2000):
+    return make_mistakes(np.arange(images) < error * images)
 
 
-def rows(path):
-    return list(csv.DictReader(Path(path).read_text().splitlines()))
+def setting(train_error, validation_error, validation_images=2000, train_images=8000):
+    validation = with_error(validation_error, validation_images)
+    return SettingStats(Recipe(), train_images, train_error, train_error, validation, 0.3)
+
+
+def verdict_of(analysis):
+    return describe_verdict(summarize_study(analysis))
 
 
 @pytest.mark.parametrize(
@@ -60,183 +63,220 @@ def rows(path):
     ],
 )
 def test_the_cures_that_apply(keys, shape, expected):
-    names = (name for name in cures.CURES if name not in (cures.DECAY, cures.DOUBTFUL))
-    applying = [name for name in names if cures.cured(name, Recipe(**keys), shape)]
+    names = [name for name in CURES if name not in (DECAY, DOUBTFUL)]
+    applying = [name for name in names if apply_cure(name, Recipe(**keys), shape)]
     assert len(applying) == len(expected.split()), applying
     assert all(word in name for word, name in zip(expected.split(), applying, strict=True))
 
 
 def test_what_the_sweep_has_tried_is_no_cure():
     swept = parse_study("a", {"model": "mlp", "sweep": {"width": [1, 2]}}).settings
-    assert cures.cured("larger model", swept[0], (2,), swept) is None
-    assert cures.cured(cures.DECAY, swept[0], (2,), swept) == swept[0]
+    assert apply_cure("larger model", swept[0], (2,), swept) is None
+    assert apply_cure(DECAY, swept[0], (2,), swept) == swept[0]
 
 
 def test_among_equal_models_the_best_of_eight_cures_seldom_seems_to_help():
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def best_of_three():
-        tried = map(wrong, random.random((3, 300)) < 0.5)
-        return min(tried, key=lambda one: one.error)
+        tried = [make_mistakes(wrong) for wrong in rng.random((3, 300)) < 0.5]
+        return min(tried, key=lambda mistakes: mistakes.error)
 
-    def fooled():
+    def a_cure_seems_to_help():
         winner = best_of_three()
-        return any(change(best_of_three(), winner, 8).verdict == "helps" for _ in range(8))
+        return any(estimate_change(best_of_three(), winner, 8).verdict == "helps" for _ in range(8))
 
-    assert np.mean([fooled() for _ in range(400)]) <= 0.05
+    assert np.mean([a_cure_seems_to_help() for _ in range(400)]) <= 0.05
 
 
 def test_folds_share_their_luck_and_the_interval_allows_for_it():
-    random, half = np.random.default_rng(0), np.arange(200) < 100
+    rng = np.random.default_rng(0)
+    in_first_fold = np.arange(200) < 100
+    in_other_fold = in_first_fold[:, None] != in_first_fold
 
-    def found(folds):
-        points, signs = random.normal(size=(2, 200, 50)), random.choice([-1, 1], 200)
-        # Two models that go by the nearer class mean of the other fold, each on its own inputs.
-        votes = ((own @ own.T * (half[:, None] != half)) @ signs for own in points)
-        return change(*(wrong(np.sign(one) != signs) for one in votes), folds=folds)
+    def compare_random_models(cross_validated):
+        inputs_per_model = rng.normal(size=(2, 200, 50))
+        labels = rng.choice([-1, 1], 200)
+        mistakes = []
+        # Each model predicts by the nearer class mean of the other fold, on inputs of its own.
+        for inputs in inputs_per_model:
+            votes = (inputs @ inputs.T * in_other_fold) @ labels
+            mistakes.append(make_mistakes(np.sign(votes) != labels))
+        return estimate_change(*mistakes, cross_validated=cross_validated)
 
-    fooled = [np.mean([found(at).p_value < 0.05 for _ in range(400)]) for at in (False, True)]
-    assert fooled[0] > 0.08 > 0.05 >= fooled[1]
+    def false_alarm_rate(cross_validated):
+        return np.mean([compare_random_models(cross_validated).p_value < 0.05 for _ in range(400)])
+
+    assert false_alarm_rate(cross_validated=False) > 0.08
+    assert false_alarm_rate(cross_validated=True) <= 0.05
 
 
 def test_an_interval_covers_the_true_change_and_a_few_images_prove_nothing():
-    random = np.random.default_rng(0)
-    found = [change(wrong(one < 0.16), wrong(one < 0.2)) for one in random.random((500, 600))]
-    assert np.mean([one.low <= -0.04 <= one.high for one in found]) >= 0.94
-    assert np.mean([one.verdict == "helps" for one in found]) > 0.9
-    assert all((one.p_value < 0.05) == (one.verdict == "helps") for one in found)
-    alike = change(first(0, 10), first(0, 10))
-    assert (alike.verdict, alike.low < -0.2) == ("cannot tell", True)
-    one_group = dataclasses.replace(first(0.5), groups=np.arange(2000) // 1000)
-    assert change(dataclasses.replace(one_group, wrong=np.zeros(2000)), one_group).high > 0
+    changes = [
+        estimate_change(make_mistakes(hardness < 0.16), make_mistakes(hardness < 0.2))
+        for hardness in np.random.default_rng(0).random((500, 600))
+    ]
+    assert np.mean([change.low <= -0.04 <= change.high for change in changes]) >= 0.94
+    assert np.mean([change.verdict == "helps" for change in changes]) > 0.9
+    assert all((change.p_value < 0.05) == (change.verdict == "helps") for change in changes)
+
+    on_ten_images = estimate_change(with_error(0, 10), with_error(0, 10))
+    assert on_ten_images.verdict == "cannot tell"
+    assert on_ten_images.low < -0.2
+    one_group_wrong = replace(with_error(0.5), groups=np.arange(2000) // 1000)
+    none_wrong = replace(one_group_wrong, wrong=np.zeros(2000))
+    assert estimate_change(none_wrong, one_group_wrong).high > 0
+
+
+class NoTraining(ThisProcess):
+    """Workers that fail the test if they are given anything to train."""
+
+    def run(self, jobs, log_epoch):
+        assert jobs == []
+        return ()
 
 
 @pytest.mark.slow
 def test_a_line_on_a_circle_is_cured_by_a_network_and_the_pasted_lines_give_that_model():
-    dataset, study = generated("circle"), parse_study("a", {"cures": True, "folds": 2} | SWEEP)
-    view = run_study(dataset, study, SplitConfig(), kept=(kept := TrialCache(Path("kept"))))
-    step = judge(view).next_step
+    dataset, cache = generated("circle"), TrialCache(Path("cache"))
+    study = parse_study("a", {"cures": True, "folds": 2} | SWEEP)
+    analysis = run_study(dataset, study, SplitConfig(), None, cache)
+    step = verdict_of(analysis).next_step
     assert (step.headline, step.untried) == ("What helps most: small network", False)
     assert "studies.a" in step.advice
 
-    held_out = [one.predictions("validation")["row"].tolist() for one in view.chosen.results]
-    for trial in view.stored.cures:
-        assert trial.predictions("test") == {}
-        assert trial.predictions("validation")["row"].tolist() == held_out[trial.trial.fold]
-    assert len({one.recipe.weight_decay for one in view.cure_settings("dropout")}) >= 3
+    folds = [result.predictions("validation")["row"] for result in analysis.chosen.results]
+    for result in analysis.stored.cures:
+        assert result.predictions("test") == {}
+        assert np.array_equal(result.predictions("validation")["row"], folds[result.trial.fold])
+    assert len({tried.recipe.weight_decay for tried in analysis.cure_settings["dropout"]}) >= 3
 
     followed = train(dataset, **YAML(typ="safe").load(step.change) | {"cures": False})
-    measured = view.cured["small network"].validation.mistakes.error
-    assert followed.chosen.validation.mistakes.error == pytest.approx(measured)
-    assert followed.metrics["test_error"] < view.metrics["test_error"] - 0.2
-    for name, setting in view.cured.items():
-        lines = advice.study_lines(view, setting.recipe, [setting.recipe.weight_decay])
-        (pasted,) = parse_study("a", YAML(typ="safe").load(lines)).settings
-        assert pasted.effective_settings() | {
-            "evaluate_every": 1
-        } == setting.recipe.effective_settings() | {"evaluate_every": 1}, name
+    measured_error = analysis.cured["small network"].validation_error
+    assert followed.validation_error == pytest.approx(measured_error)
+    assert followed.test_error.value < analysis.test_error.value - 0.2
 
-    class Idle(ThisProcess):
-        def run(self, tasks, work):
-            assert tasks == []
-            return ()
+    ignored = {"evaluate_every": None}
+    for cure, best in analysis.cured.items():
+        prescription = replace(prescribe(analysis, cure), decays=(best.recipe.weight_decay,))
+        keys = YAML(typ="safe").load(format_prescription(prescription))
+        (pasted,) = parse_study("a", keys).settings
+        expected = best.recipe.effective_settings() | ignored
+        assert pasted.effective_settings() | ignored == expected, cure
 
-    again = run_study(dataset, study, SplitConfig(), Idle("cpu"), kept)
-    assert [one.digest for one in again.stored.cures] == [one.digest for one in view.stored.cures]
+    rerun = run_study(dataset, study, SplitConfig(), NoTraining("cpu"), cache)
+    digests = [result.digest for result in analysis.stored.cures]
+    assert [result.digest for result in rerun.stored.cures] == digests
 
 
 def test_what_the_budget_does_not_reach_is_called_untried(monkeypatch):
-    monkeypatch.setattr(treatment, "BUDGET", 0.01)
-    view = train(fashion(), cures=True, **SWEEP)
-    assert (view.stored.cures, judge(view).next_step.key) == ((), "no_cure")
-    told = " ".join(advice.untried(view, has_an_encoder=False))
-    assert "needs a download" in told
-    assert "cost of the study: augmentation, dropout" in told
+    monkeypatch.setattr(cure_training, "BUDGET", 0.01)
+    analysis = train(fashion(), cures=True, **SWEEP)
+    study = summarize_study(analysis)
+    assert analysis.stored.cures == ()
+    assert describe_verdict(study).next_step.key == "no_cure"
+    text = " ".join(describe_untried_cures(study.untried, project_has_encoder=False))
+    assert "needs a download" in text
+    assert "cost of the study: augmentation, dropout" in text
 
 
 def test_a_study_with_one_decay_has_others_tried_as_its_first_cure(monkeypatch):
-    monkeypatch.setattr(treatment, "CURES", {cures.DECAY: cures.CURES[cures.DECAY]})
-    step = judge(train(fashion(train=1200), weight_decay=300, cures=True)).next_step
+    monkeypatch.setattr(cure_training, "CURES", {DECAY: CURES[DECAY]})
+    step = verdict_of(train(fashion(train=1200), weight_decay=300, cures=True)).next_step
     assert step.headline == "What helps most: weight decay"
     assert "weight_decay: [" in step.change
 
 
 @pytest.mark.slow
 def test_leaving_out_wrong_labels_is_measured_without_a_look_at_validation(monkeypatch):
-    monkeypatch.setattr(treatment, "CURES", {cures.DOUBTFUL: cures.CURES[cures.DOUBTFUL]})
+    monkeypatch.setattr(cure_training, "CURES", {DOUBTFUL: CURES[DOUBTFUL]})
     dataset = fashion(("trouser", "bag"), train=400, test=0, size=12)
     flipped = np.arange(400) % 7 == 0
-    write_folder(dataclasses.replace(dataset, labels=dataset.labels ^ flipped), Path("photos"))
+    write_folder(replace(dataset, labels=dataset.labels ^ flipped), Path("photos"))
     studies = {"a": {"weight_decay": 0.3, "cures": True}, "plain": SWEEP}
     project = run_stages(data={"source": "photos/train"}, studies=studies)
 
-    (row,) = rows("reports/cures.csv")
-    assert list(row)[:6] == ["study", "cure", "change", "change_low", "change_high", "verdict"]
-    assert float(row["change_low"]) < float(row["change"]) < float(row["change_high"])
-    dropped = [int(Path(one["path"]).stem) for one in rows("reports/doubtful-a.csv")]
+    (cure,) = read_csv("reports/cures.csv")
+    assert list(cure)[:6] == ["study", "cure", "change", "change_low", "change_high", "verdict"]
+    assert float(cure["change_low"]) < float(cure["change"]) < float(cure["change_high"])
+    dropped = [row["path"] for row in read_csv("reports/doubtful-a.csv")]
     assert len(dropped) > 20
-    assert flipped[dropped].mean() > 0.75
-    splits = {one["path"]: one["side"] for one in rows("reports/labels.csv")}
-    assert {splits[one["path"]] for one in rows("reports/doubtful-a.csv")} == {"train"}
+    assert flipped[[int(Path(path).stem) for path in dropped]].mean() > 0.75
+    splits = {row["path"]: row["side"] for row in read_csv("reports/labels.csv")}
+    assert {splits[path] for path in dropped} == {"train"}
 
-    logged = {run.data.tags.get("fitgap.trial"): run.data for run in project.runs()}
-    trials = rows("reports/cure-trials.csv")
-    assert {one["role"] for one in trials} == {"cure", "screen", "curve"}
-    for one in trials:
-        error = logged[one["trial"]].metrics["validation_error"]
-        assert error == pytest.approx(float(one["validation_error"]))
-    assert {one["role"] for one in project.trials()} == {"holdout"}
-
-
-def point(train, validation, images=2000, trained=8000):
-    return Point(Recipe(), trained, train, train, first(validation, images), 0.3)
+    logged = {run.data.tags.get("fitgap.trial"): run.data.metrics for run in project.runs()}
+    trials = read_csv("reports/cure-trials.csv")
+    assert {row["role"] for row in trials} == {"cure", "screen", "curve"}
+    for row in trials:
+        logged_error = logged[row["trial"]]["validation_error"]
+        assert logged_error == pytest.approx(float(row["validation_error"]))
+    assert {row["role"] for row in project.trials()} == {"holdout"}
 
 
 @pytest.mark.parametrize(
     ("after", "kind"),
     [
-        (point(0.05, 0.08), "curable"),
-        (point(0.09, 0.12), "harmless"),
-        # Nothing closed the gap, or the images are too few.
-        (point(0.0, 0.12), "cannot_tell"),
-        (point(0.09, 0.12, images=50), "cannot_tell"),
+        (setting(0.05, 0.08), "curable"),
+        (setting(0.09, 0.12), "harmless"),
+        # Nothing closed the gap.
+        (setting(0.0, 0.12), "cannot_tell"),
+        (setting(0.09, 0.12, validation_images=50), "cannot_tell"),
     ],
 )
 def test_a_gap_is_costly_harmless_or_unknown(after, kind):
-    before = point(0, 0.12, len(after.validation.rows))
-    effect = Effect(cures.DECAY, before, after, change(after.validation, before.validation))
-    evidence = Evidence(after, first(0.5), {"a": 1, "b": 1}, 2000, weakest=before)
-    assert cost_of_the_gap(dataclasses.replace(evidence, effects=(effect,))).key == kind
-    assert cost_of_the_gap(evidence).key == "cannot_tell"
+    before = setting(0, 0.12, len(after.validation.rows))
+    effect = CureEffect(DECAY, before, after, estimate_change(after.validation, before.validation))
+    evidence = Evidence(after, with_error(0.5), {"a": 1, "b": 1}, 2000, weakest=before)
+    assert measure_overfitting_cost(replace(evidence, effects=(effect,))).kind == kind
+    assert measure_overfitting_cost(evidence).kind == "cannot_tell"
 
 
 def test_a_large_but_unproven_gain_from_more_data_is_not_called_small():
-    curve = (point(0, 0.49, 50, trained=120),)
-    evidence = Evidence(point(0, 0.45, 50, 245), first(0.8, 50), {"a": 1, "b": 1}, 2000)
-    findings = diagnosis.diagnose(dataclasses.replace(evidence, learning_curve=curve))
-    assert [one.key for one in findings if "data" in one.key] == ["more_data_unknown"]
+    evidence = Evidence(
+        chosen=setting(0, 0.45, 50, train_images=245),
+        with_less_data=(setting(0, 0.49, 50, train_images=120),),
+        baseline=with_error(0.8, 50),
+        class_counts={"a": 1, "b": 1},
+        test_size=2000,
+    )
+    keys = [finding.key for finding in diagnose(evidence)]
+    assert [key for key in keys if "data" in key] == ["more_data_unknown"]
 
 
 def test_a_forecast_finds_a_power_law_and_its_range_holds_it():
-    random, sizes, held, misses = np.random.default_rng(0), np.array([1, 2, 4, 8]) * 500, [], []
-    for floor, power in random.uniform((0.02, 0.2), (0.3, 0.7), (60, 2)):
-        true = floor + 0.25 * (np.r_[sizes, 8000, 16000] / 500) ** -power
-        hardness = random.random(3000)
-        own = (np.where(random.random(3000) < 0.2, random.random(3000), hardness) for _ in sizes)
-        ahead = forecasts(sizes, [wrong(one < at) for one, at in zip(own, true, strict=False)])
-        held += [one.low <= at <= one.high for one, at in zip(ahead, true[4:], strict=True)]
-        misses.append(abs(ahead[0].error - true[4]))
-        assert all(one.high - one.low < 0.13 for one in ahead)
-    assert np.mean(held) >= 0.8
+    rng = np.random.default_rng(0)
+    sizes = np.array([500, 1000, 2000, 4000, 8000, 16000])
+    covered, misses = [], []
+    for floor, exponent in rng.uniform((0.02, 0.2), (0.3, 0.7), (60, 2)):
+        true_errors = floor + 0.25 * (sizes / 500) ** -exponent
+        hardness = rng.random(3000)
+        curve = []
+        for error in true_errors[:4]:
+            # The models agree on how hard four in five images are.
+            model_hardness = np.where(rng.random(3000) < 0.2, rng.random(3000), hardness)
+            curve.append(make_mistakes(model_hardness < error))
+        forecasts = forecast_errors(sizes[:4], curve)
+        for forecast, true_error in zip(forecasts, true_errors[4:], strict=True):
+            covered.append(forecast.low <= true_error <= forecast.high)
+            assert forecast.width < 0.13
+        misses.append(abs(forecasts[0].value - true_errors[4]))
+    assert np.mean(covered) >= 0.8
     assert np.median(misses) < 0.015
-    assert neediest(np.array([0.1, 0.05, 0.1]), np.array([100, 10, 400])) == [1, 0]
+
+
+def test_the_classes_with_the_most_error_per_image_are_labelled_first():
+    mistakes, images = {"a": 0.1, "b": 0.05, "c": 0.1}, {"a": 100, "b": 10, "c": 400}
+    assert find_classes_to_label(mistakes, images).names == ("b", "a")
 
 
 def test_two_studies_of_one_model_make_one_statement_about_more_data():
     dataset = fashion(size=28)
-    views = [train(dataset), train(dataset, sweep={"train_size": [20, None]})]
-    assert all(judge(view).more_data for view in views)
-    silent, speaking = judge_all(views)
-    assert silent.more_data is None
-    assert "with twice as many" in speaking.more_data.text
-    assert views[1].label(views[1].chosen.recipe) == "train_size all"
+    plain = train(dataset, name="plain")
+    with_curve = train(dataset, name="curve", sweep={"train_size": [20, None]})
+    assert verdict_of(plain).more_data
+    assert verdict_of(with_curve).more_data
+    studies = analyse_together(plain, with_curve).summary.studies
+    assert describe_verdict(studies["plain"]).more_data is None
+    assert "with twice as many" in describe_verdict(studies["curve"]).more_data.text
+    assert with_curve.label(with_curve.chosen.recipe) == "train_size all"

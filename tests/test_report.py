@@ -1,7 +1,8 @@
-import csv
-import dataclasses
+"""The report's files, tables and notes."""
+
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,116 +12,97 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fitgap.data.leaks import Copies
+from fitgap.analysis.comparison import best_study
+from fitgap.analysis.summary import summarize_study
 from fitgap.errors import UserError
-from fitgap.reporting import comparison, figures, notes, tables, verdict
+from fitgap.reporting import figures, notes, tables
 from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
-from fitgap.reporting.report import write_report
+from fitgap.reporting.outputs import trial_rows
 from fitgap.results import StudyResults
-from fitgap.utils import escaping
-from fitgap.utils.escaping import markdown_text
-from projects import unrendered
+from fitgap.utils.escaping import markdown_text, write_csv
+from projects import analyse_together, read_csv, save_placeholder, write_report
 from support import browser_page, fashion, generated, train
 
-AWKWARD = ["<b>$x_1$ & $", "=1+1|*é*", "猫 [a](b)"]
+AWKWARD_CLASSES = ["<b>$x_1$ & $", "=1+1|*é*", "猫 [a](b)"]
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+FIRST_TRIAL_COLUMNS = (
+    "study,setting,trial,role,fold,seed,status,selected,weight_decay,train_error,validation_error,"
+    "test_error,train_loss,validation_loss,test_loss,objective,weight_norm"
+)
 
 
-def report(*views):
-    folder = Path("reports").resolve()
-    write_report(
-        folder, [view.stored for view in views], Copies.found_in(views[0].dataset), views[0].splits
-    )
-    return folder
-
-
-def rows(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
-
-
-def plates(view):
-    with style.house_style():
-        return {plate.name: plate.figure for _, plate in figures.study_figures(view)}
+def draw_figures(analysis):
+    """Return a study's matplotlib figures by name."""
+    with style.figure_style():
+        return {figure.name: figure.figure for _, figure in figures.study_figures(analysis)}
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
+def awkward_project(tmp_path_factory):
+    """A project whose names look like markup and formulas, and whose study `lost` diverged."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("awkward"))
         names = [f"train/@<i>${row}_$.png" for row in range(600)]
-        dataset = dataclasses.replace(
-            fashion(), classes=AWKWARD, names=names, title="<script>a</script>"
+        dataset = replace(
+            fashion(), classes=AWKWARD_CLASSES, names=names, title="<script>a</script>"
         )
-        sweep = {"weight_decay": [0, 0.01, 1e30]}
+        trained = train(dataset, name="a_b", epochs=3, sweep={"weight_decay": [0, 0.01, 1e30]})
         lost = train(dataset, name="lost", epochs=2, weight_decay=1e30)
-        return report(train(dataset, name="a_b", epochs=3, sweep=sweep), lost)
+        return analyse_together(trained, lost)
 
 
-def test_the_tables_hold_the_promised_columns_and_agree(awkward):
-    trials = rows(awkward / "trials.csv")
-    assert list(trials[0])[:17] == [
-        *(
-            "study",
-            "setting",
-            "trial",
-            "role",
-            "fold",
-            "seed",
-            "status",
-            "selected",
-            "weight_decay",
-        ),
-        *("train_error", "validation_error", "test_error", "train_loss", "validation_loss"),
-        *("test_loss", "objective", "weight_norm"),
+@pytest.fixture(scope="module")
+def reports(awkward_project, tmp_path_factory):
+    """The reports folder of `awkward_project`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("reports"))
+        return write_report(awkward_project)
+
+
+def test_the_tables_hold_the_promised_columns_and_agree(reports):
+    trials = read_csv(reports / "trials.csv")
+    assert ",".join(list(trials[0])[:17]) == FIRST_TRIAL_COLUMNS
+    diverged = [
+        (row["selected"], row["test_error"]) for row in trials if row["status"] == "diverged"
     ]
-    lost = [(row["selected"], row["test_error"]) for row in trials if row["status"] == "diverged"]
-    assert lost == [("False", "")] * 2
+    assert diverged == [("False", ""), ("False", "")]
+
     (chosen,) = (row for row in trials if row["selected"] == "True")
-    metrics = json.loads((awkward / "metrics.json").read_text())
+    metrics = json.loads((reports / "metrics.json").read_text())
     assert set(metrics["lost"].values()) == {None}
     for name in ("weight_decay", "train_error", "validation_error", "test_error", "gap"):
         assert metrics["a_b"][name] == pytest.approx(float(chosen[name]))
-    assert (
-        metrics["a_b"]["test_error_low"]
-        < float(chosen["test_error"])
-        < metrics["a_b"]["test_error_high"]
-    )
-    assert sum(int(row["mistakes"]) for row in rows(awkward / "classes.csv")) == round(
-        200 * float(chosen["test_error"])
-    )
+    test_error = float(chosen["test_error"])
+    assert metrics["a_b"]["test_error_low"] < test_error < metrics["a_b"]["test_error_high"]
+    mistakes = sum(int(row["mistakes"]) for row in read_csv(reports / "classes.csv"))
+    assert mistakes == round(200 * test_error)
 
 
-def test_the_closing_table_copes_with_a_study_that_has_no_model(awkward, capsys, monkeypatch):
+def test_the_closing_table_shows_a_study_that_has_no_model(awkward_project, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
-    print_results(awkward)
+    print_results(awkward_project.summary, Path("reports"))
     assert re.search(r"lost .* No model: training diverged", capsys.readouterr().out)
 
 
-def test_names_stay_text_in_markdown_figures_and_spreadsheets(awkward):
-    rendered = MARKDOWN.render((awkward / "README.md").read_text())
+def test_names_stay_text_in_markdown_figures_and_spreadsheets(reports):
+    rendered = MARKDOWN.render((reports / "README.md").read_text())
     page = ElementTree.fromstring(f"<page>{rendered}</page>")
-    assert set(AWKWARD) <= {cell.text for cell in page.iter("td")}
+    cells = [cell.text or "" for cell in page.iter("td")]
+    assert set(AWKWARD_CLASSES) <= set(cells)
     assert "<script>a</script>" in page.find("h1").text
+    worst_mistake = read_csv(reports / "mistakes.csv")[0]["image"]
+    assert any(cell.endswith(worst_mistake) for cell in cells)
+
     links = [image.get("src") for image in page.iter("img")]
     assert len(links) >= 10
-    assert all((awkward / link).is_file() for link in links)
-    assert all((awkward / link).with_suffix(".png").is_file() for link in links if "svg" in link)
+    assert all((reports / link).is_file() for link in links)
+    assert all((reports / link).with_suffix(".png").is_file() for link in links if "svg" in link)
 
-    def words(name):
-        return {
-            element.text for element in ElementTree.parse(awkward / "figures/a_b" / name).iter()
-        }
-
-    assert set(AWKWARD) <= words("confusion.svg")
-    worst = rows(awkward / "mistakes.csv")[0]["image"]
-    assert any((cell.text or "").endswith(worst) for cell in page.iter("td"))
-    assert [row["class"] for row in rows(awkward / "classes.csv")] == [
-        AWKWARD[0],
-        "'=1+1|*é*",
-        AWKWARD[2],
-    ]
+    confusion = ElementTree.parse(reports / "figures/a_b/confusion.svg")
+    assert set(AWKWARD_CLASSES) <= {element.text for element in confusion.iter()}
+    in_csv = [row["class"] for row in read_csv(reports / "classes.csv")]
+    assert in_csv == [AWKWARD_CLASSES[0], "'=1+1|*é*", AWKWARD_CLASSES[2]]
 
 
 @given(st.text("ab_*`[]()<>&;|\\$#!~:/. é1", min_size=1))
@@ -130,14 +112,14 @@ def test_any_text_survives_a_markdown_table(text):
 
 
 def test_a_carriage_return_in_a_name_starts_no_row():
-    escaping.write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
+    write_csv(Path("a.csv"), ["path"], [{"path": "a\r=1+1.png"}, {"path": "b"}])
     assert Path("a.csv").read_bytes() == b'path\n"a\r=1+1.png"\nb\n'
 
 
 def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
     monkeypatch.setattr("fitgap.training.cures.CURES", {})
-    monkeypatch.setattr(style.CaptionedFigure, "save", unrendered)
-    folder = report(train(fashion(train=30, test=30), cures=True))
+    monkeypatch.setattr(style.CaptionedFigure, "save", save_placeholder)
+    folder = write_report(analyse_together(train(fashion(train=30, test=30), cures=True)))
     for name in ("report.html", "README.md"):
         text = (folder / name).read_text()
         assert "Too few validation images" in text
@@ -145,98 +127,96 @@ def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(awkward):
-    alone = Path("alone.html").resolve()
-    alone.write_bytes((awkward / "report.html").read_bytes())
+def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(reports):
+    copy = Path("alone.html").resolve()
+    copy.write_bytes((reports / "report.html").read_bytes())
     with browser_page(width=375) as page:
-        asked = []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(alone.as_uri())
-        assert [url for url in asked if not url.startswith("data:")] == [alone.as_uri()]
+        requested = []
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(copy.as_uri())
+        assert [url for url in requested if not url.startswith("data:")] == [copy.as_uri()]
         assert page.evaluate("document.documentElement.scrollWidth") == 375
-        assert (
-            page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
-            == page.locator("img").count()
-            >= 10
-        )
+        loaded = page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
+        assert loaded == page.locator("img").count() >= 10
         assert page.locator("script").count() == 2
         assert page.locator("main i").count() == 0
-        assert set(AWKWARD) <= set(page.locator("td").all_inner_texts())
+        assert set(AWKWARD_CLASSES) <= set(page.locator("td").all_inner_texts())
         card = page.locator(".verdict").first
-        assert re.search(
-            r"(?s)Use\s+weight_decay .*Claim\s+[\d.]+% test error.*95% interval", card.inner_text()
-        )
+        pattern = r"(?s)Use\s+weight_decay .*Claim\s+[\d.]+% test error.*95% interval"
+        assert re.search(pattern, card.inner_text())
         assert card.bounding_box()["y"] < 200
 
 
 def test_the_decay_figure_draws_the_tables_numbers_with_zero_and_the_noise_floor():
-    view = train(fashion(), epochs=2, label_noise=0.2, sweep={"weight_decay": [0.1, 0, 1e-3]})
-    (axes,) = plates(view)["error-by-decay"].axes
+    analysis = train(fashion(), epochs=2, label_noise=0.2, sweep={"weight_decay": [0.1, 0, 1e-3]})
+    (axes,) = draw_figures(analysis)["error-by-decay"].axes
     lines = {line.get_label(): line for line in axes.lines}
-    ordered = sorted(view.stored.results, key=lambda result: result.recipe.weight_decay)
+    results = sorted(analysis.stored.results, key=lambda result: result.recipe.weight_decay)
     for label, measure in (("test", "test_error"), ("train, true labels", "train_error_clean")):
-        assert list(lines[label].get_ydata()) == [result.measure(measure) for result in ordered]
+        assert list(lines[label].get_ydata()) == [result.measure(measure) for result in results]
     zero, weak, strong = lines["test"].get_xdata()
     assert zero < weak == -3 < strong == -1
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "0.001", "0.1"]
     assert {"chosen", "noise\nfloor"} <= {text.get_text() for text in axes.texts}
 
 
-def test_a_loss_without_probabilities_gets_no_calibration():
-    assert "calibration" not in plates(train(fashion(), loss="squared"))
+def test_a_loss_without_probabilities_gets_no_calibration_figure():
+    assert "calibration" not in draw_figures(train(fashion(), loss="squared"))
 
 
 def test_comparisons_say_what_was_and_was_not_measured():
-    good, twin, bad = (
-        train(fashion(), name=name, weight_decay=decay)
-        for name, decay in (("good", 0.01), ("twin", 0.011), ("bad", 1e4))
-    )
-    alike, unlike, _ = verdict.between_studies([good, twin, bad])
-    assert alike[2].startswith("no measurable difference")
-    assert unlike[2].startswith("good is better by")
-    alike, unlike, _ = comparison.rows([good, twin, bad])
-    errors = (f"{one.metrics['validation_error']:.1%}" for one in (good, bad))
-    assert unlike[:2] == ["good, bad", ", ".join(errors)]
-    assert (alike[2][:13], unlike[2][:14]) == ("no measurable", "good is better")
-    assert comparison.best([bad, good]) is good
+    good = train(fashion(), name="good", weight_decay=0.01)
+    twin = train(fashion(), name="twin", weight_decay=0.011)
+    bad = train(fashion(), name="bad", weight_decay=1e4)
+    summary = analyse_together(good, twin, bad).summary
+
+    on_test = tables.pairs_table(summary.test_pairs, "test").rows
+    on_validation = tables.pairs_table(summary.validation_pairs, "validation").rows
+    for against_twin, against_bad, _ in (on_test, on_validation):
+        assert against_twin[2].startswith("no measurable difference")
+        assert against_bad[2].startswith("good is better by")
+    errors = f"{good.validation_error:.1%}, {bad.validation_error:.1%}"
+    assert on_validation[1][:2] == ["good, bad", errors]
+    assert best_study([bad.stored, good.stored]) is good.stored
 
 
 def test_the_notes_say_what_is_assumed():
-    plain = train(fashion(), optimizer="adamw", epochs=1)
-    assert "decoupled" in " ".join(notes.method(plain))
-    assert re.search(
-        "200 test images are independent.*between seeds",
-        " ".join(notes.assumptions(plain.dataset, plain.splits)),
-    )
-    mixed = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
-    assert "optimizer exact or sgd" in notes.recipe(mixed)
-    grouped = train(dataclasses.replace(fashion(), groups=np.arange(600, dtype=np.uint64) // 10))
-    assert "come in 20 groups" in notes.assumptions(grouped.dataset, grouped.splits)[0]
+    adamw = train(fashion(), optimizer="adamw", epochs=1)
+    assert "decoupled" in " ".join(notes.describe_method(adamw))
+    assumptions = " ".join(notes.list_assumptions(adamw))
+    assert re.search("200 test images are independent.*between seeds", assumptions)
+
+    two_losses = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
+    assert "optimizer exact or sgd" in notes.describe_recipe(two_losses)
+
+    grouped = train(replace(fashion(), groups=np.arange(600, dtype=np.uint64) // 10))
+    assert "come in 20 groups" in notes.list_assumptions(grouped)[0]
     assert len(np.unique(grouped.test_mistakes().groups)) == 20
-    assert "Bayes error 11.5%" in " ".join(
-        notes.test_results(train(generated("gaussians"), dimensions=4))
-    )
+
+    points = train(generated("gaussians"), dimensions=4)
+    results = notes.describe_test_results(points, summarize_study(points))
+    assert "Bayes error 11.5%" in " ".join(results)
 
 
 @pytest.mark.slow
 def test_a_hundred_classes_and_two_hundred_trials_stay_legible():
     dataset = fashion(None, 2000, 500, size=6)
     labels = dataset.labels * 10 + np.arange(2500) % 10
-    many = dataclasses.replace(dataset, labels=labels, classes=[f"kind {at}" for at in range(100)])
+    dataset = replace(dataset, labels=labels, classes=[f"kind {label}" for label in range(100)])
     sweep = {
         "weight_decay": np.logspace(-5, 0, 20).tolist(),
         "learning_rate": np.logspace(-3, -1, 10).tolist(),
     }
-    view = train(many, epochs=1, batch_size=500, sweep=sweep)
-    settings, drawn = tables.settings_table(view), plates(view)
-    assert (len(settings.rows), len(settings.marked), len(tables.classes_table(view).rows)) == (
-        20,
-        1,
-        20,
-    )
-    assert len(drawn) < 20
-    assert max(len(axes.get_xticks()) for figure in drawn.values() for axes in figure.axes) <= 15
-    assert len(tables.trial_rows([view])) == 200
+    analysis = train(dataset, epochs=1, batch_size=500, sweep=sweep)
+    summary = analyse_together(analysis).summary
+
+    settings = tables.settings_table(analysis)
+    assert (len(settings.rows), len(settings.bold_rows)) == (20, 1)
+    assert len(tables.classes_table(summary.delivered.performance.classes).rows) == 20
+    assert len(trial_rows(summary, [analysis.stored])) == 200
+    all_figures = draw_figures(analysis).values()
+    assert len(all_figures) < 20
+    assert max(len(axes.get_xticks()) for figure in all_figures for axes in figure.axes) <= 15
 
 
 def test_results_from_a_newer_fitgap_are_refused_by_name():

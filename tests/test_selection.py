@@ -1,6 +1,6 @@
-"""Selection, resampling and refitting."""
+"""Model selection, cross-validation and refitting."""
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,16 +11,19 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fitgap.analysis.mistakes import Mistakes
 from fitgap.analysis.selection import Candidate, select
+from fitgap.analysis.summary import summarize_study
+from fitgap.analysis.uncertainty import Mistakes
 from fitgap.data.dataset import TEST
-from fitgap.reporting.verdict import judge
+from fitgap.reporting.outputs import metrics_row
+from fitgap.reporting.verdict import describe_verdict
 from support import fashion, generated, take, train
 
 
-def candidate(wrong, loss, decay, kind="cross_entropy"):
-    mistakes = Mistakes.of(np.zeros(1000, int), np.isin(np.arange(1000), wrong).astype(int))
-    return Candidate(mistakes, loss, kind, decay, parameters=10)
+def candidate(wrong_images, loss, decay):
+    wrong = np.isin(np.arange(1000), wrong_images).astype(int)
+    mistakes = Mistakes.of(np.zeros(1000, int), wrong)
+    return Candidate(mistakes, loss, "cross_entropy", decay, parameters=10)
 
 
 CANDIDATES = [
@@ -28,7 +31,7 @@ CANDIDATES = [
     # Two and four more mistakes, on other images: within a paired standard error.
     candidate(range(20, 122), loss=0.4, decay=0.01),
     candidate(range(20, 124), loss=0.5, decay=0.1),
-    # The same mistakes and six more: within the unpaired standard error, not the paired one.
+    # The same mistakes and six more: within the unpaired standard error, but not the paired one.
     candidate(range(106), loss=0.1, decay=1),
 ]
 
@@ -39,8 +42,8 @@ def test_each_rule_picks_its_own_winner(rule, winner):
     assert select(CANDIDATES[::-1], rule) == 3 - winner
 
 
-def test_losses_of_different_kinds_leave_it_to_the_stronger_decay():
-    mixed = [dataclasses.replace(CANDIDATES[0], loss_kind="hinge"), *CANDIDATES[1:]]
+def test_with_losses_of_different_kinds_the_stronger_decay_wins():
+    mixed = [replace(CANDIDATES[0], loss_kind="hinge"), *CANDIDATES[1:]]
     assert select(mixed, "loss") == 2
 
 
@@ -53,23 +56,24 @@ def test_losses_of_different_kinds_leave_it_to_the_stronger_decay():
 )
 def test_shuffling_the_test_labels_changes_no_selection_weight_or_advice(keys):
     dataset = fashion()
-    labels, test = dataset.labels.copy(), dataset.given == TEST
-    labels[test] = np.random.default_rng(0).permutation(labels[test])
-    true, shuffled = (
-        train(data, sweep={"weight_decay": [1e-4, 0.01, 1]}, **keys)
-        for data in (dataset, dataclasses.replace(dataset, labels=labels))
-    )
-    assert shuffled.metrics["test_error"] > true.metrics["test_error"] + 0.2
-    assert shuffled.selected == true.selected
-    for one, other in zip(true.stored.results, shuffled.stored.results, strict=True):
-        weights = [(result.folder / "weights.safetensors").read_bytes() for result in (one, other)]
-        assert weights[0] == weights[1]
-    *advice, shift = judge(shuffled).findings
-    assert advice == [one for one in judge(true).findings if one.key != shift.key]
-    assert (shift.key, shift.change) == ("test_unlike_training", "")
+    labels, is_test = dataset.labels.copy(), dataset.source_splits == TEST
+    labels[is_test] = np.random.default_rng(0).permutation(labels[is_test])
+    sweep = {"weight_decay": [1e-4, 0.01, 1]}
+    original = train(dataset, sweep=sweep, **keys)
+    shuffled = train(replace(dataset, labels=labels), sweep=sweep, **keys)
+
+    assert shuffled.test_error.value > original.test_error.value + 0.2
+    assert shuffled.selected == original.selected
+    for first, second in zip(original.stored.results, shuffled.stored.results, strict=True):
+        file = "weights.safetensors"
+        assert (first.folder / file).read_bytes() == (second.folder / file).read_bytes()
+    *findings, shift = summarize_study(shuffled).verdict.findings
+    original_findings = summarize_study(original).verdict.findings
+    assert findings == [finding for finding in original_findings if finding.key != shift.key]
+    assert (shift.key, shift.advice) == ("test_unlike_training", None)
 
 
-class Decayed(ClassifierMixin, BaseEstimator):
+class DecayedLogisticRegression(ClassifierMixin, BaseEstimator):
     """Takes a weight decay in place of C, which depends on the number of images."""
 
     def __init__(self, decay=1.0):
@@ -84,110 +88,117 @@ class Decayed(ClassifierMixin, BaseEstimator):
         return self.model_.predict(x)
 
 
-def splits_of(results):
+def train_and_validation_rows(results):
     return [
-        tuple(one.predictions(side)["row"] for side in ("train", "validation")) for one in results
+        (result.predictions("train")["row"], result.predictions("validation")["row"])
+        for result in results
     ]
 
 
 def skewed_points():
-    """With outliers, so that standardising outside the folds would show."""
+    """Return points with outliers, so that standardising outside the folds would show."""
     dataset = generated("gaussians", 240)
-    return dataclasses.replace(dataset, inputs=dataset.inputs[:, :12] ** 3)
+    return replace(dataset, inputs=dataset.inputs[:, :12] ** 3)
 
 
-@pytest.mark.parametrize("resampling", [{"folds": 4}, {"random_splits": 3}])
-def test_cross_validated_errors_match_scikit_learns_on_the_same_folds(resampling):
+@pytest.mark.parametrize(("key", "count"), [("folds", 4), ("random_splits", 3)])
+def test_cross_validated_errors_match_scikit_learns_on_the_same_folds(key, count):
     dataset = skewed_points()
     sweep = {"weight_decay": [1e-3, 0.1, 3]}
-    view = train(dataset, loss="logistic", tolerance=1e-7, sweep=sweep, **resampling)
-    for setting in view.settings:
-        model = make_pipeline(StandardScaler(), Decayed(setting.recipe.weight_decay))
-        scores = cross_val_score(
-            model, dataset.inputs, dataset.labels, cv=splits_of(setting.results)
-        )
-        assert len(scores) == next(iter(resampling.values()))
-        assert setting.values("validation_error") == pytest.approx(1 - scores)
-        assert setting.validation.mistakes.error == pytest.approx(1 - scores.mean())
-        for result, (rows, _) in zip(setting.results, splits_of(setting.results), strict=True):
-            assert result.weights()["standardiser.mean"] == pytest.approx(
-                dataset.inputs[rows].mean(0), abs=1e-4
-            )
-            assert not set(rows) & set(view.splits.test)
+    analysis = train(dataset, loss="logistic", tolerance=1e-7, sweep=sweep, **{key: count})
+    for setting in analysis.settings:
+        folds = train_and_validation_rows(setting.results)
+        classifier = DecayedLogisticRegression(setting.recipe.weight_decay)
+        model = make_pipeline(StandardScaler(), classifier)
+        accuracies = cross_val_score(model, dataset.inputs, dataset.labels, cv=folds)
+        assert len(accuracies) == count
+        assert setting.values("validation_error") == pytest.approx(1 - accuracies)
+        assert setting.validation_error == pytest.approx(1 - accuracies.mean())
+        for result, (train_rows, _) in zip(setting.results, folds, strict=True):
+            expected_mean = dataset.inputs[train_rows].mean(0)
+            assert result.weights()["standardiser.mean"] == pytest.approx(expected_mean, abs=1e-4)
+            assert not set(train_rows) & set(analysis.splits.test)
 
 
 def test_nested_cross_validation_matches_scikit_learns_and_refits_on_everything():
     dataset, decays = skewed_points(), [30, 1, 1e-3]
     keys = {"loss": "logistic", "tolerance": 1e-7, "select": "error", "folds": 3}
-    view = train(dataset, split={"test": 0}, sweep={"weight_decay": decays}, **keys)
+    analysis = train(dataset, split={"test": 0}, sweep={"weight_decay": decays}, **keys)
+
     predicted, areas = np.full(len(dataset), -1), []
-    for outer in view.in_role("outer"):
-        fitted, held = (outer.predictions(side)["row"] for side in ("train", "test"))
+    for outer in analysis.in_role("outer"):
+        train_rows, test_rows = outer.predictions("train")["row"], outer.predictions("test")["row"]
         inner = [
-            one for one in view.in_role("inner") if one.trial.outer_fold == outer.trial.outer_fold
+            result
+            for result in analysis.in_role("inner")
+            if result.trial.outer_fold == outer.trial.outer_fold
         ]
-        splits = splits_of(inner[:: len(decays)])
-        assert all(set(np.concatenate(split)) == set(fitted) for split in splits)
-        splits = [tuple(np.searchsorted(fitted, rows) for rows in split) for split in splits]
-        model = make_pipeline(StandardScaler(), Decayed())
-        search = GridSearchCV(model, {"decayed__decay": decays}, cv=splits)
-        search.fit(dataset.inputs[fitted], dataset.labels[fitted])
-        assert outer.recipe.weight_decay == search.best_params_["decayed__decay"]
-        predicted[held] = search.predict(dataset.inputs[held])
-        scaler, fitted_model = search.best_estimator_
-        scores = fitted_model.model_.decision_function(scaler.transform(dataset.inputs[held]))
-        areas.append(roc_auc_score(dataset.labels[held], scores))
-    assert view.metrics["auc"] == pytest.approx(np.mean(areas), abs=1e-3)
-    assert np.array_equal(view.test_predictions["predicted"], predicted)
-    assert view.metrics["test_error"] == pytest.approx((predicted != dataset.labels).mean())
-    assert len(view.delivered.predictions("train")["row"]) == len(dataset)
-    assert "cross-validated error" in judge(view).claim
+        folds = train_and_validation_rows(inner[:: len(decays)])
+        assert all(set(np.concatenate(fold)) == set(train_rows) for fold in folds)
+        positions = [tuple(np.searchsorted(train_rows, rows) for rows in fold) for fold in folds]
+        model = make_pipeline(StandardScaler(), DecayedLogisticRegression())
+        parameter = "decayedlogisticregression__decay"
+        search = GridSearchCV(model, {parameter: decays}, cv=positions)
+        search.fit(dataset.inputs[train_rows], dataset.labels[train_rows])
+        assert outer.recipe.weight_decay == search.best_params_[parameter]
+
+        predicted[test_rows] = search.predict(dataset.inputs[test_rows])
+        scaler, classifier = search.best_estimator_
+        logits = classifier.model_.decision_function(scaler.transform(dataset.inputs[test_rows]))
+        areas.append(roc_auc_score(dataset.labels[test_rows], logits))
+
+    study = summarize_study(analysis)
+    assert study.performance.binary.auc == pytest.approx(np.mean(areas), abs=1e-3)
+    assert np.array_equal(analysis.test_predictions["predicted"], predicted)
+    assert study.performance.error.value == pytest.approx((predicted != dataset.labels).mean())
+    assert len(analysis.delivered.predictions("train")["row"]) == len(dataset)
+    assert "cross-validated error" in describe_verdict(study).claim
 
 
 def test_a_refit_trains_the_winner_on_all_non_test_images_and_is_delivered():
-    view = train(fashion(), refit=True, sweep={"weight_decay": [0.01, 100]})
-    refit = view.delivered
+    analysis = train(fashion(), refit=True, sweep={"weight_decay": [0.01, 100]})
+    refit, metrics = analysis.delivered, metrics_row(summarize_study(analysis))
     assert (refit.trial.role, refit.recipe.weight_decay) == ("refit", 0.01)
-    assert np.array_equal(refit.predictions("train")["identity"], view.dataset.identities[:400])
-    assert view.metrics["test_error"] == pytest.approx(refit.measure("test_error"))
-    assert view.metrics["validation_error"] == pytest.approx(view.chosen.mean("validation_error"))
+    assert np.array_equal(refit.predictions("train")["identity"], analysis.dataset.identities[:400])
+    assert metrics["test_error"] == pytest.approx(refit.measure("test_error"))
+    assert metrics["validation_error"] == pytest.approx(analysis.chosen.mean("validation_error"))
 
 
 def test_the_first_seed_is_delivered_not_the_luckiest():
-    view = train(fashion(), model="mlp", hidden=[2], epochs=1, seed=2, seeds=6)
-    errors = view.chosen.values("validation_error")
+    analysis = train(fashion(), model="mlp", hidden=[2], epochs=1, seed=2, seeds=6)
+    errors = analysis.chosen.values("validation_error")
     assert errors.argmin() != 0
-    assert view.delivered.trial.seed == 2
-    assert view.chosen.validation.mistakes.error == pytest.approx(errors.mean())
+    assert analysis.delivered.trial.seed == 2
+    assert analysis.validation_error == pytest.approx(errors.mean())
 
 
 def test_keys_that_change_the_problem_each_have_a_winner():
     sweep = {"train_size": [None, 30], "label_noise": [0.4, 0], "weight_decay": [0.01, 1]}
-    view = train(fashion(size=4), sweep=sweep)
-    assert len(view.selected) == 4
-    assert view.delivered.trial.problem == (None, 0, None)
+    analysis = train(fashion(size=4), sweep=sweep)
+    assert len(analysis.selected) == 4
+    assert analysis.delivered.trial.problem == (None, 0, None)
 
 
 def test_balanced_error_chooses_the_model_that_finds_the_rare_class():
     dataset = generated("gaussians", 3000)
     dataset = take(dataset, np.flatnonzero((dataset.labels == 0) | (np.arange(3000) % 10 == 0)))
     keys = {"dimensions": 2, "sweep": {"class_weight": [None, "balanced"]}}
-    plain, balanced = (train(dataset, metric=name, **keys) for name in ("error", "balanced_error"))
+    plain = train(dataset, metric="error", **keys)
+    balanced = train(dataset, metric="balanced_error", **keys)
     assert plain.delivered.recipe.class_weight is None
     assert balanced.delivered.recipe.class_weight == "balanced"
-    advised = [{one.key for one in judge(view).findings} for view in (plain, balanced)]
-    assert ["uneven_classes" in keys for keys in advised] == [True, False]
+    study = summarize_study(balanced)
+    assert "uneven_classes" in {finding.key for finding in summarize_study(plain).verdict.findings}
+    assert "uneven_classes" not in {finding.key for finding in study.verdict.findings}
 
-    test, metrics = balanced.test_predictions, balanced.metrics
-    true, said = test["label"], test["predicted"]
-    second = np.where(said == 1, test["confidence"], 1 - test["confidence"])
-    assert metrics["auc"] == pytest.approx(roc_auc_score(true, second))
-    assert [metrics["specificity"], metrics["sensitivity"]] == pytest.approx(
-        recall_score(true, said, average=None)
-    )
-    error = 1 - balanced_accuracy_score(true, said)
+    test, metrics = balanced.test_predictions, metrics_row(study)
+    labels, predicted = test["label"], test["predicted"]
+    positive_probability = np.where(predicted == 1, test["confidence"], 1 - test["confidence"])
+    assert metrics["auc"] == pytest.approx(roc_auc_score(labels, positive_probability))
+    recalls = recall_score(labels, predicted, average=None)
+    assert [metrics["specificity"], metrics["sensitivity"]] == pytest.approx(recalls)
+    error = 1 - balanced_accuracy_score(labels, predicted)
     assert metrics["test_balanced_error"] == pytest.approx(error)
     assert balanced.delivered.measure("test_balanced_error") == pytest.approx(error)
-    assert balanced.chosen.mean("validation_balanced_loss") == pytest.approx(
-        balanced.chosen.validation.loss
-    )
+    chosen = balanced.chosen
+    assert chosen.mean("validation_balanced_loss") == pytest.approx(chosen.validation.loss)

@@ -1,6 +1,8 @@
 """The results of the data checks in words: the cautions that weaken a claim, and what passed."""
 
-from fitgap.analysis.data_checks import LabelSummary, SiblingSummary
+from collections.abc import Sequence
+
+from fitgap.analysis.data_checks import LabelSummary, Shortcut, SiblingSummary
 from fitgap.analysis.summary import DataSummary, ProjectSummary, StudySummary
 from fitgap.data.dataset import Caution
 from fitgap.errors import join_names
@@ -22,7 +24,7 @@ def list_cautions(summary: ProjectSummary) -> list[Caution]:
         ("leaks", _warn_of_leaks(data, study)),
         ("siblings", _warn_of_siblings(data, study)),
         ("siblings", _warn_of_chains(data)),
-        ("shortcut", _warn_of_shortcuts(data)),
+        ("shortcut", describe_shortcuts(data.shortcuts)),
         ("labels", _warn_of_wrong_labels(data)),
         ("labels", _warn_of_corrections(study)),
         *(("split", text) for text in data.split_warnings),
@@ -145,10 +147,11 @@ def _warn_of_chains(data: DataSummary) -> str | None:
 # Shortcuts
 
 
-def _warn_of_shortcuts(data: DataSummary) -> str | None:
-    if not data.shortcuts:
+def describe_shortcuts(shortcuts: Sequence[Shortcut]) -> str | None:
+    """Return the caution about these shortcuts, or None if there are none."""
+    if not shortcuts:
         return None
-    strongest, *others = data.shortcuts
+    strongest, *others = shortcuts
     sentences = [
         f"An image's {strongest.cue} alone can give its label, with a balanced error of "
         f"{percent(strongest.error)} where the majority class has "

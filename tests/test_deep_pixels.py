@@ -86,7 +86,7 @@ def test_the_preprocessing_travels_into_predict_mlflow_and_the_gate(resize):
         tifffile.imwrite(path, np.pad(tifffile.imread(path), ((32, 0), (0, 0)), "edge"))
     data = {"source": "scans", "resize": resize, "image_size": 18}
     project = run_stages(data=data, studies={"a": {"weight_decay": 0.1}})
-    first = gate(load_params(), "a", 1, False, False)
+    first = gate(load_params(), "a", margin=1)
     assert first.test.candidate == pytest.approx(project.metrics()["a"]["claimed_error"])
 
     mistakes = pd.read_csv("reports/mistakes.csv")
@@ -101,4 +101,4 @@ def test_the_preprocessing_travels_into_predict_mlflow_and_the_gate(resize):
         assert list(predictions.probability) == pytest.approx(list(mistakes.probability), abs=1e-4)
 
     run_stages(data=data | {"resize": "crop", "pixel_range": [-9999, 9999]}, studies={"a": {}})
-    assert gate(load_params(), "a", 1, False, True).test.rival == first.test.candidate
+    assert gate(load_params(), "a", margin=1, dry_run=True).test.rival == first.test.candidate

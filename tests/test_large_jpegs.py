@@ -43,11 +43,11 @@ def test_a_champion_from_before_jpegs_were_reduced_still_has_its_images_left_out
         path.unlink()
     sections = {"data": {"source": "photos", "image_size": 8}, "studies": {"a": {}}}
     run_stages(**sections)
-    assert gate(load_params(), "a", 1, False, False).outcome == "promoted"
+    assert gate(load_params(), "a", margin=1).outcome == "promoted"
 
     monkeypatch.setattr(images, "LARGE_JPEG", 128**2)
     run_stages(tracked=False, **sections)
-    verdict = gate(load_params(), "a", 1, False, True)
+    verdict = gate(load_params(), "a", margin=1, dry_run=True)
     assert (verdict.vanished, verdict.left_out > 10) == (0, True)
     stored = StudyResults.load(Path("models/a"))
     assert stored.jpeg_size == 8

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
-from fitgap.analysis.choice import Judge
-from fitgap.analysis.uncertainty import interval
-from fitgap.commands.contest import Contest
+from fitgap.analysis.selection import Scorer
+from fitgap.analysis.uncertainty import estimate_error
+from fitgap.commands.scoring import HeldOutScorer
 from fitgap.config import paths
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import load_params
@@ -290,10 +290,10 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     (logged,) = (run for run in leaky.runs() if run.data.tags["fitgap.kind"] == "summary")
     assert logged.data.metrics["claimed_error"] == metrics["claimed_error"]
 
-    contest = Contest(load_params().data, StudyResults.load(Path("models/a")), None)
-    trained = {scene_of(contest.dataset.names[row]) for row in Partition.load().splits.train}
-    assert trained.isdisjoint(scene_of(contest.dataset.names[row]) for row in contest.test)
-    assert len(contest.test) >= 40
+    scorer = HeldOutScorer(load_params().data, StudyResults.load(Path("models/a")), None)
+    trained = {scene_of(scorer.dataset.names[row]) for row in Partition.load().splits.train}
+    assert trained.isdisjoint(scene_of(scorer.dataset.names[row]) for row in scorer.test_rows)
+    assert len(scorer.test_rows) >= 40
 
 
 def test_intervals_cover_with_the_sets_that_are_found():
@@ -305,14 +305,15 @@ def test_intervals_cover_with_the_sets_that_are_found():
     scenes = np.array([int(scene_of(name)) for name in dataset.names])
     random, rows = np.random.default_rng(0), np.arange(len(dataset))
 
-    def covers(judge):
+    def covers(scorer):
         wrong = random.random(len(rows)) < random.beta(0.2, 0.8, 150)[scenes]
         predictions = {"row": rows, "label": dataset.labels, "predicted": dataset.labels ^ wrong}
-        low, high = interval(judge.mistakes(predictions))
-        return low <= 0.2 <= high
+        error = estimate_error(scorer.mistakes(predictions))
+        return error.low <= 0.2 <= error.high
 
-    assert 0.93 <= np.mean([covers(Judge(dataset, "error")) for _ in range(1000)]) <= 0.97
-    assert np.mean([covers(Judge(dataset.without_siblings, "error")) for _ in range(300)]) < 0.85
+    assert 0.93 <= np.mean([covers(Scorer("error", dataset.groups)) for _ in range(1000)]) <= 0.97
+    ungrouped = Scorer("error", dataset.without_siblings.groups)
+    assert np.mean([covers(ungrouped) for _ in range(300)]) < 0.85
 
 
 def test_a_few_films_are_cross_validated_with_as_many_folds_as_they_allow():

@@ -1,1 +1,4 @@
-"""Times fitgap beside its peers. docs/speed.md has the method and the figures."""
+"""Measures fitgap, beside its peers where it has them. `python -m benchmarks --help` lists how."""
+
+# Importing fitgap turns off MLflow's telemetry, which must happen before MLflow is imported.
+import fitgap  # noqa: F401

@@ -1,80 +1,74 @@
-"""python -m benchmarks [CASE ...]: prints each case's figures as Markdown."""
+"""python -m benchmarks [CASE ...]: runs each case, and prints its results as Markdown."""
 
 import argparse
 import platform
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import joblib
 
-from benchmarks import (
-    claims,
-    contests,
-    cures,
-    decoding,
-    folds,
-    forecasts,
-    growth,
-    kills,
-    overheads,
-    photos,
-    search,
-)
+from benchmarks import advice, data_checks, kills, photos, speed
 
-CASES: dict[str, Callable[[Path, int], None]] = {
-    "start-up": overheads.start_up,
-    "tracking": overheads.tracking,
-    "loop": contests.plain_loop,
-    "solver": contests.solver,
-    "usual": contests.usual_recipe,
-    "growth": growth.sweeps,
-    "folder": growth.folders,
-    "search": search.search,
-    "cures": cures.default,
-    "coin-tosses": cures.coin_tosses,
-    "kills": kills.kills,
-}
-# These need real photos. Each is given the folders that it names.
-PHOTO_CASES: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
-    "jpegs": (decoding.jpegs, ("clothing",)),
-    "encoder": (decoding.encoder, ("clothing",)),
-    "more-photos": (decoding.more_photos, ("clothing",)),
-    "folds": (folds.folds, ("clothing",)),
-    "forecasts": (forecasts.forecasts, ("clothing", "cifar")),
-    "cures-clothing": (cures.clothing, ("clothing",)),
-    "cures-tiles": (cures.tiles, ("tiles",)),
-    "claims": (claims.claims, ("clothing", "tiles")),
-    "fit-clothing": (photos.clothing, ("clothing",)),
-    "fit-tiles": (photos.tiles, ("tiles",)),
+
+@dataclass(frozen=True)
+class Case:
+    """`run` is called with an empty folder to work in, and then the values of `options`."""
+
+    run: Callable[..., None]
+    options: tuple[str, ...] = ()
+
+
+CASES = {
+    "start-up": Case(speed.start_up, ("repeats",)),
+    "tracking": Case(speed.tracking, ("repeats",)),
+    "loop": Case(speed.plain_loop, ("repeats",)),
+    "solver": Case(speed.solver, ("repeats",)),
+    "usual": Case(speed.usual_recipe, ("repeats",)),
+    "growth": Case(speed.growth, ("repeats",)),
+    "folder": Case(speed.large_folders),
+    "search": Case(advice.search),
+    "cures": Case(advice.cures_on_sample),
+    "coin-tosses": Case(advice.coin_tosses),
+    "kills": Case(kills.kills),
+    "jpegs": Case(photos.jpegs, ("clothing",)),
+    "encoder": Case(photos.encoder, ("clothing",)),
+    "more-photos": Case(photos.more_photos, ("clothing",)),
+    "folds": Case(speed.folds, ("clothing",)),
+    "forecasts": Case(advice.forecasts, ("clothing", "cifar")),
+    "cures-clothing": Case(advice.cures_on_clothing, ("clothing",)),
+    "cures-tiles": Case(advice.cures_on_tiles, ("tiles",)),
+    "claims": Case(data_checks.siblings_and_labels, ("clothing", "tiles")),
+    "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
+    "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", help=f"all by default: {', '.join(CASES | PHOTO_CASES)}"
-    )
+    parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
     for name in ("clothing", "tiles", "cifar"):
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
-    given = parser.parse_args()
-    if unknown := set(given.cases) - set(CASES | PHOTO_CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    args = parser.parse_args()
+    unknown = sorted(set(args.cases) - set(CASES))
+    if unknown:
+        parser.error(f"no such case: {', '.join(unknown)}")
+
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "mlflow", "scikit-learn"))
     print(f"{joblib.cpu_count()} {platform.machine()} cores, {libraries}", flush=True)
-    for name in given.cases or CASES | PHOTO_CASES:
+    for name in args.cases or CASES:
         print(f"\n## {name}\n", flush=True)
+        case = CASES[name]
+        values = [getattr(args, option) for option in case.options]
+        if None in values:
+            print(f"Skipped: it needs --{' and --'.join(case.options)}.")
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            if name in CASES:
-                CASES[name](Path(folder), given.repeats)
-                continue
-            case, needed = PHOTO_CASES[name]
-            if all(folders := [getattr(given, one) for one in needed]):
-                case(Path(folder), *folders)
-            else:
-                print(f"Skipped: it needs --{' and --'.join(needed)}.")
+            case.run(Path(folder), *values)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Fifty seeded kills of `dvc repro`, `gate` and `rollback`, each followed by the same command."""
+"""Kills `dvc repro`, `gate` and `rollback` fifty times, and checks that a rerun recovers."""
 
 import contextlib
 import itertools
@@ -8,11 +8,11 @@ import os
 import random
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,121 +20,194 @@ import psutil
 from mlflow import MlflowClient
 
 from benchmarks import work
-from benchmarks.timing import timed
+from benchmarks.timing import time_command
 from fitgap import cli
 
-KILLS = {"repro": 14, "gate": 18, "rollback": 18}
-WRITES = (
-    *("create_registered_model", "create_model_version", "set_model_version_tag"),
-    *("set_registered_model_alias", "set_registered_model_tag", "delete_registered_model_tag"),
+NUM_KILLS = {"repro": 14, "gate": 18, "rollback": 18}
+# How many writes of each command get a kill just before and just after them.
+NUM_WRITES = {"gate": 3, "rollback": 4}
+REGISTRY_WRITES = (
+    "create_registered_model",
+    "create_model_version",
+    "set_model_version_tag",
+    "set_registered_model_alias",
+    "set_registered_model_tag",
+    "delete_registered_model_tag",
 )
 STUDY = {"model": "mlp", "hidden": 16, "epochs": 40, "sweep": {"weight_decay": [0, 1e-3]}}
+OUTPUT_FILE = "stdout.txt"
 
 
-def _asked(folder: Path, query: str) -> list[Any]:
-    with contextlib.closing(sqlite3.connect(folder / "mlflow.db")) as store:
-        return sorted(store.execute(query).fetchall())
+@dataclass(frozen=True)
+class PipelineState:
+    # The contents of models/ and reports/, by relative path.
+    files: dict[Path, bytes]
+    # Each MLflow run's status, and its fitgap.result tag.
+    runs: list[tuple[str, str]]
 
 
-def _results(folder: Path) -> Any:
-    files = (path for top in ("models", "reports") for path in (folder / top).rglob("*"))
-    runs = _asked(
-        folder,
-        "SELECT status, (SELECT coalesce(max(value), '') FROM tags WHERE run_uuid = runs.run_uuid "
-        "AND key = 'fitgap.result') FROM runs WHERE lifecycle_stage = 'active'",
+@dataclass(frozen=True)
+class RegistryState:
+    """The registry's version numbers."""
+
+    champions: list[int]
+    versions: list[int]
+    rolled_back: list[int]
+
+
+def kills(root: Path) -> None:
+    rng = random.Random(0)
+    fresh = work.make_project(root / "fresh", STUDY, "xor")
+    reference = shutil.copytree(fresh, root / "reference")
+    recovered = {"repro": _count_repro_recoveries(fresh, reference, rng)}
+
+    # Train ever better models, so that the gate has a champion to replace.
+    for train_size in (10, 40, None):
+        params = json.loads((reference / "params.yaml").read_text())
+        params["studies"]["study"]["train_size"] = train_size
+        (reference / "params.yaml").write_text(json.dumps(params))
+        time_command("dvc", "repro", cwd=reference)
+        if train_size is not None:
+            _run_in_fork(reference, "gate")
+    for command in ("gate", "rollback"):
+        recovered[command] = _count_command_recoveries(command, reference, rng)
+
+    counts = ", ".join(f"{name} {recovered[name]} of {count}" for name, count in NUM_KILLS.items())
+    print(f"- Recovered: **{counts}**.")
+
+
+def _count_repro_recoveries(fresh: Path, reference: Path, rng: random.Random) -> int:
+    """Runs the pipeline in `reference`, and counts the killed runs that end in the same state."""
+    seconds = time_command("dvc", "repro", cwd=reference).seconds
+    expected = _read_pipeline_state(reference)
+    recovered = 0
+    for index in range(NUM_KILLS["repro"]):
+        # One kill in each equal part of the run, so that every stage is hit.
+        delay = seconds * (index + rng.random()) / NUM_KILLS["repro"]
+        folder = _copy_project(fresh)
+        _kill_repro(folder, delay, rng.choice([signal.SIGKILL, signal.SIGTERM]))
+        rerun = subprocess.run(["dvc", "repro"], cwd=folder, capture_output=True, text=True)
+        if rerun.returncode == 0 and _read_pipeline_state(folder) == expected:
+            recovered += 1
+        else:
+            print(f"  Not recovered from {delay:.1f} s: {rerun.stderr[-300:]}", flush=True)
+    return recovered
+
+
+def _count_command_recoveries(command: str, reference: Path, rng: random.Random) -> int:
+    """Runs the command in `reference`, and counts the killed runs that end in the same state."""
+    (reference / OUTPUT_FILE).unlink()
+    before = shutil.copytree(reference, reference.with_name(f"before-{command}"))
+    start = time.perf_counter()
+    _run_in_fork(reference, command)
+    seconds = time.perf_counter() - start
+    expected = _read_registry_state(reference)
+    print(f"  After {command}: {expected}")
+
+    recovered = 0
+    for index in range(NUM_KILLS[command]):
+        folder = _copy_project(before)
+        if index < 2 * NUM_WRITES[command]:
+            _run_in_fork(folder, command, kill_at_point=index)
+        else:
+            _run_in_fork(folder, command, kill_after_seconds=rng.random() * seconds)
+        # A user would not repeat a rollback that has said it is done.
+        output = folder / OUTPUT_FILE
+        done = command == "rollback" and output.exists() and "now version" in output.read_text()
+        exit_status = 0 if done else _run_in_fork(folder, command)
+        if exit_status == 0 and _read_registry_state(folder) == expected:
+            recovered += 1
+    return recovered
+
+
+def _copy_project(project: Path) -> Path:
+    """Copies a project over the copy that was killed last."""
+    copy = project.with_name("killed")
+    shutil.rmtree(copy, ignore_errors=True)
+    return shutil.copytree(project, copy)
+
+
+def _kill_repro(folder: Path, delay: float, signal_number: int) -> None:
+    process = psutil.Popen(
+        ["dvc", "repro"],
+        cwd=folder,
+        start_new_session=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     )
-    return {str(one.relative_to(folder)): one.read_bytes() for one in files if one.is_file()}, runs
-
-
-def _registry(folder: Path) -> Any:
-    versions = _asked(folder, "SELECT version FROM model_versions")
-    barred = _asked(folder, "SELECT version FROM model_version_tags WHERE key LIKE '%rolled_back'")
-    return _asked(folder, "SELECT version FROM registered_model_aliases"), versions, barred
-
-
-def _kill_repro(folder: Path, seconds: float, how: int) -> None:
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = psutil.Popen(["dvc", "repro"], cwd=folder, start_new_session=True, **quiet)
     with contextlib.suppress(psutil.TimeoutExpired):
-        process.wait(seconds)
+        process.wait(delay)
     with contextlib.suppress(psutil.NoSuchProcess):
-        started = [process, *process.children(recursive=True)]
-        os.killpg(process.pid, how)
-        psutil.wait_procs(started)
+        processes = [process, *process.children(recursive=True)]
+        os.killpg(process.pid, signal_number)
+        psutil.wait_procs(processes)
 
 
-def _dying(write: Callable[..., Any], moments: Any, fatal: int) -> Callable[..., Any]:
-    def method(*arguments: Any, **keys: Any) -> Any:
-        for step in (lambda: None, lambda: write(*arguments, **keys)):
-            made = step()
-            if next(moments) == fatal:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return made
+def _run_in_fork(
+    folder: Path,
+    command: str,
+    kill_after_seconds: float | None = None,
+    kill_at_point: int | None = None,
+) -> int | None:
+    """Runs a fitgap command, and returns its exit status.
 
-    return method
-
-
-def _command(folder: Path, name: str, seconds: float | None = None, moment: int = -1) -> int | None:
-    """In a fork, so that a kill falls in its work and not among its imports."""
+    It is forked, so that a kill hits its work and not its imports. Point 0 is just before its
+    first write to the registry, point 1 just after it, point 2 just before the second, and so on.
+    """
 
     def run() -> None:
         os.chdir(folder)
-        moments = itertools.count()
-        for write in WRITES:
-            setattr(MlflowClient, write, _dying(getattr(MlflowClient, write), moments, moment))
-        sys.argv, sys.stdout = ["fitgap", name], (folder / "said").open("w")
+        points = itertools.count()
+        for name in REGISTRY_WRITES:
+            write = getattr(MlflowClient, name)
+            setattr(MlflowClient, name, _add_kill_points(write, points, kill_at_point))
+        sys.argv = ["fitgap", command]
+        sys.stdout = (folder / OUTPUT_FILE).open("w")
         cli.main()
 
-    (process := multiprocessing.get_context("fork").Process(target=run)).start()
-    process.join(seconds)
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join(kill_after_seconds)
     process.kill()
     process.join()
     return process.exitcode
 
 
-def kills(root: Path, _: int) -> None:
-    seeded, recovered = random.Random(0), dict.fromkeys(KILLS, 0)
-    start = work.make_project(root / "start", STUDY, "xor")
+def _add_kill_points(
+    write: Callable[..., Any], points: Iterator[int], kill_at_point: int | None
+) -> Callable[..., Any]:
+    def pass_point() -> None:
+        if next(points) == kill_at_point:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    def copy(source: Path) -> Path:
-        shutil.rmtree(root / "killed", ignore_errors=True)
-        return shutil.copytree(source, root / "killed")
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        pass_point()
+        result = write(*args, **kwargs)
+        pass_point()
+        return result
 
-    unbroken = shutil.copytree(start, root / "unbroken")
-    seconds, wanted = timed("dvc", "repro", cwd=unbroken).seconds, _results(unbroken)
-    for number in range(KILLS["repro"]):
-        # One in each stretch of the run, so that every stage is hit.
-        moment = seconds * (number + seeded.random()) / KILLS["repro"]
-        _kill_repro(folder := copy(start), moment, seeded.choice([signal.SIGKILL, signal.SIGTERM]))
-        again = subprocess.run(["dvc", "repro"], cwd=folder, capture_output=True, text=True)
-        recovered["repro"] += (sound := not again.returncode and _results(folder) == wanted)
-        if not sound:
-            print(f"  Not recovered from {moment:.1f} s: {again.stderr[-300:]}", flush=True)
+    return wrapper
 
-    # Ever better models, so that the gate has a champion to replace.
-    for images in (10, 40, None):
-        params = json.loads((unbroken / "params.yaml").read_text())
-        params["studies"]["study"]["train_size"] = images
-        (unbroken / "params.yaml").write_text(json.dumps(params))
-        timed("dvc", "repro", cwd=unbroken)
-        if images:
-            _command(unbroken, "gate")
-    for name, writes in (("gate", 3), ("rollback", 4)):
-        (unbroken / "said").unlink()
-        before, began = shutil.copytree(unbroken, root / name), time.perf_counter()
-        _command(unbroken, name)
-        seconds, wanted = time.perf_counter() - began, _registry(unbroken)
-        print(f"  After {name}: the champion, the versions and the barred are {wanted}")
-        for number in range(KILLS[name]):
-            at_a_write = {"moment": number} if number < 2 * writes else {}
-            _command(
-                folder := copy(before), name, **at_a_write or {"seconds": seeded.random() * seconds}
-            )
-            # Nobody repeats a rollback that has said it is done.
-            done = name == "rollback" and "now version" in "".join(
-                map(Path.read_text, folder.glob("said"))
-            )
-            status = 0 if done else _command(folder, name)
-            recovered[name] += not status and _registry(folder) == wanted
-    told = ", ".join(f"{name} {recovered[name]} of {count}" for name, count in KILLS.items())
-    print(f"- Recovered: **{told}**, target all.")
+
+def _read_pipeline_state(folder: Path) -> PipelineState:
+    outputs = [*(folder / "models").rglob("*"), *(folder / "reports").rglob("*")]
+    files = {path.relative_to(folder): path.read_bytes() for path in outputs if path.is_file()}
+    with work.open_mlflow_copy(folder) as client:
+        runs = [
+            (run.info.status, run.data.tags.get("fitgap.result", ""))
+            for run in work.list_runs(client)
+        ]
+    return PipelineState(files, sorted(runs))
+
+
+def _read_registry_state(folder: Path) -> RegistryState:
+    with work.open_mlflow_copy(folder) as client:
+        models = client.search_registered_models()
+        versions = client.search_model_versions()
+    return RegistryState(
+        champions=sorted(int(version) for model in models for version in model.aliases.values()),
+        versions=sorted(int(version.version) for version in versions),
+        rolled_back=sorted(
+            int(version.version) for version in versions if "fitgap.rolled_back" in version.tags
+        ),
+    )

@@ -1,4 +1,7 @@
-"""Every example, shrunken: the bundled sample stands in for the large data sets."""
+"""Each example, made small, still shows what it is meant to teach.
+
+The bundled sample stands in for the large data sets.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -6,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fitgap.analysis.summary import summarize_study
 from fitgap.commands import init
 from fitgap.config.parsing import load_params
 from fitgap.data import sources
-from fitgap.data.sources.denoised import real_or_denoised
-from fitgap.reporting import figures, verdict
+from fitgap.data.sources.builtin import real_or_denoised
+from fitgap.reporting import figures
 from fitgap.reporting.figures import style
+from fitgap.reporting.verdict import describe_verdict
 from support import REPOSITORY, fashion, run_study
 
-pytestmark = pytest.mark.slow
 
-
-def shrunken(recipe):
+def shrink_recipe(recipe):
     changes = {"epochs": min(recipe.epochs, 3), "max_iterations": 150, "batch_size": 25}
     if recipe.train_size:
         changes["train_size"] = recipe.train_size // 5
@@ -25,6 +28,7 @@ def shrunken(recipe):
 
 
 def run_example(name):
+    """Trains an example's studies, and returns their analyses by name."""
     init.create_project(Path("project"), example=name)
     params = load_params(Path("project/params.yaml"))
     studies = list(params.studies.values())
@@ -32,52 +36,50 @@ def run_example(name):
         dataset = sources.read(params.data)
     else:
         classes = ("pullover", "coat") if params.data.classes else None
-        dataset = fashion(classes, 700, 200, size=14)
+        dataset = fashion(classes, train=700, test=200, size=14)
         if params.data.task == "denoised":
             dataset = real_or_denoised(dataset, params.data.noise)
-        # The encoder has a test of its own, which may need the network.
+        # The encoder has a test of its own, which may need to download it.
         studies = [
-            dataclasses.replace(study, settings=tuple(map(shrunken, study.settings)))
+            dataclasses.replace(study, settings=tuple(map(shrink_recipe, study.settings)))
             for study in studies
             if not study.settings[0].uses_encoder
         ]
-    split = params.split.model_copy(update={"validation": 0.2})
-    return {study.name: run_study(dataset, study, split) for study in studies}
+    split_config = params.split.model_copy(update={"validation": 0.2})
+    return {study.name: run_study(dataset, study, split_config) for study in studies}
 
 
-def error(view):
-    return view.metrics["test_error"]
+def check_beats_majority_class(studies):
+    for analysis in studies.values():
+        assert analysis.test_error.value < 0.6 * analysis.baselines["majority class"]
 
 
-def beats_the_baseline(views):
-    assert all(error(view) < 0.6 * view.baselines["majority class"] for view in views.values())
+def check_only_mlp_learns(studies):
+    assert 0.4 < studies["linear"].test_error.value < 0.6
+    assert studies["mlp"].test_error.value < 0.05
 
 
-def only_the_mlp_bends(views):
-    assert 0.4 < error(views["linear"]) < 0.6
-    assert error(views["mlp"]) < 0.05
-
-
-def decay_widens_the_margin(views):
-    view = views["linear"]
+def check_decay_shrinks_weights(studies):
+    analysis = studies["linear"]
     for loss in ("logistic", "hinge"):
-        norms = [one.mean("weight_norm") for one in view.decay_line(view.best_with(loss=loss))]
-        assert (np.diff(norms) < 0).all()
+        line = analysis.decay_line(analysis.best_with(loss=loss))
+        assert (np.diff([setting.mean("weight_norm") for setting in line]) < 0).all()
 
 
-def l1_is_sparse(views):
-    zeros = {
-        one.recipe.penalty: one.mean("sparsity")
-        for one in views["priors"].settings
-        if one.recipe.weight_decay == 0.03
+def check_l1_is_sparse(studies):
+    sparsity = {
+        setting.recipe.penalty: setting.mean("sparsity")
+        for setting in studies["priors"].settings
+        if setting.recipe.weight_decay == 0.03
     }
-    assert zeros["l2"] < 0.05 < 0.5 < zeros["elastic_net"] < zeros["l1"]
+    assert sparsity["l2"] < 0.05 < 0.5 < sparsity["elastic_net"] < sparsity["l1"]
 
 
-def data_nears_bayes_and_dimensions_leave_it(views):
-    bayes = views["more-data"].baselines["Bayes error"]
+def check_excess_error_falls_with_data_and_rises_with_dimensions(studies):
+    bayes_error = studies["more-data"].baselines["Bayes error"]
     by_size, by_dimensions = (
-        [setting.mean("test_error") - bayes for setting in view.settings] for view in views.values()
+        [setting.mean("test_error") - bayes_error for setting in analysis.settings]
+        for analysis in studies.values()
     )
     assert (np.diff(by_size) < 0).all()
     assert abs(by_size[-1]) < 0.02
@@ -85,57 +87,64 @@ def data_nears_bayes_and_dimensions_leave_it(views):
     assert abs(by_dimensions[2]) < 0.03 < 0.1 < by_dimensions[-1]
 
 
-def the_convnet_sees_the_denoising(views):
-    assert error(views["convnet"]) < 0.25
+def check_convnet_detects_denoising(studies):
+    assert studies["convnet"].test_error.value < 0.25
 
 
-def more_data_helps(views):
-    small, large = (views["linear"].best_with(train_size=size) for size in (20, None))
-    assert large.mean("test_error") < small.mean("test_error") - 0.1
+def check_more_data_helps(studies):
+    few_images = studies["linear"].best_with(train_size=20)
+    all_images = studies["linear"].best_with(train_size=None)
+    assert all_images.mean("test_error") < few_images.mean("test_error") - 0.1
 
 
-def width_fits_better(views):
-    narrow, *_, wide = views["mlp"].settings
-    assert wide.mean("train_error") < narrow.mean("train_error") - 0.2
+def check_wider_network_fits_better(studies):
+    settings = studies["mlp"].settings
+    narrowest, widest = settings[0], settings[-1]
+    assert widest.mean("train_error") < narrowest.mean("train_error") - 0.2
 
 
-SHOWS = {
+# For each example: the check of its results, and figures that its report must have.
+EXPECTED = {
     "airplane-automobile": (
-        decay_widens_the_margin,
+        check_decay_shrinks_weights,
         {"margins", "weight-norm", "error-by-decay-2"},
     ),
-    "bands": (only_the_mlp_bends, {"boundary-1"}),
-    "capacity": (width_fits_better, {"error-by-width", "filters"}),
-    "cifar10-convnet": (beats_the_baseline, {"filters", "confusion"}),
-    "cifar10-linear": (beats_the_baseline, {"weights"}),
-    "circle": (only_the_mlp_bends, {"boundary-1"}),
-    "classroom": (beats_the_baseline, {"error-by-decay", "loss-by-epoch-chosen"}),
-    "denoised": (the_convnet_sees_the_denoising, {"calibration"}),
+    "bands": (check_only_mlp_learns, {"boundary-1"}),
+    "capacity": (check_wider_network_fits_better, {"error-by-width", "filters"}),
+    "cifar10-convnet": (check_beats_majority_class, {"filters", "confusion"}),
+    "cifar10-linear": (check_beats_majority_class, {"weights"}),
+    "circle": (check_only_mlp_learns, {"boundary-1"}),
+    "classroom": (check_beats_majority_class, {"error-by-decay", "loss-by-epoch-chosen"}),
+    "denoised": (check_convnet_detects_denoising, {"calibration"}),
     "dimensions": (
-        data_nears_bayes_and_dimensions_leave_it,
+        check_excess_error_falls_with_data_and_rises_with_dimensions,
         {"error-by-dimensions", "error-by-train-size"},
     ),
-    "fashion-convnet": (beats_the_baseline, {"filters"}),
-    "features": (beats_the_baseline, {"error-by-decay"}),
-    "mnist-convnet": (beats_the_baseline, {"filters"}),
-    "mnist-linear": (beats_the_baseline, {"weights"}),
-    "more-data": (more_data_helps, {"error-by-train-size", "heat-map"}),
-    "priors": (l1_is_sparse, {"sparsity", "error-by-penalty"}),
-    "structure": (beats_the_baseline, {"filters"}),
-    "xor": (only_the_mlp_bends, {"boundary-1"}),
+    "fashion-convnet": (check_beats_majority_class, {"filters"}),
+    "features": (check_beats_majority_class, {"error-by-decay"}),
+    "mnist-convnet": (check_beats_majority_class, {"filters"}),
+    "mnist-linear": (check_beats_majority_class, {"weights"}),
+    "more-data": (check_more_data_helps, {"error-by-train-size", "heat-map"}),
+    "priors": (check_l1_is_sparse, {"sparsity", "error-by-penalty"}),
+    "structure": (check_beats_majority_class, {"filters"}),
+    "xor": (check_only_mlp_learns, {"boundary-1"}),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", init.example_names())
-def test_an_example_shows_what_it_is_for(name):
-    views, (check, wanted) = run_example(name), SHOWS[name]
-    check(views)
-    assert all(verdict.judge(view).claim for view in views.values())
-    with style.house_style():
-        drawn = {plate.name for view in views.values() for _, plate in figures.study_figures(view)}
-    assert wanted <= drawn
+def test_example_shows_its_lesson(name):
+    check_results, expected_figures = EXPECTED[name]
+    studies = run_example(name)
+    check_results(studies)
+    figure_names = set()
+    for analysis in studies.values():
+        assert describe_verdict(summarize_study(analysis)).claim_sentence
+        with style.figure_style():
+            figure_names.update(figure.name for _, figure in figures.study_figures(analysis))
+    assert expected_figures <= figure_names
 
 
-def test_the_docs_list_every_example():
+def test_docs_list_every_example():
     page = (REPOSITORY / "docs/examples.md").read_text()
     assert [name for name in init.example_names() if f"`{name}`" not in page] == []

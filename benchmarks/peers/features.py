@@ -11,20 +11,21 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 
-def main(folder: str, name: str, side: int) -> None:
+def main(folder: str, encoder: str, size: int) -> None:
     start = time.perf_counter()
-    network = timm.create_model(name, pretrained=True, num_classes=0, img_size=side).eval()
+    network = timm.create_model(encoder, pretrained=True, num_classes=0, img_size=size).eval()
     config = timm.data.resolve_model_data_config(network)
     steps = [
-        transforms.Resize((side, side), transforms.InterpolationMode.BICUBIC),
+        transforms.Resize((size, size), transforms.InterpolationMode.BICUBIC),
         transforms.ToTensor(),
         transforms.Normalize(config["mean"], config["std"]),
     ]
-    loader = DataLoader(datasets.ImageFolder(folder, transforms.Compose(steps)), 32, num_workers=2)
+    images = datasets.ImageFolder(folder, transforms.Compose(steps))
+    loader = DataLoader(images, batch_size=32, num_workers=2)
     with torch.inference_mode():
         features = torch.cat([network(batch) for batch, _ in loader])
     seconds = time.perf_counter() - start
-    np.save("theirs.npy", features.numpy())
+    np.save("peer.npy", features.numpy())
     print(json.dumps({"seconds": seconds}))
 
 

@@ -11,7 +11,8 @@ from sklearn.metrics import log_loss
 
 
 def main(solver: str, tolerance: float) -> None:
-    study, data = json.loads(Path("study.json").read_text()), dict(np.load("data.npz"))
+    study = json.loads(Path("study.json").read_text())
+    data = dict(np.load("data.npz"))
     labels = data["labels"][data["train"]]
     start = time.perf_counter()
     pixels = data["images"][data["train"]].reshape(len(labels), -1).astype(np.float32)
@@ -19,7 +20,8 @@ def main(solver: str, tolerance: float) -> None:
     # Centring each pixel only moves the unpenalised intercept, and saves iterations.
     pixels -= pixels.mean(0)
     model = LogisticRegression(solver=solver, tol=tolerance, max_iter=10_000, warm_start=True)
-    seconds, trials = time.perf_counter() - start, []
+    seconds = time.perf_counter() - start
+    trials = []
     for decay in study["sweep"]["weight_decay"]:
         start = time.perf_counter()
         model.set_params(C=1 / (len(labels) * decay)).fit(pixels, labels)

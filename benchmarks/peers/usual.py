@@ -14,50 +14,54 @@ from torch.nn import functional as F
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision import datasets, transforms
 
-from benchmarks.peers.recipe import network, optimizer_and_schedule
+from benchmarks.peers.loop import build_network, build_optimizer
 
 SPLITS = ("train", "validation", "test")
-EVALUATION_BATCH = 500
+EVALUATION_BATCH_SIZE = 500
 
 
 class Classifier(LightningModule):
     def __init__(self, study: dict[str, Any], decay: float) -> None:
         super().__init__()
         self.save_hyperparameters("decay")
-        self.study, self.decay, self.network = study, decay, network(study)
+        self.study = study
+        self.decay = decay
+        self.network = build_network(study)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         images, labels = batch
         return F.cross_entropy(self.network(images), labels)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], _: int, dataloader_idx: int) -> None:
-        (images, labels), side = batch, SPLITS[dataloader_idx]
-        scores = self.network(images)
-        error = (scores.argmax(1) != labels).float().mean()
-        measured = {f"{side}_loss": F.cross_entropy(scores, labels), f"{side}_error": error}
-        self.log_dict(measured, add_dataloader_idx=False, batch_size=len(labels))
+        images, labels = batch
+        split = SPLITS[dataloader_idx]
+        logits = self.network(images)
+        error = (logits.argmax(1) != labels).float().mean()
+        measures = {f"{split}_loss": F.cross_entropy(logits, labels), f"{split}_error": error}
+        self.log_dict(measures, add_dataloader_idx=False, batch_size=len(labels))
 
     def configure_optimizers(self) -> Any:
         steps = int(self.trainer.estimated_stepping_batches)
-        optimizer, schedule = optimizer_and_schedule(self.network, self.study, self.decay, steps)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        optimizer, scheduler = build_optimizer(self.network, self.study, self.decay, steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
 def main(decay: float, workers: int) -> None:
     torch.set_flush_denormal(True)
-    study, data = json.loads(Path("study.json").read_text()), np.load("data.npz")
-    known = data["images"][data["train"]] / 255
+    study = json.loads(Path("study.json").read_text())
+    data = np.load("data.npz")
+    train_pixels = data["images"][data["train"]] / 255
     transform = transforms.Compose(
-        [transforms.ToTensor(), transforms.Normalize(known.mean(), known.std())]
+        [transforms.ToTensor(), transforms.Normalize(train_pixels.mean(), train_pixels.std())]
     )
     images: ConcatDataset[Any] = ConcatDataset(
         [datasets.FashionMNIST(".", train, transform) for train in (True, False)]
     )
 
-    def loader(side: str, size: int, shuffle: bool = False) -> DataLoader[Any]:
-        subset = Subset(images, data[side].tolist())
+    def make_loader(split: str, batch_size: int, shuffle: bool = False) -> DataLoader[Any]:
+        subset = Subset(images, data[split].tolist())
         return DataLoader(
-            subset, size, shuffle, num_workers=workers, persistent_workers=workers > 0
+            subset, batch_size, shuffle, num_workers=workers, persistent_workers=workers > 0
         )
 
     trainer = Trainer(
@@ -68,8 +72,9 @@ def main(decay: float, workers: int) -> None:
         enable_progress_bar=False,
         num_sanity_val_steps=0,
     )
-    evaluated = [loader(side, EVALUATION_BATCH) for side in SPLITS]
-    trainer.fit(Classifier(study, decay), loader("train", study["batch_size"], True), evaluated)
+    evaluation_loaders = [make_loader(split, EVALUATION_BATCH_SIZE) for split in SPLITS]
+    train_loader = make_loader("train", study["batch_size"], shuffle=True)
+    trainer.fit(Classifier(study, decay), train_loader, evaluation_loaders)
     print(json.dumps({name: value.item() for name, value in trainer.callback_metrics.items()}))
 
 

@@ -146,5 +146,5 @@ def test_example_shows_its_lesson(name):
 
 
 def test_docs_list_every_example():
-    page = (REPOSITORY / "docs/examples.md").read_text()
+    page = (REPOSITORY / "docs/reference/examples.md").read_text()
     assert [name for name in init.example_names() if f"`{name}`" not in page] == []

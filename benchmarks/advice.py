@@ -4,19 +4,22 @@ import dataclasses
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from fitgap.training.hardware import use_threads
+from fitgap.training.runner import TrialRunner
 from ruamel.yaml import YAML
 
 import fitgap
 from benchmarks import work
 from benchmarks.work import StudyKeys
 from fitgap.analysis.cures import DOUBTFUL
-from fitgap.analysis.forecast import forecasts as forecast_errors
+from fitgap.analysis.evidence import CureEffect, Evidence, forecast_errors, gather_evidence
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Mistakes, paired_test
 from fitgap.commands import init
 from fitgap.config import paths
@@ -27,12 +30,10 @@ from fitgap.data import images, sources
 from fitgap.data.dataset import DROPPED, TRAIN, Dataset
 from fitgap.data.partition import Partition
 from fitgap.data.splitting import holdout_split
-from fitgap.reporting import cures
-from fitgap.reporting.verdict import judge
+from fitgap.reporting.findings import format_prescription
+from fitgap.reporting.verdict import describe_verdict
 from fitgap.training.cache import TrialCache
-from fitgap.training.hardware import use_threads
 from fitgap.training.plan import Planner
-from fitgap.training.runner import TrialRunner
 from fitgap.training.study import run_study
 from fitgap.training.workers import ThisProcess
 from fitgap.utils.formatting import signed
@@ -115,17 +116,21 @@ def _follow_study_cures(
     analysis = train_study(root, dataset, keys, split_config)
     cure_seconds = time.perf_counter() - start
 
-    verdict = judge(analysis)
+    evidence, helpful = _find_effects(analysis)
     changes, descriptions = [], []
-    for effect in sorted(verdict.evidence.effects, key=lambda effect: effect.change.value):
-        if effect.change.verdict != "helps":
-            continue
-        if effect.cure in analysis.cured:
-            before = analysis.chosen
-            after = _apply_cure(root, analysis, keys, effect.cure, split_config).chosen
-        else:
+    for effect in helpful:
+        if effect.prescription is None:
             # Weight decay is part of the study itself.
             before, after = analysis.weakest, analysis.chosen
+        else:
+            # As a user would: without the images that the report lists, or with its lines.
+            cured_dataset, cured_keys = dataset, keys
+            if effect.cure == DOUBTFUL:
+                cured_dataset = _drop_images(dataset, evidence.doubtful_rows)
+            else:
+                cured_keys = YAML(typ="safe").load(format_prescription(effect.prescription))
+            cured = train_study(root, cured_dataset, cured_keys | {"cures": False}, split_config)
+            before, after = analysis.chosen, cured.chosen
         assert before is not None
         assert after is not None
         test = paired_test(after.mistakes("test"), before.mistakes("test"))
@@ -134,6 +139,9 @@ def _follow_study_cures(
         if test.measurable and test.difference > 0:
             description += ", MEASURABLY WORSE"
         descriptions.append(description)
+
+    verdict = describe_verdict(summarize_study(analysis, evidence))
+    assert verdict.next_step
     print(
         f"- {title}, seed {split_config.seed} "
         f"(study {study_seconds:.0f} s, cures {cure_seconds:.0f} s): "
@@ -144,20 +152,18 @@ def _follow_study_cures(
     return changes
 
 
-def _apply_cure(
-    root: Path, analysis: StudyAnalysis, keys: StudyKeys, cure: str, split_config: SplitConfig
-) -> StudyAnalysis:
-    """Trains as a user would: with the report's lines, or without the images that it lists."""
-    dataset = analysis.dataset
-    if cure == DOUBTFUL:
-        source_splits = np.array(dataset.source_splits)
-        source_splits[cures.left_out(analysis)] = DROPPED
-        dataset = dataclasses.replace(dataset, source_splits=source_splits)
-    else:
-        decays = [setting.recipe.weight_decay for setting in analysis.cure_settings(cure)]
-        lines = cures.study_lines(analysis, analysis.cured[cure].recipe, decays)
-        keys = YAML(typ="safe").load(lines)
-    return train_study(root, dataset, keys | {"cures": False}, split_config)
+def _find_effects(analysis: StudyAnalysis) -> tuple[Evidence, list[CureEffect]]:
+    """Returns a study's evidence, and the cures that are said to help, the best first."""
+    evidence = gather_evidence(analysis)
+    assert evidence, "Every setting diverged."
+    helpful = [effect for effect in evidence.effects if effect.change.verdict == "helps"]
+    return evidence, sorted(helpful, key=lambda effect: effect.change.value)
+
+
+def _drop_images(dataset: Dataset, rows: Sequence[int]) -> Dataset:
+    source_splits = np.array(dataset.source_splits)
+    source_splits[list(rows)] = DROPPED
+    return dataclasses.replace(dataset, source_splits=source_splits)
 
 
 def coin_tosses(root: Path) -> None:
@@ -182,10 +188,9 @@ def coin_tosses(root: Path) -> None:
         decays = [1e-3, 0.01, 0.1] if seed < NUM_COIN_TOSS_RUNS / 2 else [0.01]
         keys = models[seed % len(models)] | {"sweep": {"weight_decay": decays}}
         analysis = train_study(root, dataset, keys | {"cures": True}, SplitConfig())
-        effects = judge(analysis).evidence.effects
-        helpful = [effect.cure for effect in effects if effect.change.verdict == "helps"]
+        _, helpful = _find_effects(analysis)
         if helpful:
-            print(f"  Seed {seed}, {keys}: {helpful}", flush=True)
+            print(f"  Seed {seed}, {keys}: {[effect.cure for effect in helpful]}", flush=True)
             false_positives += 1
     print(f"- A cure is said to help in **{false_positives} of {NUM_COIN_TOSS_RUNS}** runs.")
 
@@ -265,7 +270,8 @@ def _measure_curves(root: Path, clothing: Path, cifar: Path) -> Iterator[Learnin
         for name, keys in keys_by_name.items():
             sweep = keys["sweep"] | {"train_size": sizes}
             analysis = train_study(root, dataset, keys | {"sweep": sweep}, SplitConfig())
-            winners = [winner for winner in analysis.winners.values() if winner]
+            best = [analysis.best_with(train_size=size) for size in sizes]
+            winners = [setting for setting in best if setting]
             assert len(winners) == len(sizes), "Every setting of one size diverged."
             mistakes = [winner.validation.mistakes for winner in winners]
             errors = {

@@ -66,7 +66,9 @@ def _compare_tile_groupings(root: Path, tiles: Path) -> None:
     size = work.ENCODER_SIZE
     manifest = work.write_tile_manifest(tiles, root / "tiles.csv")
     grouped = sources.read(DataConfig(source=str(manifest), image_size=size))
-    ungrouped = sources.read(DataConfig(source=str(tiles), image_size=size, exclude=work.TILE_MASKS))
+    ungrouped = sources.read(
+        DataConfig(source=str(tiles), image_size=size, exclude=work.TILE_MASKS)
+    )
     extract = build_extractor(Recipe(features=DEFAULT_ENCODER, encoder_size=size), "cpu")
     features_by_identity = dict(zip(ungrouped.identities, extract(ungrouped.inputs), strict=True))
     datasets = {

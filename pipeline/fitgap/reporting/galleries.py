@@ -13,8 +13,8 @@ from PIL.Image import Resampling
 
 from fitgap.config.params import DataConfig
 from fitgap.data import images, sources
-from fitgap.data.dataset import Dataset
-from fitgap.data.sources.collection import in_natural_order
+from fitgap.data.dataset import HEIGHT, WIDTH, Dataset
+from fitgap.data.sources.collection import natural_sorted
 from fitgap.errors import UserError
 
 THUMBNAIL_SIZE = 224
@@ -33,8 +33,6 @@ class Photo:
     label: str = ""
     predicted: str = ""
 
-    said = property(lambda self: self.predicted)  # SHIM Photo.said -> Photo.predicted
-
 
 @dataclass(frozen=True)
 class Gallery:
@@ -44,7 +42,7 @@ class Gallery:
 
     @property
     def classes(self) -> list[str]:
-        return in_natural_order({photo.label for photo in self.photos})
+        return natural_sorted({photo.label for photo in self.photos})
 
 
 def pick_varied(dataset: Dataset, rows: np.ndarray, count: int) -> list[int]:
@@ -70,9 +68,7 @@ class ThumbnailCache:
     `data` is None for images that came from Python.
     """
 
-    def __init__(self, dataset: Dataset, data: DataConfig | None = None, *old: object) -> None:
-        if not isinstance(dataset, Dataset):  # SHIM ThumbnailCache(reports, ...) -> no `reports`
-            self.reports, dataset, data = dataset, data, old[0]  # SHIM, and `*old` above
+    def __init__(self, dataset: Dataset, data: DataConfig | None = None) -> None:
         self.dataset = dataset
         self.data = data
         # By path. report.html embeds them all, and only those that README.md shows are saved.
@@ -87,7 +83,7 @@ class ThumbnailCache:
 
     def add(self, row: int, caption: str, predicted: str = "") -> Photo:
         """Makes the thumbnail of an image, and returns its entry for a gallery."""
-        image = images.as_image(self._read_pixels(row))
+        image = images.to_pil(self._read_pixels(row))
         scale = THUMBNAIL_SIZE / max(image.size)
         size = [max(1, round(length * scale)) for length in image.size]
         if scale > MAX_SMOOTH_SCALE:
@@ -101,19 +97,18 @@ class ThumbnailCache:
         label = self.dataset.classes[self.dataset.labels[row]]
         return Photo(path, self.dataset.names[row], caption, label, predicted)
 
-    photo = add  # SHIM ThumbnailCache.photo -> ThumbnailCache.add
-
     def _read_pixels(self, row: int) -> np.ndarray:
         """Returns the source's image if the data set's is resized, or else the data set's."""
         dataset = self.dataset
         pixels = np.asarray(dataset.inputs[row])
-        if dataset.originals is None or tuple(dataset.originals[row, :2]) == pixels.shape[:2]:
+        if dataset.file_info is None:
             return pixels
-        if self._read_original is None:
+        original_shape = (dataset.file_info[row, HEIGHT], dataset.file_info[row, WIDTH])
+        if original_shape == pixels.shape[:2] or self._read_original is None:
             return pixels
         try:
             original = self._read_original(dataset.names[row], THUMBNAIL_SIZE)
-            return images.as_bytes(original, dataset.preparation.pixel_range)
+            return images.to_uint8(original, dataset.preprocessing.pixel_range)
         except images.UnreadableImageError:
             return pixels
 
@@ -123,9 +118,6 @@ class ThumbnailCache:
         if self.data is None:
             return None
         try:
-            return self._open_sources.enter_context(sources.originals(self.data))
+            return self._open_sources.enter_context(sources.open_originals(self.data))
         except UserError:
             return None
-
-
-varied = pick_varied  # SHIM varied -> pick_varied

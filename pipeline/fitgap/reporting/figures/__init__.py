@@ -109,12 +109,3 @@ def _save(captioned: CaptionedFigure, reports: Path, study: str | None = None) -
         caption=captioned.caption,
         wide=captioned.figure.get_figwidth() > 1.3 * style.WIDTH,
     )
-
-
-SWEEP, TEST = SWEEP_SECTION, TEST_SECTION  # SHIM SWEEP, TEST -> SWEEP_SECTION, TEST_SECTION
-
-
-def kinds(analysis: StudyAnalysis) -> Iterator[tuple[str, PlotFunction]]:  # SHIM kinds -> none
-    for section, plot_functions in SECTIONS.items():
-        if analysis.chosen and (analysis.test_predictions or section != TEST_SECTION):
-            yield from ((section, plot) for plot in plot_functions)

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.uncertainty import Estimate
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Splits, subsample
 from fitgap.errors import join_names
@@ -16,6 +17,8 @@ from fitgap.utils import formatting
 
 MAX_PANELS = 6
 PANELS_PER_ROW = 3
+# For a study that has no claim. matplotlib draws nothing at NaN.
+NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan)
 
 MAX_SAMPLE_CLASSES = 10
 SAMPLES_PER_CLASS = 8
@@ -47,7 +50,7 @@ def plot_overview(analyses: Sequence[StudyAnalysis]) -> CaptionedFigure:
     label_noise = False
     for axes, analysis in zip(panels, swept, strict=True):
         assert analysis.chosen
-        style.set_percent_axis(axes, analysis.metric_words, top)
+        style.set_percent_axis(axes, analysis.metric_name, top)
         references = sweeps.reference_errors(analysis, analysis.chosen)
         visible = {name: error for name, error in references.items() if error < top}
         style.draw_reference_lines(axes, visible)
@@ -72,14 +75,12 @@ def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> Cap
     """Plots each delivered model's train, validation and claimed error, a row for each study."""
     figure, axes = style.new_figure("The delivered models", height=1.5 + 0.35 * len(analyses))
     rows = np.arange(len(analyses))
-    train = [analysis.metrics[f"train_{analysis.protocol.metric}"] for analysis in analyses]
-    validation = [
-        analysis.chosen.validation.mistakes.error if analysis.chosen else math.nan
-        for analysis in analyses
-    ]
-    claimed = [analysis.metrics["claimed_error"] for analysis in analyses]
-    low = [analysis.metrics["claimed_error_low"] for analysis in analyses]
-    high = [analysis.metrics["claimed_error_high"] for analysis in analyses]
+    train = [analysis.train_error for analysis in analyses]
+    validation = [analysis.validation_error for analysis in analyses]
+    estimates = [analysis.claim.error if analysis.claim else NO_ESTIMATE for analysis in analyses]
+    claimed = [estimate.value for estimate in estimates]
+    low = [estimate.low for estimate in estimates]
+    high = [estimate.high for estimate in estimates]
     axes.plot(train, rows, label="train", **(SPLIT_STYLES["train"] | MARKERS_ONLY))
     axes.plot(validation, rows, label="validation", **(SPLIT_STYLES["validation"] | MARKERS_ONLY))
     axes.plot(claimed, rows, label="claimed", **(SPLIT_STYLES["test"] | MARKERS_ONLY))
@@ -88,7 +89,7 @@ def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> Cap
     names = [analysis.name for analysis in analyses]
     axes.set_yticks(rows, style.shorten_distinct(names, 22))
     axes.set_ylim(len(analyses) - 0.5, -0.5)
-    axes.set_xlabel(" or ".join(dict.fromkeys(analysis.metric_words for analysis in analyses)))
+    axes.set_xlabel(" or ".join(dict.fromkeys(analysis.metric_name for analysis in analyses)))
     axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter(style.format_percent_tick)
     axes.grid(axis="x")
@@ -129,7 +130,7 @@ def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFi
     height, width = dataset.inputs.shape[1:3]
     caption = (
         f"Random training images, at {width} × {height} pixels. One of another shape is "
-        f"{RESIZE_DESCRIPTIONS[dataset.preparation.resize]}."
+        f"{RESIZE_DESCRIPTIONS[dataset.preprocessing.resize]}."
     )
     if len(classes) < len(dataset.classes):
         caption += f" These are the first {len(classes)} of {len(dataset.classes)} classes."

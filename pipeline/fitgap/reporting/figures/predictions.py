@@ -8,12 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from fitgap.analysis.classes import class_errors
-from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.uncertainty import wilson
+from fitgap.analysis.study import StudyAnalysis, class_errors
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import BLACK, GREY, ORANGE, CaptionedFigure
-from fitgap.reporting.mistakes import commonest
+from fitgap.reporting.notes import describe_confusion
 from fitgap.results import Result
 from fitgap.utils import formatting
 
@@ -102,7 +100,8 @@ def _draw_regions_1d(axes: Axes, x: np.ndarray, scores: np.ndarray) -> None:
 def plot_confusion_matrix(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     counts, classes = analysis.confusion, analysis.dataset.classes
     fractions = counts / counts.sum(1, keepdims=True).clip(1)
-    caption = f"Counts of tested images, shaded by their share of the row. {commonest(analysis)}"
+    caption = "Counts of tested images, shaded by their share of the row. "
+    caption += describe_confusion(analysis)
     shown = np.arange(len(classes))
     if len(classes) > MAX_CONFUSION_CLASSES:
         shown = _find_most_confused(fractions)
@@ -160,8 +159,8 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     """Yields a reliability diagram: accuracy against confidence on the test images."""
     if not analysis.gives_probabilities:
         return
-    bins = analysis.calibration()
-    before = analysis.calibration("uncalibrated") if analysis.calibrated else None
+    bins = analysis.reliability
+    before = analysis.raw_reliability if analysis.calibrated else None
 
     figure, axes = style.new_figure("Calibration")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
@@ -171,7 +170,7 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     axes.plot(bins.confidence, bins.accuracy, label=label, **style.SPLIT_STYLES["test"])
     # A bin's interval assumes independent images.
     if analysis.dataset.groups is None:
-        low, high = zip(*map(wilson, bins.accuracy, bins.counts), strict=True)
+        low, high = bins.intervals()
         axes.vlines(bins.confidence, low, high, color=ORANGE, linewidth=1)
     style.set_percent_axis(axes, "share that were right", 1.02)
     axes.xaxis.set_major_formatter(lambda probability, _: f"{probability:.0%}")

@@ -12,9 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from fitgap.analysis.choice import Setting
+from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.uncertainty import interval
 from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import BLACK, GREY, SPLIT_STYLES, CaptionedFigure
@@ -48,7 +47,7 @@ def plot_error_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     top = max((axes.get_ylim()[1] for _, axes in charts), default=0)
     for index, (figure, axes) in enumerate(charts):
         finished = drop_diverged(lines[index])
-        style.set_percent_axis(axes, analysis.metric_words, top)
+        style.set_percent_axis(axes, analysis.metric_name, top)
         style.draw_reference_lines(axes, reference_errors(analysis, finished[0]))
         style.add_legend(figure, axes)
         name = "error-by-decay" if index == 0 else f"error-by-decay-{index + 1}"
@@ -59,7 +58,7 @@ def _caption_decay_errors(analysis: StudyAnalysis, line: Sequence[Setting]) -> s
     weakest, strongest = line[0], line[-1]
     quoted = [setting for setting in line if setting in (weakest, analysis.chosen, strongest)]
     errors = "; ".join(format_errors(analysis, setting) for setting in quoted)
-    caption = f"The {analysis.metric_words} is {errors}. The band is a 95% interval."
+    caption = f"The {analysis.metric_name} is {errors}. The band is a 95% interval."
     if len(weakest.results) > 1:
         caption += " Lines are means, and faint dots are single trials."
     if weakest.recipe.label_noise:
@@ -159,7 +158,7 @@ def plot_heat_map(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     measure = f"validation_{analysis.protocol.metric}"
     errors = np.array([mean_per_setting(row, measure) for row in cells])
 
-    figure, axes = style.new_figure(f"Validation {analysis.metric_words} (%)")
+    figure, axes = style.new_figure(f"Validation {analysis.metric_name} (%)")
     image = axes.imshow(100 * errors, cmap="Purples", aspect="auto")
     x_ticks, x_names = _heat_map_ticks(analysis, x_key, x_values)
     style.set_category_ticks(axes, x_ticks, x_names, max_chars=36, rotation=35)
@@ -233,7 +232,7 @@ def _resolve_null(analysis: StudyAnalysis, key: str, value: Any) -> Any:
 def _format_error_range(analysis: StudyAnalysis, errors: np.ndarray, names: Sequence[str]) -> str:
     best, worst = np.nanargmin(errors), np.nanargmax(errors)
     return (
-        f"Validation {analysis.metric_words} runs from {formatting.percent(errors[best])}, with "
+        f"Validation {analysis.metric_name} runs from {formatting.percent(errors[best])}, with "
         f"{names[best]}, to {formatting.percent(errors[worst])}, with {names[worst]}."
     )
 
@@ -305,7 +304,7 @@ def reference_errors(analysis: StudyAnalysis, setting: Setting) -> dict[str, flo
 
 def format_errors(analysis: StudyAnalysis, setting: Setting) -> str:
     """Returns words like "2.0% on train and 9.1% on test at decay 0.1"."""
-    split, metric = analysis.judged_side, analysis.protocol.metric
+    split, metric = analysis.held_out_split, analysis.protocol.metric
     train_error = formatting.percent(setting.mean(f"train_{metric}"))
     held_out_error = formatting.percent(setting.mean(f"{split}_{metric}"))
     decay = formatting.value(setting.recipe.weight_decay)
@@ -324,17 +323,18 @@ def draw_errors(
     _draw_measures(axes, positions, settings, error_measures(analysis, label_noise), categorical)
     mark_chosen_and_diverged(axes, analysis, positions, settings)
 
-    split = analysis.judged_side
+    split = analysis.held_out_split
     low, high = np.full((2, len(settings)), np.nan)
     for index, setting in enumerate(settings):
         if setting and not setting.diverged:
-            low[index], high[index] = interval(setting.mistakes(split))
+            estimate = setting.estimate(split)
+            low[index], high[index] = estimate.low, estimate.high
     colour = SPLIT_STYLES[split]["color"]
     if categorical:
         axes.vlines(positions + DOT_OFFSETS[split], low, high, color=colour, linewidth=1.2)
     else:
         axes.fill_between(positions, low, high, color=colour, alpha=0.15, linewidth=0)
-    style.set_percent_axis(axes, analysis.metric_words, 1.2 * max(axes.dataLim.ymax, 0.005))
+    style.set_percent_axis(axes, analysis.metric_name, 1.2 * max(axes.dataLim.ymax, 0.005))
 
 
 def _draw_measures(

@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fitgap.analysis import more_data
-from fitgap.analysis.choice import Setting
 from fitgap.analysis.cures import DECAY
-from fitgap.analysis.evidence import Effect, Evidence
+from fitgap.analysis.evidence import CureEffect, Evidence
+from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.errors import join_names
 from fitgap.reporting.figures import style, sweeps
@@ -56,7 +55,7 @@ def plot_training_curves(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
             title = f"{quantity.capitalize()} by {step_name}: decay {decay} ({role})"
             figure, axes = _draw_history(title, result, measures)
             if quantity == "error":
-                style.set_percent_axis(axes, analysis.metric_words, 1.1 * max_value or 0.01)
+                style.set_percent_axis(axes, analysis.metric_name, 1.1 * max_value or 0.01)
                 style.draw_reference_lines(axes, sweeps.reference_errors(analysis, setting))
                 caption = _caption_final_errors(analysis, result, measures, step_name)
             else:
@@ -105,9 +104,9 @@ def _set_step_axis(axes: Axes, step_name: str, last_step: float) -> None:
 def _caption_final_errors(
     analysis: StudyAnalysis, result: Result, measures: dict[str, str], step_name: str
 ) -> str:
-    last, split = result.history[-1], analysis.judged_side
+    last, split = result.history[-1], analysis.held_out_split
     return (
-        f"After {formatting.count(int(last['epoch']), step_name)} the {analysis.metric_words} is "
+        f"After {formatting.count(int(last['epoch']), step_name)} the {analysis.metric_name} is "
         f"{formatting.percent(last[measures['train']])} on train and "
         f"{formatting.percent(last[measures[split]])} on {split}."
     )
@@ -123,10 +122,10 @@ def _caption_lowest_loss(result: Result, measure: str, step_name: str) -> str:
 
 def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
     """Yields the error against the number of training images, with a forecast for more."""
-    curve = more_data.learning_curve(evidence)
+    curve = evidence.learning_curve
     if not curve or evidence.refit_images:
         return
-    forecasts = more_data.ahead(curve)
+    forecasts = evidence.forecasts
     measured_sizes = [point.train_images for point in curve]
     forecast_sizes = [measured_sizes[-1] * forecast.factor for forecast in forecasts]
     sizes = measured_sizes + forecast_sizes
@@ -139,7 +138,7 @@ def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
     axes.plot(measured_x, train_errors, label="train", **SPLIT_STYLES["train"])
     axes.plot(measured_x, validation_errors, label="validation", **SPLIT_STYLES["validation"])
 
-    expected = np.array([forecast.error for forecast in forecasts])
+    expected = np.array([forecast.value for forecast in forecasts])
     low = np.array([forecast.low for forecast in forecasts])
     high = np.array([forecast.high for forecast in forecasts])
     # The dashed line starts at the last measured point.
@@ -151,7 +150,7 @@ def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
 
     names = [f"{size:,}" for size in sizes]
     style.set_value_axis(axes, positions, names, "training images (log scale)")
-    style.set_percent_axis(axes, evidence.metric, 1.15 * max(axes.dataLim.ymax, 0.005))
+    style.set_percent_axis(axes, evidence.metric_name, 1.15 * max(axes.dataLim.ymax, 0.005))
     style.add_legend(figure, axes)
     caption = (
         f"The model, trained on {measured_sizes[0]:,} to {measured_sizes[-1]:,} images. The "
@@ -163,11 +162,11 @@ def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
 
 def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
     """Yields a forest plot of each cure's change in validation error."""
-    if not evidence.treated or not evidence.effects:
+    if not evidence.cures_tried or not evidence.effects:
         return
     # Weight decay comes first, and then the cures from best to worst.
     effects = sorted(
-        evidence.effects, key=lambda effect: (effect.cure != DECAY, effect.change.size)
+        evidence.effects, key=lambda effect: (effect.cure != DECAY, effect.change.value)
     )
     figure, axes = style.new_figure(
         "Each cure's effect, with its interval", width=7.2, height=1.15 + 0.3 * len(effects)
@@ -176,11 +175,11 @@ def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
         change = effect.change
         marker_style = EFFECT_STYLES[change.verdict]
         axes.hlines(row, 100 * change.low, 100 * change.high, marker_style["color"], linewidth=2)
-        axes.plot(100 * change.size, row, markersize=7, **marker_style)
+        axes.plot(100 * change.value, row, markersize=7, **marker_style)
         axes.text(
             1.02,
             row,
-            f"{formatting.signed(change.size)}  {change.verdict}",
+            f"{formatting.signed(change.value)}  {change.verdict}",
             transform=axes.get_yaxis_transform(),
             va="center",
             size=9,
@@ -193,7 +192,7 @@ def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
 
     axes.set_yticks(range(len(effects)), [effect.cure for effect in effects])
     axes.set_ylim(len(effects) - 0.5, -0.5)
-    axes.set_xlabel(f"change in validation {evidence.metric}, in points (left is better)")
+    axes.set_xlabel(f"change in validation {evidence.metric_name}, in points (left is better)")
     axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
@@ -201,7 +200,7 @@ def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
     yield CaptionedFigure("cures", figure, _caption_cure_effects(evidence, effects))
 
 
-def _caption_cure_effects(evidence: Evidence, effects: list[Effect]) -> str:
+def _caption_cure_effects(evidence: Evidence, effects: list[CureEffect]) -> str:
     helpful = [effect.cure for effect in effects if effect.change.verdict == "helps"]
     harmful = [effect.cure for effect in effects if effect.change.verdict == "hurts"]
     caption = f"Measurably better: {join_names(helpful) or 'none'}."

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitgap.analysis.choice import Setting
+from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import CaptionedFigure

@@ -278,7 +278,3 @@ def draw_reference_lines(axes: Axes, errors: dict[str, float]) -> None:
     if too_high:
         label = "↑ " + ", ".join(too_high)
         axes.set_title(label, loc="right", color=GREY, size=8, weight="normal", pad=3)
-
-
-house_style = figure_style  # SHIM house_style -> figure_style
-distinct = shorten_distinct  # SHIM distinct -> shorten_distinct

@@ -10,8 +10,8 @@ from scipy import special
 from typer.testing import CliRunner
 
 import fitgap
-from fitgap.analysis.calibration import fitted_temperature, log_probabilities
-from fitgap.analysis.operating import threshold_for_recall
+from fitgap.analysis.calibration import fit_temperature, log_probabilities
+from fitgap.analysis.performance import threshold_for_recall
 from fitgap.cli import app
 from fitgap.errors import UserError
 from fitgap.models.outputs import class_logits, probabilities
@@ -27,10 +27,10 @@ def test_the_temperature_undoes_overconfidence_and_never_makes_a_model_certain()
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(5000, 4))
     labels = (special.softmax(logits, 1).cumsum(1) < rng.random((5000, 1))).sum(1)
-    assert fitted_temperature("cross_entropy", 3 * logits, labels) == pytest.approx(3, rel=0.05)
+    assert fit_temperature("cross_entropy", 3 * logits, labels) == pytest.approx(3, rel=0.05)
 
     perfect_logits = np.eye(2)[np.arange(20) % 2]
-    temperature = fitted_temperature("cross_entropy", perfect_logits, np.arange(20) % 2)
+    temperature = fit_temperature("cross_entropy", perfect_logits, np.arange(20) % 2)
     assert special.expit(1 / temperature) == pytest.approx(21 / 22, abs=0.001)
 
 

@@ -77,7 +77,7 @@ def test_the_users_network_may_flatten_with_view():
         "    def forward(self, x):\n"
         "        return self.head(self.conv(x).view(len(x), -1))\n"
     )
-    assert train(fashion(), model="mine:Net", epochs=4).metrics["test_error"] < 0.5
+    assert train(fashion(), model="mine:Net", epochs=4).test_error.value < 0.5
 
 
 def test_editing_the_users_file_or_one_it_imports_changes_the_fingerprint():
@@ -105,7 +105,7 @@ def test_the_users_features_are_computed_once_per_study_and_solve_xor():
     )
     seen = [tuple(point) for point in sys.modules["mine"].seen]
     assert {seen.count(tuple(point)) for point in dataset.inputs.tolist()} == {1}
-    assert analysis.metrics["test_error"] < 0.05
+    assert analysis.test_error.value < 0.05
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,10 @@ def test_it_runs_again_and_keeps_its_splits_runs_and_champion(archive):
 
     assert images_by_split() == splits
     assert run_ids <= {run.info.run_id for run in project.runs()}
-    assert curves.items() <= project.curves().items()
+    # Leaks are searched for again, so a claim may get a new point. No old point may be lost.
+    new_curves = project.curves()
+    for key, points in curves.items():
+        assert set(points) <= set(new_curves[key])
     assert champion(project).version == version
     old_labels, _ = stored_predictions()
     assert champion_labels(project) == old_labels

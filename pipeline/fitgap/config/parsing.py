@@ -78,7 +78,7 @@ def parse_params(tree: Any) -> Params:
         raise _key_error("studies", "needs at least one study, such as linear: {model: linear}")
     if len({str(name).lower() for name in study_trees}) < len(study_trees):
         raise _key_error("studies", "two names differ only in case, so they could share a folder")
-    deliver = sections.get("deliver") or "first"
+    deliver: Any = sections.get("deliver") or "first"
     if deliver not in ("first", BEST):
         raise _key_error("deliver", f"should be first or best, not {_quote(deliver)}")
     if deliver == BEST and BEST in study_trees:

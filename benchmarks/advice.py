@@ -136,7 +136,7 @@ def _follow_study_cures(
         test = paired_test(after.mistakes("test"), before.mistakes("test"))
         changes.append(test.difference)
         description = f"{effect.cure} {signed(effect.change.value)}, then {signed(test.difference)}"
-        if test.measurable and test.difference > 0:
+        if test.significant and test.difference > 0:
             description += ", MEASURABLY WORSE"
         descriptions.append(description)
 

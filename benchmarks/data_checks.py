@@ -179,11 +179,11 @@ def _run_cleanlab(project: Path) -> tuple[list[str], list[bool]]:
     held_out.append((study.require_delivered(), "test"))
     rows, labels, logits = [], [], []
     for result, split in held_out:
-        predictions = result.predictions(split)
-        if predictions:
+        predictions, split_logits = result.predictions(split), result.scores(split)
+        if split_logits is not None:
             rows.append(predictions["row"])
             labels.append(predictions["label"])
-            logits.append(result.scores(split))
+            logits.append(split_logits)
     probabilities = softmax(np.concatenate(logits), axis=1)
     flagged = find_label_issues(np.concatenate(labels), probabilities, n_jobs=1)
     with paths.use_project(project):

@@ -68,7 +68,8 @@ def ready_to_train(folder: Path, study: StudyKeys, source: str = SAMPLE) -> Path
         time_stage(name, folder)
     dataset, splits = Dataset.load(folder / paths.DECODED), Splits.load(folder / paths.SPLIT)
     arrays: dict[str, Any] = {"images": dataset.inputs, "labels": dataset.labels}
-    np.savez(folder / "data.npz", **arrays, **splits.by_name())
+    arrays.update(splits.by_name())
+    np.savez(folder / "data.npz", **arrays)
     (folder / "study.json").write_text(json.dumps(study))
     return folder
 

@@ -45,8 +45,9 @@ def build_optimizer(
     """Returns Nesterov SGD, and a schedule that rises for a fifth of the steps and then falls."""
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     biases = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    groups: list[dict[str, Any]] = [{"params": weights, "weight_decay": decay}, {"params": biases}]
     optimizer = torch.optim.SGD(
-        [{"params": weights, "weight_decay": decay}, {"params": biases}],
+        groups,
         lr=study["learning_rate"],
         momentum=0.9,
         nesterov=True,
@@ -63,7 +64,7 @@ def train(
     study: dict[str, Any], decay: float, splits: dict[str, tuple[Tensor, Tensor]]
 ) -> dict[str, float]:
     """Trains one model, evaluates it after every epoch, and returns the last measures."""
-    model = build_network(study).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = build_network(study).to(memory_format=torch.channels_last)
     images, labels = splits["train"]
     steps_per_epoch = math.ceil(len(labels) / study["batch_size"])
     total_steps = steps_per_epoch * study["epochs"]

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.promotion import Duel as Comparison
-from fitgap.analysis.promotion import decide
+from fitgap.analysis.comparison import Comparison, decide
+from fitgap.analysis.uncertainty import Mistakes
 from fitgap.commands.gate import gate
 from fitgap.commands.project import delivered_study
 from fitgap.config.parsing import load_params

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap.analysis.mistakes import Mistakes
-from fitgap.analysis.promotion import Duel as Comparison
+from fitgap.analysis.comparison import Comparison
+from fitgap.analysis.uncertainty import Mistakes
 from fitgap.config.params import DataConfig
 from fitgap.data import images, sources
 from fitgap.data.dataset import HEIGHT, SIGNATURE, WIDTH

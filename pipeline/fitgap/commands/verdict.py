@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fitgap.analysis.promotion import Duel as Comparison
-from fitgap.analysis.promotion import Outcome
+from fitgap.analysis.comparison import Comparison, Outcome
 from fitgap.config import paths
 from fitgap.data.dataset import SPLITS
 from fitgap.results import StudyResults

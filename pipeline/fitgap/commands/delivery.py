@@ -1,1 +1,0 @@
-from fitgap.commands.project import delivered_study  # noqa: F401  # SHIM commands.delivery -> commands.project

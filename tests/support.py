@@ -20,11 +20,11 @@ from fitgap.config.parsing import parse_study
 from fitgap.data import sources, splitting
 from fitgap.data.dataset import TEST
 from fitgap.data.images import resize_all
-from fitgap.training import study as method
+from fitgap.training import study as training
 from fitgap.training.cache import TrialCache
 from fitgap.training.plan import Planner
-from fitgap.training.trainer import StackTrainer
-from fitgap.training.workers.local import ThisProcess
+from fitgap.training.runner import TrialRunner
+from fitgap.training.workers import ThisProcess
 
 REPOSITORY = Path(__file__).parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "datasets"
@@ -37,11 +37,6 @@ def shared_data(name):
     return SHARED_DATA / name
 
 
-def take(dataset, rows):
-    arrays = {name: array[rows] for name, array in dataset._arrays().items()}
-    return dataclasses.replace(dataset, names=[dataset.names[row] for row in rows], **arrays)
-
-
 @functools.cache
 def _whole_sample():
     return sources.read(DataConfig(source="fashion-mnist-sample"))
@@ -49,9 +44,9 @@ def _whole_sample():
 
 @functools.cache
 def fashion(classes=TOPS, train=400, test=200, size=8):
-    """Tops are hard to tell apart, so few of them already show overfitting."""
+    """Returns a little of Fashion-MNIST. Tops are hard to tell apart, so few already overfit."""
     dataset = _whole_sample().with_classes(classes) if classes else _whole_sample()
-    is_test = dataset.given == TEST
+    is_test = dataset.source_splits == TEST
     dataset = take(dataset, np.r_[np.flatnonzero(~is_test)[:train], np.flatnonzero(is_test)[:test]])
     return dataclasses.replace(dataset, inputs=resize_all(dataset.inputs, size))
 
@@ -66,25 +61,32 @@ def printed_pages(page):
 
 def named_labels(dataset):
     names = (dataset.classes[label] for label in dataset.labels)
-    return sorted(zip(dataset.identities.tolist(), names, dataset.given.tolist(), strict=True))
+    return sorted(
+        zip(dataset.identities.tolist(), names, dataset.source_splits.tolist(), strict=True)
+    )
 
 
 def generated(name, samples=600):
     return sources.read(DataConfig(source=name, samples=samples))
 
 
-def run_study(dataset, study, split, workers=None, kept=None, checkpoint_seconds=30, watcher=None):
+def take(dataset, rows):
+    return dataset.take(rows)
+
+
+def run_study(dataset, study, split, workers=None, cache=None, checkpoint_seconds=30, tracker=None):
+    """Trains a parsed study in a new folder, and returns its analysis."""
     splits = splitting.holdout_split(dataset, split)
     planner = Planner(study, dataset, splits, split)
     planner.check()
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
-    workers, kept = workers or ThisProcess("cpu"), kept or TrialCache(folder / "kept")
-    trainer = StackTrainer(planner, folder / "study", workers, kept, checkpoint_seconds, watcher)
-    return StudyAnalysis(method.run_study(trainer), dataset, splits)
+    workers, cache = workers or ThisProcess("cpu"), cache or TrialCache(folder / "cache")
+    runner = TrialRunner(planner, folder / "study", workers, cache, checkpoint_seconds, tracker)
+    return StudyAnalysis(training.run_study(runner), dataset, splits)
 
 
 def train(dataset, split=None, name="study", **keys):
-    """A study with these keys, as the report sees it."""
+    """Trains a study with these keys of params.yaml, and returns its analysis."""
     return run_study(dataset, parse_study(name, keys), SplitConfig(**(split or {})))
 
 
@@ -93,7 +95,7 @@ def trials(dataset, **keys):
 
 
 def standardised(dataset, fitted_on, rows=None):
-    """The documented preprocessing of grey images, written apart from the product's."""
+    """Standardises grey images as the docs say, without the product's code."""
     pixels = dataset.inputs.reshape(len(dataset), -1) / 255
     known = pixels[fitted_on]
     return (pixels[fitted_on if rows is None else rows] - known.mean()) / known.std()
@@ -106,8 +108,8 @@ def training_set(dataset):
 
 def write_folder(dataset, root):
     for row, pixels in enumerate(dataset.inputs):
-        side = "test" if dataset.given[row] == TEST else "train"
-        path = root / side / dataset.classes[dataset.labels[row]] / f"{row:04}.png"
+        split = "test" if dataset.source_splits[row] == TEST else "train"
+        path = root / split / dataset.classes[dataset.labels[row]] / f"{row:04}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[..., 0]).save(path)
     return root
@@ -143,12 +145,12 @@ def browser_page(width=1400, height=1000):
         browser.close()
 
 
-def scene(seed, side=64):
-    """A picture with detail at several scales, unlike that of any other seed."""
+def scene(seed, size=64):
+    """Returns a picture with detail at several scales, unlike that of any other seed."""
     random = np.random.default_rng(seed)
     layers = (
         Image.fromarray(random.normal(size=(cells, cells)).astype(np.float32)).resize(
-            (side, side), Image.Resampling.BICUBIC
+            (size, size), Image.Resampling.BICUBIC
         )
         for cells in (4, 10, 24)
     )

@@ -27,6 +27,7 @@ CASES = {
         {"weight_decay": 0.1, "loss": "squared_hinge", "penalty": "elastic_net"},
         {"weight_decay": 0.1, "loss": "logistic", "label_noise": 0.2, "train_size": 50},
     ],
+    "linear": [{"weight_decay": 0.1}, {"epochs": 3}, {"optimizer": "adamw", "epochs": 3}],
     "hog": [{"features": "hog", "weight_decay": 0.1}],
     "encoder": [{"features": "resnet18.a1_in1k", "encoder_size": 32, "weight_decay": 1}],
     "fine_tune": [
@@ -43,13 +44,18 @@ PRETRAINED = ("encoder", "fine_tune")
 
 @pytest.mark.parametrize(
     "trainer",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in PRETRAINED)) for name in ids.VERSIONS],
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in PRETRAINED else ())
+        for name in ids.VERSIONS
+    ],
 )
 def test_a_trainer_gives_the_losses_of_its_version(trainer, request):
     if trainer in PRETRAINED:
         request.getfixturevalue("encoder_weights")
     results = (trials(fashion(train=200, test=20), **keys)[0] for keys in CASES[trainer])
-    losses = [round(one.measure(name), 6) for one in results for name in ("objective", "test_loss")]
+    losses = [
+        round(result.measure(name), 6) for result in results for name in ("objective", "test_loss")
+    ]
     # Another CPU rounds differently, and the solver stops anywhere within its tolerance.
     within = 1e-4 if trainer in ("sgd", "adamw") else 5e-3
     recorded = RECORDED.get(trainer, {}).get(str(ids.VERSIONS[trainer]), [])
@@ -58,5 +64,5 @@ def test_a_trainer_gives_the_losses_of_its_version(trainer, request):
 
 def test_no_default_has_changed():
     """Ids leave defaults out, so a new default needs a new version of every trainer."""
-    now = json.loads(json.dumps(ids.USUAL))
+    now = json.loads(json.dumps(ids.DEFAULTS))
     assert RECORDED["defaults"].items() <= now.items()

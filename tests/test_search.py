@@ -7,22 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitgap.config.auto import value_at
-from fitgap.config.params import SplitConfig
+from fitgap.config.params import SplitConfig, grid_value
 from fitgap.config.parsing import parse_study
 from fitgap.data.dataset import TEST
 from fitgap.errors import UserError
 from fitgap.training.cache import TrialCache
-from fitgap.training.search import MOST_ROUNDS, next_places
+from fitgap.training.search import MAX_ROUNDS, next_points
 from support import fashion, generated, run_study, train
 
 AUTO = {"sweep": {"weight_decay": "auto"}}
 
 
 def searched(loss, first, keys):
-    losses = {place: loss(*place) for place in first}
-    for _ in range(MOST_ROUNDS):
-        losses |= {place: loss(*place) for place in list(next_places(losses, keys))}
+    losses = {point: loss(*point) for point in first}
+    for _ in range(MAX_ROUNDS):
+        losses |= {point: loss(*point) for point in list(next_points(losses, keys))}
     return losses
 
 
@@ -49,40 +48,52 @@ def test_two_keys_are_searched_along_their_product_and_away_from_divergence():
 
 
 def test_auto_reaches_a_dense_grids_loss_with_a_third_of_its_trials():
-    dense = train(fashion(), sweep={"weight_decay": list(map(value_at, range(-20, 5)))})
-    found = train(fashion(), weight_decay="auto")
-    best = [min(one.validation.loss for one in view.settings) for view in (found, dense)]
+    dense = train(fashion(), sweep={"weight_decay": list(map(grid_value, range(-20, 5)))})
+    searched_study = train(fashion(), weight_decay="auto")
+    best = [
+        min(setting.validation.loss for setting in analysis.settings)
+        for analysis in (searched_study, dense)
+    ]
     assert best[0] <= 1.01 * best[1]
-    assert 3 * len(found.settings) <= len(dense.settings)
-    assert found.values("weight_decay") == sorted(found.values("weight_decay"))
+    assert 3 * len(searched_study.settings) <= len(dense.settings)
+    assert searched_study.values("weight_decay") == sorted(searched_study.values("weight_decay"))
 
 
 def test_a_search_is_blind_to_test_labels_and_resumes_without_training(capsys):
-    dataset, kept = fashion(), TrialCache(Path("kept"))
+    dataset, cache = fashion(), TrialCache(Path("kept"))
     study = parse_study(
         "a", {"epochs": 2, "sweep": {"weight_decay": "auto", "learning_rate": "auto"}}
     )
-    first = run_study(dataset, study, SplitConfig(), kept=kept)
+    first = run_study(dataset, study, SplitConfig(), cache=cache)
     assert len(first.settings) > 16
     capsys.readouterr()
-    again = run_study(dataset, study, SplitConfig(), kept=kept)
+    again = run_study(dataset, study, SplitConfig(), cache=cache)
     assert "images (cpu)" not in capsys.readouterr().err
-    assert [one.digest for one in again.stored.results] == [
-        one.digest for one in first.stored.results
+    assert [result.digest for result in again.stored.results] == [
+        result.digest for result in first.stored.results
     ]
-    labels = np.where(dataset.given == TEST, np.roll(dataset.labels, 1), dataset.labels)
+    labels = np.where(dataset.source_splits == TEST, np.roll(dataset.labels, 1), dataset.labels)
     shuffled = run_study(dataclasses.replace(dataset, labels=labels), study, SplitConfig())
-    assert [one.recipe for one in shuffled.settings] == [one.recipe for one in first.settings]
+    assert [setting.recipe for setting in shuffled.settings] == [
+        setting.recipe for setting in first.settings
+    ]
 
 
 def test_each_outer_fold_searches_for_itself():
-    view = train(generated("gaussians", 90), split={"test": 0}, folds=3, dimensions=40, **AUTO)
+    analysis = train(generated("gaussians", 90), split={"test": 0}, folds=3, dimensions=40, **AUTO)
     tried = [
-        {one.recipe.weight_decay for one in view.in_role("inner") if one.trial.outer_fold == fold}
+        {
+            result.recipe.weight_decay
+            for result in analysis.in_role("inner")
+            if result.trial.outer_fold == fold
+        }
         for fold in range(3)
     ]
-    assert all(len(own) > 4 for own in tried)
-    assert all(one.recipe.weight_decay in own for one, own in zip(view.tested, tried, strict=True))
+    assert all(len(decays) > 4 for decays in tried)
+    assert all(
+        result.recipe.weight_decay in decays
+        for result, decays in zip(analysis.stored.outer_folds, tried, strict=True)
+    )
     assert len(set(map(frozenset, tried))) > 1
 
 
@@ -94,12 +105,14 @@ def test_auto_is_refused_where_it_means_nothing():
 
 
 def test_each_kind_of_loss_is_searched():
-    view = train(fashion(), sweep={"loss": ["cross_entropy", "squared"], "weight_decay": "auto"})
-    kinds = [one.recipe.loss for one in view.settings]
+    analysis = train(
+        fashion(), sweep={"loss": ["cross_entropy", "squared"], "weight_decay": "auto"}
+    )
+    kinds = [setting.recipe.loss for setting in analysis.settings]
     assert min(map(kinds.count, set(kinds))) > 4
 
 
 def test_classes_that_a_line_separates_are_not_chased_to_ever_weaker_decay():
-    view = train(fashion(("trouser", "sneaker")), **AUTO)
-    assert min(view.values("weight_decay")) == 1e-3
-    assert view.metrics["test_error"] < 0.01
+    analysis = train(fashion(("trouser", "sneaker")), **AUTO)
+    assert min(analysis.values("weight_decay")) == 1e-3
+    assert analysis.test_error.value < 0.01

@@ -1,7 +1,8 @@
-"""Descent: stacks against single trials and plain PyTorch, and what is measured."""
+"""SGD and AdamW: stacks against single trials and plain PyTorch, and what is measured."""
 
 import copy
 import math
+import os
 import signal
 
 import numpy as np
@@ -13,18 +14,20 @@ from torch.nn import functional as F
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
 from fitgap.models.networks import build_network
-from fitgap.training.batches import Epoch, Examples, fit_standardiser
-from fitgap.training.fast_convnet import convnet_scores
-from fitgap.training.fit import fit
+from fitgap.training import fit as fitting
+from fitgap.training.batches import Examples, SplitRows, TrainingBatches, fit_standardiser
+from fitgap.training.fast_convnet import SharedInputs, convnet_logits
+from fitgap.training.fit import StackJob, fit
+from fitgap.training.optimizers import build_optimizer
 from support import fashion, generated, standardised, take, train, trials
 
 CONVNET = {"model": "convnet", "channels": [4], "hidden": [8]}
 
 
-def assert_same_weights(one, other, **tolerance):
-    assert one.keys() == other.keys()
-    for name in one:
-        np.testing.assert_allclose(one[name], other[name], **tolerance, err_msg=name)
+def assert_same_weights(first, second, **tolerance):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], **tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +46,8 @@ def test_a_sweep_over_two_keys_equals_the_same_trials_trained_apart(keys, other)
     stacked = trials(fashion(), epochs=2, sweep={"weight_decay": [0, 0.05], **other}, **keys)
     assert len({result.digest for result in stacked}) >= 3
     for result in stacked:
-        own = {"weight_decay": result.recipe.weight_decay, key: getattr(result.recipe, key)}
-        (alone,) = trials(fashion(), epochs=2, **keys, **own)
+        setting = {"weight_decay": result.recipe.weight_decay, key: getattr(result.recipe, key)}
+        (alone,) = trials(fashion(), epochs=2, **keys, **setting)
         assert alone.trial.id == result.trial.id
         assert_same_weights(alone.weights(), result.weights(), rtol=1e-4, atol=1e-6)
         assert alone.measures == pytest.approx(result.measures, rel=1e-4, abs=1e-6)
@@ -71,82 +74,82 @@ def plain_network(model):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("model", ["linear", "convnet"])
 def test_a_trial_in_a_stack_matches_a_plain_pytorch_loop(model, optimizer):
-    dataset, decay, rate = fashion(), 0.05, 0.02
-    keys = CONVNET | {"model": model, "optimizer": optimizer, "learning_rate": rate}
+    dataset, decay, learning_rate = fashion(), 0.05, 0.02
+    keys = CONVNET | {"model": model, "optimizer": optimizer, "learning_rate": learning_rate}
     sweep = {"weight_decay": [0, decay, 1]}
     result = trials(dataset, epochs=2, train_size=250, batch_size=50, sweep=sweep, **keys)[1]
 
     rows = result.predictions("train")["row"]
     x = torch.tensor(standardised(dataset, rows), dtype=torch.float32).view(-1, 1, 8, 8)
     y, network = torch.tensor(dataset.labels[rows]), plain_network(model)
-    weights = [one for one in network.parameters() if one.ndim > 1]
-    biases = [one for one in network.parameters() if one.ndim == 1]
+    weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
+    biases = [parameter for parameter in network.parameters() if parameter.ndim == 1]
     if optimizer == "sgd":
-        stepper = torch.optim.SGD(network.parameters(), momentum=0.9, nesterov=True)
+        torch_optimizer = torch.optim.SGD(network.parameters(), momentum=0.9, nesterov=True)
     else:
         groups = [{"params": weights, "weight_decay": decay}, {"params": biases, "weight_decay": 0}]
-        stepper = torch.optim.AdamW(groups)
-    shares = iter([1 / 2, 1, 1, 7 / 8, 6 / 8, 5 / 8, 4 / 8, 3 / 8, 2 / 8, 1 / 8])
+        torch_optimizer = torch.optim.AdamW(groups)
+    lr_factors = iter([1 / 2, 1, 1, 7 / 8, 6 / 8, 5 / 8, 4 / 8, 3 / 8, 2 / 8, 1 / 8])
 
     def penalty():
-        return (optimizer == "sgd") * decay * sum(one.square().sum() for one in weights) / 2
+        return (
+            (optimizer == "sgd")
+            * decay
+            * sum(parameter.square().sum() for parameter in weights)
+            / 2
+        )
 
     for epoch in range(2):
         for batch in np.random.default_rng([0, epoch]).permutation(250).reshape(5, 50):
-            share = next(shares)
-            for group in stepper.param_groups:
-                group["lr"] = rate * share
-            stepper.zero_grad()
+            lr_factor = next(lr_factors)
+            for group in torch_optimizer.param_groups:
+                group["lr"] = learning_rate * lr_factor
+            torch_optimizer.zero_grad()
             (F.cross_entropy(network(x[batch]), y[batch]) + penalty()).backward()
-            stepper.step()
+            torch_optimizer.step()
 
-    stored = {name: at for name, at in result.weights().items() if name.startswith("network.")}
-    plain = {name: at.numpy() for name, at in network.state_dict(prefix="network.").items()}
+    stored = {
+        name: array for name, array in result.weights().items() if name.startswith("network.")
+    }
+    plain = {name: array.numpy() for name, array in network.state_dict(prefix="network.").items()}
     assert_same_weights(stored, plain, rtol=1e-3, atol=1e-5)
     loss = F.cross_entropy(network(x), y)
     assert result.measure("train_loss") == pytest.approx(loss.item(), rel=1e-5)
     assert result.measure("objective") == pytest.approx((loss + penalty()).item(), rel=1e-5)
     assert result.measure("train_error") == (network(x).argmax(1) != y).double().mean().item()
-    norm = math.hypot(*(one.norm().item() for one in weights))
+    norm = math.hypot(*(parameter.norm().item() for parameter in weights))
     assert result.measure("weight_norm") == pytest.approx(norm, rel=1e-5)
 
 
 @pytest.mark.parametrize("keys", [{"optimizer": "sgd"}, {"batch_norm": True, **CONVNET}])
 @pytest.mark.parametrize("ruinous", [1e3, 1e30])
 def test_a_trial_that_diverges_is_marked_and_harms_no_other(keys, ruinous):
-    view = train(fashion(), epochs=3, sweep={"weight_decay": [ruinous, 0.01]}, **keys)
-    lost, sound = view.stored.results
+    analysis = train(fashion(), epochs=3, sweep={"weight_decay": [ruinous, 0.01]}, **keys)
+    diverged, healthy = analysis.stored.results
     (alone,) = trials(fashion(), epochs=3, weight_decay=0.01, **keys)
-    assert (lost.status, lost.measures, sound.status) == ("diverged", {}, "finished")
-    assert_same_weights(sound.weights(), alone.weights(), rtol=1e-4, atol=1e-6)
-    assert view.delivered is sound
-
-
-def test_training_that_is_terminated_does_not_exit_as_a_success():
-    splits = {"train": Examples(torch.eye(4), torch.tensor([0, 1, 0, 1]))}
-    with pytest.raises(SystemExit) as stop:
-        fit([Recipe(epochs=3)], splits, 2, advance=lambda _: signal.raise_signal(signal.SIGTERM))
-    assert stop.value.code == 143
+    assert (diverged.status, diverged.measures, healthy.status) == ("diverged", {}, "finished")
+    assert_same_weights(healthy.weights(), alone.weights(), rtol=1e-4, atol=1e-6)
+    assert analysis.delivered is healthy
 
 
 def test_label_noise_touches_only_the_labels_that_are_fitted():
     dataset = fashion(size=28, train=200)
-    view = train(dataset, label_noise=0.3, weight_decay=1e-4)
-    result = view.delivered
+    analysis = train(dataset, label_noise=0.3, weight_decay=1e-4)
+    result = analysis.delivered
     fitted = result.predictions("train")
     wrong_share = (fitted["label"] != dataset.labels[fitted["row"]]).mean()
     assert wrong_share == pytest.approx(0.3, abs=0.08)
     assert result.measure("train_error") == 0
     assert result.measure("train_error_clean") == pytest.approx(wrong_share)
-    assert view.noise_floor(result) == pytest.approx(wrong_share)
-    for side in (result.predictions("validation"), result.predictions("test")):
-        assert np.array_equal(side["label"], dataset.labels[side["row"]])
+    assert analysis.noise_floor(result) == pytest.approx(wrong_share)
+    for held_out in (result.predictions("validation"), result.predictions("test")):
+        assert np.array_equal(held_out["label"], dataset.labels[held_out["row"]])
 
 
 def test_early_stopping_keeps_the_best_epoch_on_validation_and_a_refit_stops_there():
     keys = {"model": "mlp", "label_noise": 0.3, "epochs": 60, "weight_decay": 0, "refit": True}
     result, refit = trials(fashion(size=14, train=200), early_stopping=3, **keys)
-    losses = [record["validation_loss"] for record in result.history]
+    losses = [row["validation_loss"] for row in result.history]
     best = int(np.argmin(losses)) + 1
     assert (result.measure("epoch"), len(losses)) == (best, best + 3)
     assert result.predictions("validation")["loss"].mean() == pytest.approx(min(losses))
@@ -169,8 +172,8 @@ def test_a_key_changes_training_but_not_how_train_error_is_measured(change):
     assert changed.digest != plain.digest
     rows, stored = changed.predictions("train")["row"], changed.weights()
     first_bias, first, last_bias, last = (stored[key] for key in sorted(stored) if "network" in key)
-    scores = np.maximum(0, standardised(dataset, rows) @ first.T + first_bias) @ last.T + last_bias
-    loss = F.cross_entropy(torch.tensor(scores), torch.tensor(dataset.labels[rows]))
+    logits = np.maximum(0, standardised(dataset, rows) @ first.T + first_bias) @ last.T + last_bias
+    loss = F.cross_entropy(torch.tensor(logits), torch.tensor(dataset.labels[rows]))
     assert changed.measure("train_loss") == pytest.approx(loss.item(), rel=1e-5)
 
 
@@ -180,8 +183,8 @@ def test_augmentation_mirrors_and_shifts_by_two_pixels_at_most():
     examples = Examples(image.expand(400, -1, -1, -1), torch.zeros(400))
 
     def places(*augment):
-        _, batch = Epoch(examples, 1, augment, seed=0, number=0).batch(0)
-        return {(down, across) for _, down, across, _ in batch.nonzero().tolist()}
+        (batch,) = TrainingBatches(examples, len(examples), augment, seed=0)
+        return {(down, across) for _, down, across, _ in batch.inputs.nonzero().tolist()}
 
     assert places() == {(4, 2)}
     assert places("flip") == {(4, 2), (4, 6)}
@@ -232,6 +235,34 @@ def test_adjusted_scores_are_the_plain_ones_less_the_log_priors(keys):
 
 
 @pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"loss": "hinge", "class_weight": "balanced", "schedule": "constant"},
+        {"dropout": 0.3, "label_smoothing": 0.1, "momentum": 0, "augment": True},
+        {"batch_size": 7, "early_stopping": 1},
+    ],
+)
+def test_the_fused_linear_step_learns_what_the_ordinary_step_does(keys, monkeypatch):
+    sweep = {"weight_decay": [0, 0.1], "learning_rate": [0.003, 0.01]}
+    built, build_module = [], fitting.build_module
+
+    def record_class(*arguments):
+        module = build_module(*arguments)
+        built.append(type(module).__name__)
+        return module
+
+    monkeypatch.setattr(fitting, "build_module", record_class)
+    fused = trials(fashion(), epochs=3, sweep=sweep, **keys)
+    monkeypatch.setattr(fitting, "can_fuse", lambda _: False)
+    ordinary = trials(fashion(), epochs=3, sweep=sweep, **keys)
+    assert built == ["FusedLinear", "GradientDescent"]
+    for first, second in zip(fused, ordinary, strict=True):
+        assert_same_weights(first.weights(), second.weights(), rtol=1e-4, atol=1e-6)
+        assert first.measures == pytest.approx(second.measures, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize(
     ("keys", "shape"),
     [
         ({}, (1, 12, 8)),
@@ -240,16 +271,41 @@ def test_adjusted_scores_are_the_plain_ones_less_the_log_priors(keys):
         ({"pooling": "average"}, (1, 8, 8)),
     ],
 )
-def test_a_small_convnets_scores_and_gradients_are_pytorchs(keys, shape):
-    usual = build_network(Recipe(model="convnet", channels=[4, 6], **keys), shape, 3, 0).double()
-    quick, batch = copy.deepcopy(usual), torch.randn(5, *shape, dtype=torch.double)
-    # A plain background, on which a window's four values tie.
+def test_the_fast_convnets_logits_and_gradients_are_pytorchs(keys, shape):
+    ordinary = build_network(Recipe(model="convnet", channels=[4, 6], **keys), shape, 3, 0).double()
+    fast, batch = copy.deepcopy(ordinary), torch.randn(5, *shape, dtype=torch.double)
+    # A plain background, on which a pooling window's four values tie.
     batch[:, :, :6] = 0.5
-    scores = usual(batch), convnet_scores(quick, batch)
-    torch.testing.assert_close(*scores)
-    for one in scores:
-        one.square().sum().backward()
-    for one, other in zip(usual.parameters(), quick.parameters(), strict=True):
-        torch.testing.assert_close(one.grad, other.grad)
+    both_logits = ordinary(batch), convnet_logits(fast, SharedInputs(batch))
+    torch.testing.assert_close(*both_logits)
+    for logits in both_logits:
+        logits.square().sum().backward()
+    for expected, actual in zip(ordinary.parameters(), fast.parameters(), strict=True):
+        torch.testing.assert_close(expected.grad, actual.grad)
     with torch.no_grad():
-        torch.testing.assert_close(usual.eval()(batch), convnet_scores(quick.eval(), batch))
+        fast_logits = convnet_logits(fast.eval(), SharedInputs(batch))
+        torch.testing.assert_close(ordinary.eval()(batch), fast_logits)
+
+
+def test_a_layer_that_gets_its_first_gradient_late_is_trained():
+    network = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+    optimizer = build_optimizer(network, Recipe(model="mlp", weight_decay=0, learning_rate=0.1))
+    before = network[1].weight.detach().clone()
+    for layers in (network[:1], network):
+        sum(layer(torch.ones(2)) for layer in layers).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    # Nesterov's first step is (1 + momentum) times the gradient.
+    torch.testing.assert_close(network[1].weight, before - 0.1 * 1.9)
+
+
+def test_training_that_is_terminated_does_not_exit_as_a_success():
+    splits = {"train": SplitRows(np.arange(4), np.array([0, 1, 0, 1]))}
+    job = StackJob([Recipe(epochs=3)], np.eye(4, dtype=np.float32), splits, classes=2)
+    with pytest.raises(SystemExit) as stop:
+        fit(job, report_progress=lambda _: signal.raise_signal(signal.SIGTERM))
+    assert stop.value.code == 143
+
+
+def test_lightning_does_not_make_pytorch_trust_a_gpu_without_starting_it():
+    assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ

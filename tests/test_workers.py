@@ -13,11 +13,11 @@ import torch
 from fitgap.config.params import RunConfig, SplitConfig
 from fitgap.config.parsing import parse_study
 from fitgap.data import splitting
-from fitgap.training import job, stacking
-from fitgap.training.exact import coordinates
+from fitgap.training import batches
+from fitgap.training.exact import problem
 from fitgap.training.plan import Planner
-from fitgap.training.workers.gpus import one_process_each
-from fitgap.training.workers.local import ThisProcess
+from fitgap.training.runner import group_into_stacks
+from fitgap.training.workers import ThisProcess, one_process_per_gpu
 from projects import Project, run_stages
 from servers import wait_until
 from support import fashion, run_study
@@ -47,48 +47,54 @@ def test_networks_side_by_side_learn_the_same_bytes():
 @pytest.mark.parametrize("keys", [CONVNET, SWEEP, SWEEP | {"penalty": "elastic_net"}])
 def test_data_too_large_to_hold_are_streamed(monkeypatch, keys):
     held = results(keys)
-    for module in (job, coordinates):
-        monkeypatch.setattr(module, "room_for_data", lambda _: 0)
-    for one, streamed in zip(held, results(keys), strict=True):
+    for module in (batches, problem):
+        monkeypatch.setattr(module, "max_data_bytes", lambda _: 0)
+    for in_memory, streamed in zip(held, results(keys), strict=True):
         assert streamed.status == "finished"
-        assert streamed.measure("objective") == pytest.approx(one.measure("objective"), rel=1e-4)
-        assert streamed.digest == one.digest or one.recipe.optimizer == "exact"
+        assert streamed.measure("objective") == pytest.approx(
+            in_memory.measure("objective"), rel=1e-4
+        )
+        assert streamed.digest == in_memory.digest or in_memory.recipe.optimizer == "exact"
 
 
 @pytest.mark.parametrize(
-    ("slots", "room", "sizes"),
+    ("slots", "max_bytes", "sizes"),
     [(1, 1000, [32, 8]), (4, 1000, [10] * 4), (1, 150, [15, 15, 10]), (1, 1, [1] * 40)],
 )
-def test_a_sweep_is_cut_to_fit_the_memory_and_the_workers(slots, room, sizes):
+def test_a_sweep_is_cut_to_fit_the_memory_and_the_workers(slots, max_bytes, sizes):
     study, dataset = parse_study("a", {"sweep": {"weight_decay": list(range(40))}}), fashion()
     planner = Planner(
         study, dataset, splitting.holdout_split(dataset, SplitConfig()), SplitConfig()
     )
-    plan = planner.sweep("holdout", planner.splits)
-    assert [len(stack) for stack in stacking.stacks(plan, slots, room, lambda _: 10)] == sizes
+    plan = planner.sweep(study.settings, "holdout", planner.splits)
+    assert [
+        len(stack) for stack in group_into_stacks(plan, slots, max_bytes, lambda _: 10)
+    ] == sizes
 
 
 def test_a_member_with_dropout_does_not_deny_the_others_their_threads():
     keys = {"model": "mlp", "sweep": {"dropout": [0, 0.3], "weight_decay": [0, 1]}}
     splits = splitting.holdout_split(fashion(), SplitConfig())
-    plan = Planner(parse_study("a", keys), fashion(), splits, SplitConfig()).sweep(
-        "holdout", splits
-    )
-    stacks = stacking.stacks(plan, 1, 1000, lambda _: 10)
-    assert [[one.trial.recipe.dropout for one in own] for own in stacks] == [[0, 0], [0.3, 0.3]]
+    study = parse_study("a", keys)
+    plan = Planner(study, fashion(), splits, SplitConfig()).sweep(study.settings, "holdout", splits)
+    stacks = group_into_stacks(plan, 1, 1000, lambda _: 10)
+    assert [[planned.trial.recipe.dropout for planned in stack] for stack in stacks] == [
+        [0, 0],
+        [0.3, 0.3],
+    ]
 
 
-def test_a_study_with_little_room_trains_in_several_stacks(capsys):
+def test_a_study_with_little_memory_trains_in_several_stacks(capsys):
     cramped = ThisProcess("cpu")
-    cramped.room = 100_000
+    cramped.max_stack_bytes = 100_000
     assert digests(CONVNET, workers=cramped) == digests(CONVNET)
-    assert "stack 3 of 3" in capsys.readouterr().err
+    assert "(3/3)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("keys", [CONVNET, SWEEP, SWEEP | {"optimizer": "sgd", "epochs": 2}])
 def test_a_finished_stack_frees_its_tensors_at_once(keys):
     def tensors():
-        return sum(issubclass(type(one), torch.Tensor) for one in gc.get_objects())
+        return sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
 
     results(keys)
     gc.disable()
@@ -101,21 +107,21 @@ def test_a_finished_stack_frees_its_tensors_at_once(keys):
 
 
 @pytest.mark.slow
-def test_a_process_for_each_card_shares_the_stacks(capsys):
-    with one_process_each("cpu", ["", ""]) as workers:
+def test_a_process_for_each_gpu_shares_the_stacks(capsys):
+    with one_process_per_gpu("cpu", ["", ""], {}) as workers:
         assert digests(CONVNET, workers=workers) == digests(CONVNET)
-    assert "stack 2 of 2: 1 trial" in capsys.readouterr().err
+    assert "(2/2): 1 trial" in capsys.readouterr().err
 
 
 def test_ray_is_told_of_the_gpu_where_it_gives_each_stack_a_new_process(monkeypatch):
-    from fitgap.training.workers import cluster
+    from fitgap.training import cluster
 
-    offer = {"CPU": 4, "GPU": 2, "memory": 2**33, "node:__internal_head__": 1}
-    ray = Mock(nodes=lambda: [{"Alive": True, "NodeID": "0" * 55 + "1", "Resources": offer}])
+    resources = {"CPU": 4, "GPU": 2, "memory": 2**33, "node:__internal_head__": 1}
+    ray = Mock(nodes=lambda: [{"Alive": True, "NodeID": "0" * 55 + "1", "Resources": resources}])
     monkeypatch.setattr(cluster, "ray", ray)
     monkeypatch.setattr(cluster, "Queue", Mock())
-    workers = cluster.Cluster(RunConfig(), {})
-    assert (list(workers.run([])), workers.slots) == ([], 2)
+    workers = cluster.RayCluster(RunConfig(), {})
+    assert (list(workers.run([], print)), workers.slots) == ([], 2)
     assert [call.kwargs["num_gpus"] for call in ray.remote.call_args_list] == [1, 1]
 
 

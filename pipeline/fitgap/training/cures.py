@@ -1,6 +1,7 @@
-"""`cures: true`: trains the winner's learning curve and its cures, within a budget.
+"""`cures: true`: trains the best setting's learning curve and its cures, within a budget.
 
-They get the winner's own training and validation images, and no test image at all.
+These trials get the best setting's own training and validation images, and no test image at all.
+The cures themselves are listed in `analysis/cures.py`.
 """
 
 import dataclasses
@@ -8,206 +9,289 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fitgap.analysis import choice
-from fitgap.analysis.choice import Setting
-from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, ENCODER_SIDES, Cure, cured
+from fitgap.analysis import selection
+from fitgap.analysis.cures import CURES, DOUBTFUL, ENCODER, ENCODER_SIZES, Cure, apply_cure
+from fitgap.analysis.data_checks import add_log_prior, find_label_issues
+from fitgap.analysis.selection import Scorer, Setting
 from fitgap.config.recipe import Recipe
+from fitgap.data import splitting
+from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.models.networks import build_network
-from fitgap.results import Result, Role, Trial
-from fitgap.training import doubtful
-from fitgap.training.costs import Costs
-from fitgap.training.plan import Planned
-from fitgap.training.trainer import StackTrainer
+from fitgap.results import Result, Role
+from fitgap.training.costs import CURE_BUDGET_FACTOR, CostModel
+from fitgap.training.plan import PlannedTrial
+from fitgap.training.runner import TrialRunner
 from fitgap.utils.files import digest
 
-# Times the cost of the study itself.
-BUDGET = 4
-SOME_DECAY, ROUNDS_PAST_AN_EDGE, STILL_FALLING = 1e-3, 2, 0.04
-CURVE_PARTS, FEWEST_OF_A_CLASS = (8, 4, 2), 2
-# Only the last epoch is compared, so a few are measured.
-MEASURED_EPOCHS = 3
-TOO_DEAR = f"it did not fit into {BUDGET} times the cost of the study"
+# Tried beside zero when the best setting has no decay.
+SMALL_DECAY = 1e-3
+# A cure's range of decays is widened this many times, while its loss falls by this fraction.
+MAX_EXTRA_ROUNDS, MIN_LOSS_GAIN = 2, 0.04
+# Only a cure's last epoch is compared, so few are evaluated.
+EVALUATIONS_PER_TRIAL = 3
+# The learning curve trains on the training images divided by these.
+CURVE_DIVISORS = (8, 4, 2)
+MIN_CURVE_IMAGES_PER_CLASS = 2
+
+LABEL_CHECK_FOLDS = 3
+MIN_GROUPS_TO_CHECK_LABELS = 20
+# Leaving out a smaller fraction of the labels could not move an error measurably.
+MIN_FLAGGED_FRACTION = 0.01
+
+OVER_BUDGET = f"it did not fit into {CURE_BUDGET_FACTOR} times the cost of the study"
 NEEDS_A_DOWNLOAD = "it needs a download, which only your own images get unasked"
 
-Resamples = dict[int | None, Splits]
+# By the fold's number, or by None for the holdout split.
+Folds = dict[int | None, Splits]
 
 
-def _rounded(decay: float) -> float:
-    return float(f"{decay:.2g}")
+def try_cures(
+    runner: TrialRunner, results: Sequence[Result], delivered: Result | None
+) -> tuple[list[Result], dict[str, str]]:
+    """Returns the trials that it trained, and the reason for each cure that it left untried."""
+    protocol = runner.planner.protocol
+    if not protocol.cures or delivered is None:
+        return [], {}
+    role = selection.selection_role(protocol)
+    best_trials = [
+        result
+        for result in results
+        if result.trial.role == role and result.trial.setting == delivered.trial.setting
+    ]
+    best = Setting(best_trials, Scorer(protocol.metric, runner.dataset.groups))
+    trials = CureTrials(runner, best, results)
+    trials.run()
+    return trials.results, trials.untried
 
 
-def _first_decays(cure: Cure, winners: float) -> Sequence[float]:
-    if not winners:
-        return cure.decays or [0, SOME_DECAY]
-    return cure.decays or [_rounded(winners / cure.step), winners, _rounded(winners * cure.step)]
+class CureTrials:
+    """Plans and trains the cures of one study, and keeps account of the budget."""
 
+    def __init__(self, runner: TrialRunner, best: Setting, study_results: Sequence[Result]) -> None:
+        self.runner, self.planner, self.dataset = runner, runner.planner, runner.dataset
+        self.best = best
+        study_costs = CostModel.for_dataset(self.dataset, len(self.planner.used_rows))
+        self.seconds_left = CURE_BUDGET_FACTOR * study_costs.study_seconds(study_results)
+        # No test image even gets a cure's features.
+        runner.inputs = runner.inputs.without_rows(self.planner.splits.test)
+        self.costs = CostModel.for_dataset(self.dataset, len(runner.inputs.used_rows))
 
-def _past_the_edge(settings: Sequence[Setting], best: Setting) -> float | None:
-    """A further decay, if the best is the first or the last and the loss was still falling."""
-    line = sorted(settings, key=lambda one: one.recipe.weight_decay)
-    if len(line) < 2 or best not in (line[0], line[-1]):
-        return None
-    beside = line[1] if best is line[0] else line[-2]
-    decay, other = best.recipe.weight_decay, beside.recipe.weight_decay
-    falling = beside.diverged or best.validation.loss < (1 - STILL_FALLING) * beside.validation.loss
-    # Once the training images are fitted, a weaker decay only takes longer.
-    if not falling or (decay < other and best.mean("train_error") == 0):
-        return None
-    return _rounded(decay * (decay / other if other else 10))
-
-
-def _seldom_measured(recipe: Recipe) -> Recipe:
-    if recipe.optimizer == "exact" or recipe.early_stopping:
-        return recipe
-    every = max(recipe.evaluate_every, recipe.epochs // MEASURED_EPOCHS)
-    return recipe.model_copy(update={"evaluate_every": every})
-
-
-def _of_cure(trial: Trial, cure: str | None) -> Trial:
-    # Where no label is left out, that cure's trial would have the id of one of weight decay's.
-    own = {"id": "t" + digest(trial.id, cure)} if cure == DOUBTFUL else {}
-    return trial.model_copy(update={"cure": cure} | own)
-
-
-class Treatment:
-    def __init__(self, trainer: StackTrainer, winner: Setting, study: Sequence[Result]) -> None:
-        self.trainer, self.planner, self.winner = trainer, trainer.planner, winner
-        planner = self.planner
-        self.budget = BUDGET * Costs(planner.dataset, len(planner.used_rows)).study(study)
-        # So no test image even gets a cure's features.
-        trainer.inputs = trainer.inputs.without(planner.splits.test)
-        self.costs = Costs(planner.dataset, len(trainer.inputs.used))
-        # Between them, they have judged as many labels as the study can.
-        self.judges = [one for one in study if one.trial.role == "doubt"] or winner.results
-        folds = planner.folds(planner.splits)
-        self.resamples: Resamples = {
+        # The trials whose validation images cover the most labels.
+        label_checks = [result for result in study_results if result.trial.role == "doubt"]
+        self.label_checks = label_checks or best.results
+        folds = self.planner.folds(self.planner.splits)
+        self.folds: Folds = {
             number if folds else None: dataclasses.replace(splits, test=NO_ROWS)
-            for number, splits in enumerate(folds or [planner.splits])
+            for number, splits in enumerate(folds or [self.planner.splits])
         }
         self.results: list[Result] = []
         self.untried: dict[str, str] = {}
-        # Of each cure that is being tried.
-        self._splits_of: dict[str, Resamples] = {}
+        # Of each cure that is being tried. They differ where labels are left out.
+        self._folds_by_cure: dict[str, Folds] = {}
 
     def run(self) -> None:
-        self._train(self._paid_for(self._curve()), "learning curve")
-        self._train([one for name in CURES for one in self._first_round(name)], "cures")
-        for number in range(2, 2 + ROUNDS_PAST_AN_EDGE):
-            plan = [one for name in self._splits_of for one in self._next_round(name)]
-            self._train(plan, f"cures, round {number}")
+        curve = self._plan_learning_curve()
+        if self._spend(curve):
+            self._train(curve, "Measuring the learning curve")
+        self._train(
+            [planned for name in CURES for planned in self._plan_cure(name)], "Trying cures"
+        )
+        for number in range(MAX_EXTRA_ROUNDS):
+            plan = [planned for name in self._folds_by_cure for planned in self._plan_wider(name)]
+            self._train(plan, f"Trying cures, round {number + 2}")
 
-    def _train(self, plan: Sequence[Planned], phase: str) -> list[Result]:
-        self.results += (trained := self.trainer.train(plan, phase))
-        return trained
+    def _train(self, plan: Sequence[PlannedTrial], phase: str) -> list[Result]:
+        results = self.runner.run(plan, phase)
+        self.results += results
+        return results
+
+    def _spend(self, plan: Sequence[PlannedTrial], feature_seconds: float = 0) -> bool:
+        """Takes the plan's cost from the budget, or returns False if too little is left."""
+        seconds = feature_seconds + sum(
+            self.costs.trial_seconds(p.trial.recipe, len(p.splits.train), len(p.splits.non_test))
+            for p in plan
+        )
+        if seconds > self.seconds_left:
+            return False
+        self.seconds_left -= seconds
+        return True
 
     def _plan(
-        self, role: Role, recipes: Sequence[Recipe], resamples: Resamples, cure: str | None = None
-    ) -> list[Planned]:
-        recipes = list(map(_seldom_measured, recipes))
-        return [
-            dataclasses.replace(one, trial=_of_cure(one.trial, cure))
-            for fold, splits in resamples.items()
-            for one in self.planner.sweep(role, splits, fold, recipes=recipes)
-        ]
-
-    def _cost(self, plan: Sequence[Planned]) -> float:
-        return sum(
-            self.costs.trial(one.trial.recipe, len(one.splits.train), len(one.splits.non_test))
-            for one in plan
-        )
-
-    def _paid_for(self, plan: list[Planned], features: float = 0) -> list[Planned]:
-        """The whole plan, or else none of it."""
-        if (cost := self._cost(plan) + features) > self.budget:
-            return []
-        self.budget -= cost
+        self, role: Role, recipes: Sequence[Recipe], folds: Folds, cure: str | None = None
+    ) -> list[PlannedTrial]:
+        recipes = [_with_few_evaluations(recipe) for recipe in recipes]
+        plan = []
+        for fold, splits in folds.items():
+            for planned in self.planner.sweep(recipes, role, splits, fold):
+                trial = planned.trial.model_copy(update={"cure": cure})
+                if cure == DOUBTFUL:
+                    # If it leaves out no label, it would otherwise have a weight decay trial's id.
+                    trial = trial.model_copy(update={"id": "t" + digest(trial.id, cure)})
+                plan.append(dataclasses.replace(planned, trial=trial))
         return plan
 
-    def _curve(self) -> list[Planned]:
-        """With fewer images the same prior is a stronger decay, so both are tried."""
-        recipe, planner, labels = self.winner.recipe, self.planner, self.planner.dataset.labels
-        resamples = [planner.cut(splits, recipe.train_size) for splits in self.resamples.values()]
-        whole, recipes = min(len(splits.train) for splits in resamples), list[Recipe]()
-        for part in CURVE_PARTS:
-            size = whole // part
-            classes = (len(set(labels[planner.cut(splits, size).train])) for splits in resamples)
-            if size >= FEWEST_OF_A_CLASS * len(planner.dataset.classes) and min(classes) > 1:
-                decays = dict.fromkeys([recipe.weight_decay, _rounded(part * recipe.weight_decay)])
-                fewer = recipe.model_copy(update={"train_size": size})
-                recipes += map(fewer.with_decay, decays)
-        return self._plan("curve", recipes, self.resamples) if recipes else []
+    def _plan_learning_curve(self) -> list[PlannedTrial]:
+        recipe, limit = self.best.recipe, self.planner.limit_train_size
+        folds = [limit(splits, recipe.train_size) for splits in self.folds.values()]
+        full_size = min(len(splits.train) for splits in folds)
+        recipes: list[Recipe] = []
+        for divisor in CURVE_DIVISORS:
+            size = full_size // divisor
+            if size < MIN_CURVE_IMAGES_PER_CLASS * len(self.dataset.classes):
+                continue
+            if any(len(set(self.dataset.labels[limit(fold, size).train])) < 2 for fold in folds):
+                continue
+            # With fewer images the same prior is a stronger decay, so both are tried.
+            decays = dict.fromkeys([recipe.weight_decay, _round(divisor * recipe.weight_decay)])
+            smaller = recipe.model_copy(update={"train_size": size})
+            recipes += [smaller.with_decay(decay) for decay in decays]
+        return self._plan("curve", recipes, self.folds)
 
-    def _first_round(self, name: str) -> list[Planned]:
-        dataset, winner = self.planner.dataset, self.winner.recipe
-        recipe = cured(name, winner, dataset.inputs.shape[1:], self.planner.study.settings)
-        if not recipe or (name == DOUBTFUL and not doubtful.applies(dataset, self.judges)):
+    def _plan_cure(self, name: str) -> list[PlannedTrial]:
+        """Plans a cure at its first decays. If it applies but cannot be tried, notes why."""
+        dataset, best = self.dataset, self.best.recipe
+        recipe = apply_cure(name, best, dataset.inputs.shape[1:], self.planner.study.settings)
+        if not recipe or (
+            name == DOUBTFUL and not _has_doubtful_labels(dataset, self.label_checks)
+        ):
             return []
-        recipe = self._affordable(recipe) if name == ENCODER else recipe
-        features = self.costs.further_features(recipe, winner)
-        if name == ENCODER and not dataset.is_user_data:
-            self.untried[name] = NEEDS_A_DOWNLOAD
-            return []
-        self.untried[name] = TOO_DEAR
-        if features > self.budget:
-            return []
-        recipes = list(map(recipe.with_decay, _first_decays(CURES[name], winner.weight_decay)))
+        if name == ENCODER:
+            if not dataset.is_user_data:
+                return self._skip(name, NEEDS_A_DOWNLOAD)
+            recipe = self._with_affordable_size(recipe)
+        feature_seconds = self.costs.extra_feature_seconds(recipe, best)
+        if feature_seconds > self.seconds_left:
+            return self._skip(name, OVER_BUDGET)
+
+        decays = _first_decays(CURES[name], best.weight_decay)
+        recipes = [recipe.with_decay(decay) for decay in decays]
         try:
             if recipe.fine_tunes:
-                # It refuses more blocks than the network has.
+                # This refuses more blocks than the network has.
                 build_network(recipe, (), len(dataset.classes), seed=0)
-            plan = self._paid_for(self._plan("cure", recipes, self.resamples, name), features)
+            if not self._spend(self._plan("cure", recipes, self.folds, name), feature_seconds):
+                return self._skip(name, OVER_BUDGET)
         except UserError as error:
-            self.untried[name] = f"it could not start: {str(error).partition('. ')[0].rstrip('.')}"
+            first_sentence = str(error).partition(". ")[0].rstrip(".")
+            return self._skip(name, f"it could not start: {first_sentence}")
+
+        folds = self._folds_without_doubtful_labels() if name == DOUBTFUL else self.folds
+        if not folds:
+            return self._skip(name, OVER_BUDGET)
+        self._folds_by_cure[name] = folds
+        return self._plan("cure", recipes, folds, name)
+
+    def _skip(self, name: str, reason: str) -> list[PlannedTrial]:
+        self.untried[name] = reason
+        return []
+
+    def _with_affordable_size(self, encoder: Recipe) -> Recipe:
+        """Gives the encoder the largest images that leave half of the budget to other cures."""
+        for size in ENCODER_SIZES:
+            sized = encoder.model_copy(update={"encoder_size": size})
+            if self.costs.feature_seconds([sized]) <= self.seconds_left / 2:
+                break
+        return sized
+
+    def _folds_without_doubtful_labels(self) -> Folds:
+        """Returns the folds less their doubtful training labels, or none if over budget.
+
+        Each fold's labels are judged by models that saw only its other training images. Models
+        that had seen its validation labels would drop just the images that disagree with those.
+        """
+        planner, best = self.planner, self.best.results[0]
+        plan = []
+        for fold, splits in self.folds.items():
+            within = Splits(splits.train, NO_ROWS, NO_ROWS)
+            inner = splitting.folds(self.dataset, within, LABEL_CHECK_FOLDS, planner.split_config)
+            plan += [planner.trial(best.recipe, "screen", s, best.trial.seed, fold) for s in inner]
+        if not self._spend(plan):
+            return {}
+        results = self._train(plan, "Checking for wrong labels")
+        cleaned = {}
+        for fold, splits in self.folds.items():
+            flagged = _flagged_rows(self.dataset, [r for r in results if r.trial.fold == fold])
+            cleaned[fold] = dataclasses.replace(splits, train=np.setdiff1d(splits.train, flagged))
+        return cleaned
+
+    def _plan_wider(self, name: str) -> list[PlannedTrial]:
+        """Plans one more decay for a cure whose best lies at the edge of its range."""
+        results = [result for result in self.results if result.trial.cure == name]
+        (settings,) = selection.group_settings(results, self.best.scorer).values()
+        best = selection.best_setting(settings, self.planner.protocol.select)
+        decay = _decay_past_the_edge(settings, best) if best else None
+        if not best or not decay:
             return []
-        resamples = self._screened() if plan and name == DOUBTFUL else self.resamples
-        if not plan or not resamples:
-            return []
-        del self.untried[name]
-        self._splits_of[name] = resamples
-        return self._plan("cure", recipes, resamples, name)
-
-    def _affordable(self, encoder: Recipe) -> Recipe:
-        """With the largest images that leave some of the budget to the other cures."""
-        sized = [encoder.model_copy(update={"encoder_size": side}) for side in ENCODER_SIDES]
-        fitting = (one for one in sized if self.costs.features([one]) <= self.budget / 2)
-        return next(fitting, sized[-1])
-
-    def _screened(self) -> Resamples:
-        """Empty if the budget does not reach."""
-        plan = [
-            one
-            for fold, splits in self.resamples.items()
-            for one in doubtful.screening(self.planner, self.winner.results[0], splits, fold)
-        ]
-        judges, screened = self._train(self._paid_for(plan), "screening labels"), {}
-        for fold, splits in self.resamples.items() if judges else ():
-            own = [one for one in judges if one.trial.fold == fold]
-            kept = np.setdiff1d(splits.train, doubtful.flagged(self.planner.dataset, own))
-            screened[fold] = dataclasses.replace(splits, train=kept)
-        return screened
-
-    def _next_round(self, name: str) -> list[Planned]:
-        own = (one for one in self.results if one.trial.cure == name)
-        (settings,) = choice.by_problem(own, self.winner.judge).values()
-        best = choice.winner(settings, self.planner.protocol.select)
-        if not best or not (decay := _past_the_edge(settings, best)):
-            return []
-        recipes = [best.recipe.with_decay(decay)]
-        return self._paid_for(self._plan("cure", recipes, self._splits_of[name], name))
+        plan = self._plan("cure", [best.recipe.with_decay(decay)], self._folds_by_cure[name], name)
+        return plan if self._spend(plan) else []
 
 
-def treat(
-    trainer: StackTrainer, results: Sequence[Result], delivered: Result | None
-) -> tuple[tuple[Result, ...], dict[str, str]]:
-    """The trials, and the cures that were left untried with the reason of each."""
-    protocol = trainer.planner.protocol
-    if not protocol.cures or delivered is None:
-        return (), {}
-    wanted = (choice.selection_role(protocol), delivered.trial.setting)
-    own = [one for one in results if (one.trial.role, one.trial.setting) == wanted]
-    winner = Setting(own, choice.Judge(trainer.dataset, protocol.metric))
-    treatment = Treatment(trainer, winner, results)
-    treatment.run()
-    return tuple(treatment.results), treatment.untried
+def _round(decay: float) -> float:
+    return float(f"{decay:.2g}")
+
+
+def _first_decays(cure: Cure, best_decay: float) -> Sequence[float]:
+    if cure.decays:
+        return cure.decays
+    if not best_decay:
+        return [0, SMALL_DECAY]
+    return [_round(best_decay / cure.step), best_decay, _round(best_decay * cure.step)]
+
+
+def _decay_past_the_edge(settings: Sequence[Setting], best: Setting) -> float | None:
+    """Returns a further decay, if the best is the weakest or strongest and the loss still fell."""
+    by_decay = sorted(settings, key=lambda setting: setting.recipe.weight_decay)
+    if len(by_decay) < 2 or best not in (by_decay[0], by_decay[-1]):
+        return None
+    neighbour = by_decay[1] if best is by_decay[0] else by_decay[-2]
+    if not neighbour.diverged and (
+        best.validation.loss >= (1 - MIN_LOSS_GAIN) * neighbour.validation.loss
+    ):
+        return None
+    decay, neighbour_decay = best.recipe.weight_decay, neighbour.recipe.weight_decay
+    # Once the training images are fitted, a weaker decay only takes longer.
+    if decay < neighbour_decay and best.mean("train_error") == 0:
+        return None
+    return _round(decay * (decay / neighbour_decay if neighbour_decay else 10))
+
+
+def _with_few_evaluations(recipe: Recipe) -> Recipe:
+    if recipe.optimizer == "exact" or recipe.early_stopping:
+        return recipe
+    interval = max(recipe.evaluate_every, recipe.epochs // EVALUATIONS_PER_TRIAL)
+    return recipe.model_copy(update={"evaluate_every": interval})
+
+
+def _flagged_rows(dataset: Dataset, results: Sequence[Result]) -> np.ndarray:
+    """Returns those of the trials' validation rows whose labels look wrong."""
+    all_rows, all_logits = [], []
+    for result in results:
+        logits = result.scores("validation")
+        if logits is not None:
+            all_rows.append(result.predictions("validation")["row"])
+            all_logits.append(logits)
+    if not all_rows:
+        return NO_ROWS
+    rows, logits = np.concatenate(all_rows), np.concatenate(all_logits)
+    labels = dataset.labels[rows]
+    if results[0].recipe.class_weight == "adjusted":
+        logits = add_log_prior(logits, np.bincount(labels, minlength=logits.shape[1]))
+    flagged = find_label_issues(logits, labels, np.ones(len(rows), bool)).flagged
+    # If all of a class looks wrong, it is only too rare to learn.
+    return rows[flagged & np.isin(labels, labels[~flagged])]
+
+
+def _has_doubtful_labels(dataset: Dataset, results: Sequence[Result]) -> bool:
+    """Says whether enough labels look wrong to try leaving them out."""
+    recipe = results[0].recipe
+    trained = [result for result in results if not result.diverged]
+    # Made-up noise and a published data set's labels are not the user's to mend.
+    if not trained or not dataset.is_user_data or recipe.label_noise or recipe.train_size:
+        return False
+    train_rows = trained[0].predictions("train")["row"]
+    if len(np.unique(dataset.split_keys[train_rows])) < MIN_GROUPS_TO_CHECK_LABELS:
+        return False
+    judged = sum(len(result.predictions("validation")["row"]) for result in trained)
+    return len(_flagged_rows(dataset, trained)) >= MIN_FLAGGED_FRACTION * judged

@@ -1,143 +1,176 @@
-"""Trains a stack with Lightning, and hands back what each member learned."""
+"""Trains one stack with Lightning, and returns what each of its trials learned."""
 
+import dataclasses
 import gc
+import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.models.devices import disable_tf32
-from fitgap.models.outputs import class_scores, per_image
-from fitgap.training.batches import Examples
-from fitgap.training.checkpoint import Checkpoint
-from fitgap.training.exact.stack import ExactStack
-from fitgap.training.fine_tuning import TuningStack
-from fitgap.training.lightning import LightningEnvironment, SIGTERMException, Trainer
-from fitgap.training.member import Member, Record, network_threads
-from fitgap.training.stack import Listener, Stack
-from fitgap.training.step import DescentStack
+from fitgap.models.devices import disable_tf32, thread_pool
+from fitgap.models.outputs import class_logits, per_image_results
+from fitgap.results import Arrays
+from fitgap.training import callbacks
+from fitgap.training.batches import Examples, SplitRows, load_examples
+from fitgap.training.callbacks import EpochLogger
+from fitgap.training.evaluation import predict
+from fitgap.training.exact.module import ExactSolver
+from fitgap.training.fine_tuning import FineTuning
+from fitgap.training.fused_linear import FusedLinear, can_fuse
+from fitgap.training.module import GradientDescent, Member, Metrics, StackModule, can_share_threads
 from fitgap.utils.console import quiet_loggers
 
-Arrays = dict[str, np.ndarray]
+# Importing Lightning sets this. PyTorch then calls a GPU available even if its driver is too old to
+# start, and Lightning fails on that GPU though it trains on the CPU.
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+
 OUT_OF_MEMORY = (
     "One trial alone does not fit into the GPU's free memory. End other programs that use it, "
     "lower batch_size, or write run.device: cpu. Finished trials are kept."
 )
+# The decays that are tried for the linear head that fine-tuning starts from.
+PROBE_DECAYS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3)
+# With no validation images, as in a refit, every fifth training image chooses that decay.
+PROBE_HOLDOUT_EVERY = 5
 
 
 @dataclass(frozen=True)
-class Learned:
-    """What a member learned. One that diverged has no measures and no predictions."""
+class StackJob:
+    """All that is needed to train a stack, so that another process or machine can do it."""
+
+    # One for each trial. They share a `stack_key`.
+    recipes: list[Recipe]
+    # Pixels (n, height, width, channels) or features (n, d). Many jobs share one table.
+    table: np.ndarray
+    splits: dict[str, SplitRows]
+    classes: int
+    seed: int = 0
+    last_epoch: int | None = None
+    # Further inputs to predict at the end, from which a decision boundary is drawn.
+    grid: np.ndarray | None = None
+    checkpoint: Path | None = None
+    checkpoint_seconds: float = 0
+    # For the console.
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class TrialOutput:
+    """What one trial learned. If it diverged, it has no measures, predictions or logits."""
 
     status: str
-    history: list[Record]
-    measures: Record
+    history: list[Metrics]
+    measures: Metrics
     parameters: int
     weights: Arrays
+    # By split: each image's predicted class, confidence, loss and margin.
     predictions: dict[str, Arrays]
-    # By side: (examples, classes), before any softmax.
-    scores: Arrays = field(default_factory=dict)
+    # By split: (images, classes).
+    logits: Arrays
 
 
 def fit(
-    recipes: Sequence[Recipe],
-    splits: dict[str, Examples],
-    classes: int,
-    *,
-    seed: int = 0,
+    job: StackJob,
     device: str = "cpu",
-    listener: Listener | None = None,
-    advance: Callable[[float], None] | None = None,
-    last_epoch: int | None = None,
-    probes: dict[str, Examples] | None = None,
-    checkpoint: Checkpoint | None = None,
-) -> list[Learned]:
-    """`recipes` share a `stack_key`. `probes` are predicted at the end, but never measured.
-
-    A stack that is too large for a GPU's memory trains as two halves.
-    """
-    shared = (splits, classes, seed, device, advance, last_epoch, probes)
-    return _within_memory(recipes, listener, checkpoint, shared)
-
-
-def _within_memory(
-    recipes: Sequence[Recipe],
-    listener: Listener | None,
-    checkpoint: Checkpoint | None,
-    shared: tuple[Any, ...],
-) -> list[Learned]:
+    log_epoch: EpochLogger | None = None,
+    report_progress: Callable[[float], None] | None = None,
+) -> list[TrialOutput]:
+    """Trains the job's trials. A stack that is too large for a GPU trains as two halves."""
     with suppress(torch.OutOfMemoryError):
-        return _fit(recipes, listener, checkpoint, *shared)
-    # The failed stack is out of reach only now that its error is gone.
+        return _fit(job, device, log_epoch, report_progress)
+    # Collect outside the except block: the traceback holds the tensors.
     gc.collect()
     torch.cuda.empty_cache()
-    if not (half := len(recipes) // 2):
+    if len(job.recipes) == 1:
         raise UserError(OUT_OF_MEMORY)
-    later = (lambda position, record: listener(half + position, record)) if listener else None
-    first, second = (checkpoint and checkpoint.part(number) for number in (1, 2))
-    return [
-        *_within_memory(recipes[:half], listener, first, shared),
-        *_within_memory(recipes[half:], later, second, shared),
-    ]
+
+    def fit_part(start: int, stop: int) -> list[TrialOutput]:
+        checkpoint = job.checkpoint and Path(f"{job.checkpoint}-{start}-{stop}")
+        part = dataclasses.replace(job, recipes=job.recipes[start:stop], checkpoint=checkpoint)
+
+        def log_part(index: int, metrics: Metrics) -> None:
+            if log_epoch:
+                log_epoch(start + index, metrics)
+
+        return fit(part, device, log_part, report_progress)
+
+    half = len(job.recipes) // 2
+    return fit_part(0, half) + fit_part(half, len(job.recipes))
 
 
 def _fit(
-    recipes: Sequence[Recipe],
-    listener: Listener | None,
-    checkpoint: Checkpoint | None,
-    splits: dict[str, Examples],
-    classes: int,
-    seed: int,
+    job: StackJob,
     device: str,
-    advance: Callable[[float], None] | None,
-    last_epoch: int | None,
-    probes: dict[str, Examples] | None,
-) -> list[Learned]:
+    log_epoch: EpochLogger | None,
+    report_progress: Callable[[float], None] | None,
+) -> list[TrialOutput]:
     disable_tf32(device)
-    stack: Stack
-    if recipes[0].optimizer == "exact":
-        stack = ExactStack(recipes, splits, classes, seed, listener)
-    elif recipes[0].fine_tunes:
-        scratch = checkpoint.path.parent if checkpoint else None
-        stack = TuningStack(recipes, splits, classes, seed, listener, device, scratch)
-        stack.start_from_the_probe(fit, device)
-    else:
-        stack = DescentStack(recipes, splits, classes, seed, listener)
-    if isinstance(stack, DescentStack):
-        stack.last_epoch = last_epoch
-    stack.advance, stack.checkpoint = advance or stack.advance, checkpoint
-    with network_threads(recipes, device) as stack.threads:
-        _run_lightning(stack, device)
-        stack.to(device)
-        predicted = stack.splits | {name: one.to(device) for name, one in (probes or {}).items()}
-        predictions = _predictions(stack, predicted)
-    learned = [_learned(stack, member, predictions.get(member, {})) for member in stack.members]
-    # Lightning's cycles hold the stack until a full collection, and many folds would pile up.
-    vars(stack).clear()
-    return learned
+    stack = build_module(job, device)
+    evaluation = callbacks.Evaluation()
+    # Lightning calls them in this order, so the others see each epoch's new metrics.
+    hooks: list[Callback] = [evaluation, callbacks.EarlyStopping()]
+    if job.checkpoint:
+        hooks.append(callbacks.Checkpoint(job.checkpoint, job.checkpoint_seconds))
+    if log_epoch:
+        hooks.append(callbacks.LogToMLflow(log_epoch))
+    if report_progress:
+        hooks.append(callbacks.Progress(report_progress))
+
+    # A small network gains little from a second core, but two side by side run twice as fast.
+    threads = len(job.recipes) if all(map(can_share_threads, job.recipes)) else 1
+    with thread_pool(threads, device) as executor:
+        stack.executor = executor
+        _run_trainer(stack, hooks, device)
+        # Lightning has moved the module back to the CPU.
+        outputs = _collect_outputs(stack.to(device), evaluation, job.grid)
+    _release(stack)
+    return outputs
 
 
-def _run_lightning(stack: Stack, device: str) -> None:
+def build_module(job: StackJob, device: str) -> StackModule:
+    """Returns the LightningModule that suits the job's recipes."""
+    recipe = job.recipes[0]
+    splits = load_examples(job.table, job.splits, device)
+    arguments = (job.recipes, splits, job.classes, job.seed)
+    if recipe.optimizer == "exact":
+        return ExactSolver(*arguments)
+    if recipe.fine_tunes:
+        scratch = job.checkpoint.parent if job.checkpoint else None
+        stack = FineTuning(*arguments, job.last_epoch, device, scratch)
+        stack.load_probe(_fit_probe(job, stack.pooled_features(device), device))
+        return stack
+    if can_fuse(job.recipes):
+        return FusedLinear(*arguments, last_epoch=job.last_epoch)
+    return GradientDescent(*arguments, last_epoch=job.last_epoch)
+
+
+def _run_trainer(stack: StackModule, hooks: list[Callback], device: str) -> None:
     with warnings.catch_warnings(), quiet_loggers("pytorch_lightning", "lightning_fabric"):
         # Lightning advises on data loaders, optimizers and idle GPUs; all three are on purpose.
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         trainer = Trainer(
             accelerator=device,
             devices=1,
-            # Stacks stop themselves.
+            callbacks=hooks,
+            # The module stops the trainer once no member is active.
             max_epochs=-1,
-            # CPU kernels repeat themselves anyway, and this mode would slow them.
+            # CPU kernels are deterministic anyway, and this mode would slow them.
             deterministic="warn" if device == "cuda" else None,
             # One process, even inside a SLURM or MPI job.
             plugins=[LightningEnvironment()],
+            # No logger, progress bar or checkpoints of Lightning's: the callbacks do those.
             barebones=True,
         )
         try:
@@ -147,30 +180,88 @@ def _run_lightning(stack: Stack, device: str) -> None:
             sys.exit(128 + signal.SIGTERM)
 
 
-def _predictions(stack: Stack, splits: dict[str, Examples]) -> dict[Member, dict[str, Arrays]]:
-    sound = [member for member in stack.members if member.status != "diverged"]
-    predictions: dict[Member, dict[str, Arrays]] = {member: {} for member in sound}
-    for side, examples in splits.items() if sound else ():
-        for member, scores in zip(sound, stack.final_scores(sound, side, examples), strict=True):
+def _collect_outputs(
+    stack: StackModule, evaluation: callbacks.Evaluation, grid: np.ndarray | None
+) -> list[TrialOutput]:
+    outputs = {member: _output_without_predictions(stack, member) for member in stack.members}
+    trained = [member for member in stack.members if member.status != "diverged"]
+
+    def add_predictions(split: str, labels: torch.Tensor, all_logits: list[torch.Tensor]) -> None:
+        for member, logits in zip(trained, all_logits, strict=True):
             recipe = member.recipe
-            predicted = per_image(recipe.loss, scores, examples.labels, recipe.gives_probabilities)
-            predictions[member][side] = _arrays(predicted | {"scores": class_scores(scores)})
-    return predictions
+            results = per_image_results(recipe.loss, logits, labels, recipe.gives_probabilities)
+            outputs[member].predictions[split] = _to_numpy(results)
+            outputs[member].logits.update(_to_numpy({split: class_logits(logits)}))
+
+    if trained:
+        for split, examples in stack.splits.items():
+            add_predictions(split, examples.labels, evaluation.final_logits(stack, trained, split))
+    if trained and grid is not None:
+        no_labels = torch.zeros(len(grid), dtype=torch.long)
+        points = Examples(torch.tensor(grid), no_labels).to(stack.device)
+        add_predictions("grid", points.labels, predict(stack, trained, points))
+    return list(outputs.values())
 
 
-def _learned(stack: Stack, member: Member, predictions: dict[str, Arrays]) -> Learned:
+def _output_without_predictions(stack: StackModule, member: Member) -> TrialOutput:
     weights = member.network.state_dict(prefix="network.")
     weights |= stack.standardiser.state_dict(prefix="standardiser.")
-    return Learned(
+    return TrialOutput(
         status=member.status,
         history=member.history,
-        measures={} if member.status == "diverged" else member.kept,
+        measures={} if member.status == "diverged" else member.final_metrics,
         parameters=sum(parameter.numel() for parameter in member.network.parameters()),
-        weights=_arrays(weights),
-        scores={side: own.pop("scores") for side, own in predictions.items()},
-        predictions=predictions,
+        weights=_to_numpy(weights),
+        predictions={},
+        logits={},
     )
 
 
-def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
+def _to_numpy(tensors: dict[str, torch.Tensor]) -> Arrays:
     return {name: tensor.cpu().contiguous().numpy() for name, tensor in tensors.items()}
+
+
+def _release(stack: StackModule) -> None:
+    """Frees the stack's tensors at once.
+
+    A Trainer is full of reference cycles, so it would hold them until Python's next full
+    collection, and the data of many folds would pile up.
+    """
+    stack.trainer.callbacks.clear()
+    for optimizer in stack.trainer.optimizers:
+        optimizer.state.clear()
+        optimizer.param_groups.clear()
+    for module in list(stack.modules()):
+        if module is stack or isinstance(module, Examples):
+            vars(module).clear()
+
+
+def _fit_probe(job: StackJob, features: dict[str, np.ndarray], device: str) -> Arrays:
+    """Solves a linear head on the pretrained features, and returns the best decay's weights."""
+    recipe = job.recipes[0]
+    keys = recipe.model_dump(include={"label_smoothing", "class_weight", "soft_labels"})
+    # The solver needs a smooth loss.
+    keys["loss"] = "squared_hinge" if recipe.loss == "hinge" else recipe.loss
+    table = np.concatenate(list(features.values()))
+
+    def solve(decays: tuple[float, ...], splits: dict[str, SplitRows]) -> tuple[float, Arrays]:
+        recipes = [Recipe(weight_decay=decay, **keys) for decay in decays]
+        outputs = fit(StackJob(recipes, table, splits, job.classes), device)
+        losses = [output.measures.get(recipe.monitored_loss, np.inf) for output in outputs]
+        best = int(np.argmin(losses))
+        return decays[best], outputs[best].weights
+
+    train_count = len(features["train"])
+    train = dataclasses.replace(job.splits["train"], rows=np.arange(train_count))
+    if "validation" in features:
+        rows = np.arange(train_count, len(table))
+        validation = dataclasses.replace(job.splits["validation"], rows=rows)
+        return solve(PROBE_DECAYS, {"train": train, "validation": validation})[1]
+
+    held_out = train.rows % PROBE_HOLDOUT_EVERY == PROBE_HOLDOUT_EVERY - 1
+    inner = {
+        "train": SplitRows(train.rows[~held_out], train.labels[~held_out]),
+        "validation": SplitRows(train.rows[held_out], train.labels[held_out]),
+    }
+    decay, _ = solve(PROBE_DECAYS, inner)
+    return solve((decay,), {"train": train})[1]

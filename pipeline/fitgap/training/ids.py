@@ -1,4 +1,4 @@
-"""A trial's id: a digest of all that decides its result, and of nothing else."""
+"""A trial's id: a digest of everything that decides its result, and of nothing else."""
 
 import functools
 import hashlib
@@ -6,84 +6,79 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from fitgap.config import fingerprints
+from fitgap.config import user_code
 from fitgap.config.recipe import Recipe
 from fitgap.data.splitting import Splits
 from fitgap.models.pretrained import encoder_checksum
 from fitgap.utils.files import digest
 
-# Raise one when the same settings come to give other numbers: tests/test_recorded.py insists.
-VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "hog": 1, "encoder": 1, "fine_tune": 1}
-USUAL = {key: field.default for key, field in Recipe.model_fields.items()}
+# By optimizer, model or kind of feature. Raise one when the same settings come to give other
+# numbers, so that its trials are trained again. tests/test_recorded.py insists on it.
+VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "linear": 2, "hog": 1, "encoder": 1, "fine_tune": 2}
+DEFAULTS = {key: field.default for key, field in Recipe.model_fields.items()}
 
 
-def lockstep(splits: Splits, seed: int, last_epoch: int | None) -> str:
-    """Trials with equal values can share batches."""
+def batches_digest(splits: Splits, seed: int, last_epoch: int | None) -> str:
+    """Returns a digest that is equal for trials that see the same batches."""
     rows = [hashlib.sha256(rows.tobytes()).hexdigest() for rows in splits.by_name().values()]
     return digest(rows, seed, last_epoch)
 
 
-def _chosen(recipe: Recipe) -> dict[str, Any]:
-    """Without the keys at their defaults, so that a new key changes no id."""
-    return {
-        key: at
-        for key, at in recipe.effective_settings().items()
-        if getattr(recipe, key) != USUAL[key]
-    }
+def _non_defaults(recipe: Recipe) -> dict[str, Any]:
+    """Leaves out the keys at their defaults, so that adding a key to Recipe changes no id."""
+    settings = recipe.effective_settings()
+    return {key: settings[key] for key in settings if getattr(recipe, key) != DEFAULTS[key]}
 
 
-class Ids:
-    """For one study's recipes, on one kind of device."""
+class TrialIds:
+    """Makes the ids for one study's recipes, on one kind of device."""
 
     def __init__(self, recipes: Iterable[Recipe], has_bfloat16: bool) -> None:
         recipes = list(recipes)
-        self._has_bfloat16, self._users_code = has_bfloat16, fingerprints.users_code(recipes)
-        self.encoder = functools.cache(encoder_checksum)
-        # A sweep can vary a key that only some of its settings read. The others are then twins.
-        self._twin: dict[Recipe, int] = {}
+        self._has_bfloat16 = has_bfloat16
+        self._user_code = user_code.behaviour_digests(recipes)
+        self.encoder_checksum = functools.cache(encoder_checksum)
+        # A sweep can vary a key that only some of its settings read. The other settings then
+        # train alike, and are numbered to keep their ids apart.
+        self._duplicate_number: dict[Recipe, int] = {}
         seen: Counter[str] = Counter()
         for recipe in recipes:
-            self._twin[recipe] = seen[alike := digest(self._deciding(recipe))]
-            seen[alike] += 1
+            key = digest(self._describe(recipe))
+            self._duplicate_number[recipe] = seen[key]
+            seen[key] += 1
 
-    def setting(self, recipe: Recipe) -> str:
-        # The letters keep a spreadsheet from reading an id such as 12e345 as a number.
-        return "s" + digest(_chosen(recipe), self._twin.get(recipe, 0))
+    def setting_id(self, recipe: Recipe) -> str:
+        # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
+        return "s" + digest(_non_defaults(recipe), self._duplicate_number.get(recipe, 0))
 
-    def trial(self, recipe: Recipe, *place: Any) -> str:
-        """`place` holds the data, the rows and the seeds."""
-        return "t" + digest(place, self._deciding(recipe), self._twin.get(recipe, 0))
+    def trial_id(self, recipe: Recipe, *context: Any) -> str:
+        """`context` identifies the data, the rows and the seeds."""
+        return "t" + digest(context, self._describe(recipe), self._duplicate_number.get(recipe, 0))
 
-    def features(self, recipe: Recipe) -> Any:
-        """What decides an image's features."""
-        if recipe.uses_encoder:
-            weights = self.encoder(recipe.features)
-            return [
-                recipe.features,
-                recipe.encoder_size,
-                recipe.layers,
-                weights,
-                VERSIONS["encoder"],
-            ]
-        return self._function(recipe.features)
+    def describe_features(self, recipe: Recipe) -> list[Any]:
+        """Returns what decides an image's features."""
+        if not recipe.uses_encoder:
+            return self._describe_function(recipe.features)
+        name, weights = recipe.features, self.encoder_checksum(recipe.features)
+        return [name, recipe.encoder_size, recipe.layers, weights, VERSIONS["encoder"]]
 
-    def _function(self, name: str) -> Any:
-        """The user's own counts by its code, wherever its file lies."""
-        if name in self._users_code:
-            return [name.partition(":")[2], self._users_code[name]]
+    def _describe_function(self, name: str) -> list[Any]:
+        # The user's own function counts by what its code does, wherever its file lies.
+        if name in self._user_code:
+            return [name.partition(":")[2], self._user_code[name]]
         return [name, VERSIONS.get(name)]
 
-    def _network(self, recipe: Recipe) -> Any:
-        name = recipe.model
-        if recipe.fine_tunes:
-            return [name, self.encoder(name), VERSIONS["encoder"], VERSIONS["fine_tune"]]
-        return self._function(name)
+    def _describe_model(self, recipe: Recipe) -> list[Any]:
+        if not recipe.fine_tunes:
+            return self._describe_function(recipe.model)
+        weights = self.encoder_checksum(recipe.model)
+        return [recipe.model, weights, VERSIONS["encoder"], VERSIONS["fine_tune"]]
 
-    def _deciding(self, recipe: Recipe) -> dict[str, Any]:
-        descends = recipe.optimizer != "exact"
-        return _chosen(recipe) | {
-            "model": self._network(recipe),
-            "features": self.features(recipe),
+    def _describe(self, recipe: Recipe) -> dict[str, Any]:
+        is_solved = recipe.optimizer == "exact"
+        return _non_defaults(recipe) | {
+            "model": self._describe_model(recipe),
+            "features": self.describe_features(recipe),
             "optimizer": [recipe.optimizer, VERSIONS[recipe.optimizer]],
-            "precision": descends and recipe.chosen_precision(self._has_bfloat16),
+            "precision": False if is_solved else recipe.chosen_precision(self._has_bfloat16),
         }

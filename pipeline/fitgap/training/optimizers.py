@@ -1,117 +1,107 @@
-"""What a step is made with: the optimizer, its schedule, the L1 pull and the precision."""
+"""How a recipe's optimizer, weight decay and schedule map onto torch.optim."""
 
+import functools
 import math
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from fitgap.config.recipe import Recipe
-from fitgap.models.devices import has_bfloat16
-from fitgap.training.batches import derived_seed
-from fitgap.training.member import Member
+from fitgap.models.objective import penalised_weights
 
-WARM_UP_SHARE = 0.2
-# The trial's seed and the step's number.
-Seed = tuple[int, int]
+WARM_UP_FRACTION = 0.2
 
 
-def linear_schedule(step: int, steps: int) -> float:
-    """The share of the learning rate at a step, counted from 0: up in a line, then down to 0."""
-    warm_up = math.ceil(WARM_UP_SHARE * steps)
-    return min((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
+def build_optimizer(network: nn.Module, recipe: Recipe) -> Optimizer:
+    """Returns SGD or AdamW. Its first group is the penalised weights; biases and norms follow."""
+    weights = penalised_weights(network)
+    penalised = set(weights)
+    others = [p for p in network.parameters() if p.requires_grad and p not in penalised]
+    # SGD's weight_decay adds l2 * w to the gradient, which is exactly the L2 penalty's gradient.
+    decay = recipe.weight_decay if recipe.optimizer == "adamw" else recipe.l2
+    groups: list[dict[str, Any]] = [
+        {"params": weights, "weight_decay": 0.0 if recipe.fine_tunes else decay},
+        {"params": others, "weight_decay": 0.0},
+    ]
+
+    optimizer: Optimizer
+    if recipe.optimizer == "adamw":
+        optimizer = AdamW(groups, recipe.learning_rate, betas=(recipe.momentum, 0.999))
+        friction = 1.0
+    else:
+        optimizer = _nesterov_sgd(groups, recipe)
+        # Momentum divides a steady gradient's step by this, so the shrinking below must match.
+        friction = 1 - recipe.momentum
+
+    if recipe.l1:
+        optimizer.param_groups[0].update(l1=recipe.l1 / friction, l1_total=0.0)
+        optimizer.register_step_post_hook(apply_cumulative_l1)
+    if recipe.fine_tunes:
+        optimizer.param_groups[0].update(pull=decay / friction)
+        optimizer.register_step_post_hook(pull_towards_pretrained)
+    return optimizer
 
 
-class CumulativeL1:
-    """L1 for noisy gradients (Tsuruoka, Tsujii and Ananiadou, 2009).
-
-    Plain shrinking leaves few zeros, since each batch's noise knocks weights off zero. Here a
-    weight is also pulled by all that it was spared while it lay at zero.
-    """
-
-    def __init__(self, member: Member) -> None:
-        self.weights = member.weights
-        self.received = [torch.zeros_like(weight) for weight in self.weights]
-        self.owed = 0.0
-        # Momentum multiplies a steady gradient's step by this much, so the pull must match it.
-        self.strength = member.recipe.l1 / (1 - member.recipe.momentum)
-
-    @torch.no_grad()
-    def shrink(self, learning_rate: float) -> None:
-        self.owed += learning_rate * self.strength
-        for weight, received in zip(self.weights, self.received, strict=True):
-            sign = weight.sign()
-            shrunk = sign * (weight.abs() - (self.owed + sign * received)).clamp_min(0)
-            received += shrunk - weight
-            weight.copy_(shrunk)
+def _nesterov_sgd(groups: list[dict[str, Any]], recipe: Recipe) -> SGD:
+    optimizer = SGD(
+        groups,
+        recipe.learning_rate,
+        momentum=recipe.momentum,
+        nesterov=recipe.momentum > 0,
+        # One pass over the weights in place of four. A GPU's default is as quick.
+        fused=groups[0]["params"][0].is_cpu or None,
+    )
+    if recipe.momentum:
+        # Fused SGD fails if a parameter gets its first gradient later than the others.
+        for group in groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 @torch.no_grad()
-def pull_to_pretrained(member: Member, learning_rate: float) -> None:
-    """Fine-tuning's decay. It divides, so none overshoots and the strongest leaves the probe."""
-    recipe = member.recipe
-    strength = (
-        recipe.weight_decay if recipe.optimizer == "adamw" else recipe.l2 / (1 - recipe.momentum)
-    )
-    for offset in member.weights:
-        offset.div_(1 + learning_rate * strength)
+def apply_cumulative_l1(optimizer: Optimizer, *_: object) -> None:
+    """Shrinks the weights by the cumulative L1 penalty of Tsuruoka, Tsujii and Ananiadou (2009).
+
+    Plain shrinking leaves few zeros, since each batch's noise knocks weights off zero. Here a
+    weight also pays the penalty that it escaped while it lay at zero.
+    """
+    group = optimizer.param_groups[0]
+    group["l1_total"] += group["lr"] * group["l1"]
+    for weight in group["params"]:
+        state = optimizer.state[weight]
+        if "l1_applied" not in state:
+            state["l1_applied"] = torch.zeros_like(weight)
+        sign = weight.sign()
+        unpaid = group["l1_total"] + sign * state["l1_applied"]
+        shrunk = sign * (weight.abs() - unpaid).clamp_min(0)
+        state["l1_applied"] += shrunk - weight
+        weight.copy_(shrunk)
 
 
-class Optimizer:
-    """A member's SGD or AdamW, by PyTorch's functions. Its classes take seconds to import more."""
+@torch.no_grad()
+def pull_towards_pretrained(optimizer: Optimizer, *_: object) -> None:
+    """Applies fine-tuning's decay, whose parameters are offsets from the pretrained weights.
 
-    def __init__(self, member: Member) -> None:
-        self.recipe, weights = member.recipe, set(member.weights)
-        self.parameters = list(member.network.parameters())
-        self.penalised = [one in weights for one in self.parameters]
-        # For each parameter: SGD's velocity, or AdamW's two means and its count of steps.
-        self.state: dict[int, list[Any]] = {}
-
-    @torch.no_grad()
-    def step(self, rate: float) -> None:
-        recipe = self.recipe
-        # SGD's weight_decay adds l2 * w to the gradient: exactly the penalty's own gradient.
-        decay = recipe.weight_decay if recipe.optimizer == "adamw" else recipe.l2
-        update = self._adamw if recipe.optimizer == "adamw" else self._sgd
-        moved = [at for at, one in enumerate(self.parameters) if one.grad is not None]
-        for penalised in (True, False):
-            if group := [at for at in moved if self.penalised[at] == penalised]:
-                values: list[Any] = [self.parameters[at] for at in group]
-                own = decay if penalised and not recipe.fine_tunes else 0.0
-                update(group, values, [one.grad for one in values], lr=rate, weight_decay=own)
-        for parameter in self.parameters:
-            parameter.grad = None
-
-    def _sgd(self, group: list[int], values: list[Any], slopes: list[Any], **rates: Any) -> None:
-        velocities = [self.state.get(at, [None])[0] for at in group]
-        momentum = self.recipe.momentum
-        rates |= {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0.0}
-        # One pass over the weights in place of four. It takes no mixture of first and later steps.
-        fused = values[0].is_cpu and len({one is None for one in velocities}) == 1
-        sgd(values, slopes, velocities, maximize=False, fused=fused or None, **rates)
-        self.state |= {at: [own] for at, own in zip(group, velocities, strict=True)}
-
-    def _adamw(self, group: list[int], values: list[Any], slopes: list[Any], **rates: Any) -> None:
-        for at, value in zip(group, values, strict=True):
-            if at not in self.state:
-                self.state[at] = [torch.zeros_like(value), torch.zeros_like(value), 0]
-        means, squares, counts = map(list, zip(*(self.state[at] for at in group), strict=True))
-        # Counted on the host, also after a checkpoint, or each parameter would wait for a GPU.
-        steps = [torch.tensor(float(count), device="cpu") for count in counts]
-        rates |= {"beta1": self.recipe.momentum, "beta2": 0.999, "eps": 1e-8}
-        adamw(values, slopes, means, squares, [], steps, amsgrad=False, maximize=False, **rates)
-        for at in group:
-            self.state[at][2] += 1
+    It divides, so even the strongest decay cannot overshoot zero.
+    """
+    group = optimizer.param_groups[0]
+    for offset in group["params"]:
+        offset.div_(1 + group["lr"] * group["pull"])
 
 
-def precision(recipe: Recipe, device: torch.device) -> torch.autocast:
-    reduced = recipe.chosen_precision(has_bfloat16(device.type)) == "bfloat16"
-    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, reduced)
+def lr_factor(step: int, total_steps: int, schedule: str) -> float:
+    """Returns the factor on the learning rate: 1, or a linear warm-up and then a fall to 0."""
+    if schedule == "constant":
+        return 1.0
+    warm_up = math.ceil(WARM_UP_FRACTION * total_steps)
+    return min((step + 1) / warm_up, (total_steps - step) / max(1, total_steps - warm_up))
 
 
-def seed_dropout(seed: Seed, device: torch.device) -> None:
-    """Anew for each member and step, so that neither company nor an interruption changes it."""
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    generator.manual_seed(derived_seed(*seed))
+def build_scheduler(optimizer: Optimizer, recipe: Recipe, total_steps: int) -> LambdaLR:
+    """Returns a scheduler to be stepped after every batch."""
+    factor = functools.partial(lr_factor, total_steps=total_steps, schedule=recipe.schedule)
+    return LambdaLR(optimizer, factor)

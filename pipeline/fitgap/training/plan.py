@@ -1,4 +1,4 @@
-"""Which trials a study needs, on which images, and whether the data allow them."""
+"""Lists a study's trials, each with its images, and checks that the data allow them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,51 +7,64 @@ from functools import cached_property
 
 import numpy as np
 
-from fitgap.config import fingerprints, user_code
-from fitgap.config.params import MOST_TRIALS, SplitConfig, Study
+from fitgap.config import user_code
+from fitgap.config.params import MAX_TRIALS, SplitConfig, Study
 from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.results import Role, Trial
-from fitgap.training.ids import Ids, lockstep
+from fitgap.training.ids import TrialIds, batches_digest
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedTrial:
+    """A trial with the rows that it trains and is measured on."""
+
     trial: Trial
     splits: Splits
-    # Names the images and the last epoch: trials with equal values can share batches.
-    lockstep: str
+    # Equal for trials that see the same batches, and so can share a stack.
+    batches_digest: str
+    # Where a refit stops, in place of early stopping.
     last_epoch: int | None = None
 
 
+def user_files_of(study: Study) -> dict[str, bytes]:
+    """Returns the user's modules that the study runs, by their paths in the project."""
+    files: dict[str, bytes] = {}
+    for reference in user_code.behaviour_digests(study.settings):
+        files |= user_code.project_files(reference)
+    return files
+
+
 class Planner:
-    def __init__(self, study: Study, dataset: Dataset, splits: Splits, split: SplitConfig) -> None:
-        self.study, self.dataset, self.splits, self.split = study, dataset, splits, split
-        self.protocol = study.protocol
-        # Of the workers, which tell it before anything is planned.
-        self.has_bfloat16 = False
-        self.users_code = fingerprints.users_code(study.settings)
-        self.users_files = {
-            name: content
-            for reference in self.users_code
-            for name, content in user_code.project_files(reference).items()
-        }
+    def __init__(
+        self,
+        study: Study,
+        dataset: Dataset,
+        splits: Splits,
+        split_config: SplitConfig,
+        has_bfloat16: bool = False,
+    ) -> None:
+        """`splits` is the project's holdout split. `has_bfloat16` is that of the workers."""
+        self.study, self.protocol = study, study.protocol
+        self.dataset, self.splits, self.split_config = dataset, splits, split_config
+        self.has_bfloat16 = has_bfloat16
 
     @cached_property
-    def ids(self) -> Ids:
+    def ids(self) -> TrialIds:
         """Made when first needed, since it loads the study's encoders."""
-        return Ids(self.study.settings, self.has_bfloat16)
+        return TrialIds(self.study.settings, self.has_bfloat16)
 
     @property
     def nested(self) -> bool:
-        """With no test images, each fold takes a turn as the test set."""
+        """Whether there are no test images, so that each fold takes a turn as the test set."""
         return not len(self.splits.test)
 
     @property
     def refits(self) -> bool:
+        """Whether the best setting is trained again on the training and validation images."""
         if self.protocol.refit is not None:
             return self.protocol.refit
         return self.nested and any(recipe.train_size is None for recipe in self.study.settings)
@@ -59,56 +72,31 @@ class Planner:
     @property
     def used_rows(self) -> np.ndarray:
         """Every row that a trial of the study can train on or be measured on."""
-        sizes = [recipe.train_size or len(self.dataset) for recipe in self.study.settings]
-        whole = self.refits or self.protocol.cross_validates
-        splits = self.splits if whole else self.cut(self.splits, max(sizes))
+        splits = self.splits
+        if not self.refits and not self.protocol.cross_validates:
+            largest = max(recipe.train_size or len(self.dataset) for recipe in self.study.settings)
+            splits = self.limit_train_size(splits, largest)
         return np.union1d(splits.non_test, splits.test)
 
-    def folds(self, within: Splits) -> list[Splits]:
-        if self.protocol.folds:
-            count = self.protocol.folds
-            # Nobody could know how few sets would be found, or be left beside an outer fold.
-            if self.dataset.apart or within is not self.splits:
-                count = max(2, min(count, len(np.unique(self.dataset.split_keys[within.non_test]))))
-            return splitting.folds(self.dataset, within, count, self.split)
-        count = self.protocol.random_splits or 0
-        return splitting.random_splits(self.dataset, within, count, self.split)
-
-    def sweep(
-        self,
-        role: Role,
-        splits: Splits,
-        fold: int | None = None,
-        outer_fold: int | None = None,
-        recipes: Sequence[Recipe] = (),
-    ) -> list[Planned]:
-        """Every setting, or else these, with every seed, on one split."""
-        seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
-        sizes = {recipe.train_size for recipe in recipes or self.study.settings}
-        cut = {size: self.cut(splits, size) for size in sizes}
-        return [
-            self.trial(recipe, role, cut[recipe.train_size], seed, fold, outer_fold)
-            for recipe in recipes or self.study.settings
-            for seed in seeds
-        ]
-
-    def cross_validation(
-        self,
-        role: Role,
-        within: Splits,
-        outer_fold: int | None = None,
-        recipes: Sequence[Recipe] = (),
-    ) -> list[Planned]:
-        folds = enumerate(self.folds(within))
-        return [
-            one
-            for fold, splits in folds
-            for one in self.sweep(role, splits, fold, outer_fold, recipes)
-        ]
-
-    def cut(self, splits: Splits, size: int | None) -> Splits:
-        train = splitting.subsample(self.dataset, splits.train, size, self.split.seed)
+    def limit_train_size(self, splits: Splits, size: int | None) -> Splits:
+        train = splitting.subsample(self.dataset, splits.train, size, self.split_config.seed)
         return dataclasses.replace(splits, train=train)
+
+    def folds(self, within: Splits) -> list[Splits]:
+        """Returns the study's folds or random splits of these non-test images, if it has any."""
+        if not self.protocol.folds:
+            count = self.protocol.random_splits or 0
+            return splitting.random_splits(self.dataset, within, count, self.split_config)
+        count = self.protocol.folds
+        # The user cannot know how few groups the siblings make, or an outer fold leaves.
+        if self.dataset.without_siblings or within is not self.splits:
+            groups = len(np.unique(self.dataset.split_keys[within.non_test]))
+            count = max(2, min(count, groups))
+        return splitting.folds(self.dataset, within, count, self.split_config)
+
+    def outer_folds(self) -> list[Splits]:
+        """Returns the folds of nested cross-validation, each with its held-out part as test."""
+        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.splits)]
 
     def trial(
         self,
@@ -119,40 +107,65 @@ class Planner:
         fold: int | None = None,
         outer_fold: int | None = None,
         last_epoch: int | None = None,
-    ) -> Planned:
-        batches = lockstep(splits, seed, last_epoch)
+    ) -> PlannedTrial:
+        batches = batches_digest(splits, seed, last_epoch)
         # The split's seed draws the label noise.
-        place = (self.dataset.digest, self.split.seed, role, fold, outer_fold, batches)
+        context = (self.dataset.digest, self.split_config.seed, role, fold, outer_fold, batches)
         trial = Trial(
-            id=self.ids.trial(recipe, *place),
-            setting=self.ids.setting(recipe),
+            id=self.ids.trial_id(recipe, *context),
+            setting=self.ids.setting_id(recipe),
             role=role,
             fold=fold,
             outer_fold=outer_fold,
             seed=seed,
             recipe=recipe,
-            encoder=recipe.encoder and self.ids.encoder(recipe.encoder),
+            encoder=self.ids.encoder_checksum(recipe.encoder) if recipe.encoder else None,
         )
-        return Planned(trial, splits, batches, last_epoch)
+        return PlannedTrial(trial, splits, batches, last_epoch)
 
-    def outer_splits(self) -> list[Splits]:
-        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.splits)]
+    def sweep(
+        self,
+        recipes: Sequence[Recipe],
+        role: Role,
+        splits: Splits,
+        fold: int | None = None,
+        outer_fold: int | None = None,
+    ) -> list[PlannedTrial]:
+        """Plans each recipe with each of the study's seeds, on one split."""
+        seeds = range(self.protocol.seed, self.protocol.seed + self.protocol.seeds)
+        sizes = {recipe.train_size for recipe in recipes}
+        splits_by_size = {size: self.limit_train_size(splits, size) for size in sizes}
+        return [
+            self.trial(recipe, role, splits_by_size[recipe.train_size], seed, fold, outer_fold)
+            for recipe in recipes
+            for seed in seeds
+        ]
+
+    def cross_validation(
+        self, recipes: Sequence[Recipe], role: Role, within: Splits, outer_fold: int | None = None
+    ) -> list[PlannedTrial]:
+        """Plans the sweep on each fold of these non-test images."""
+        plan = []
+        for fold, splits in enumerate(self.folds(within)):
+            plan += self.sweep(recipes, role, splits, fold, outer_fold)
+        return plan
 
     def check(self) -> None:
-        """Refuses what these data cannot give, before anything trains."""
+        """Refuses a study that these data cannot serve, before anything trains."""
         try:
-            self._check_splits()
+            self._check_test_set()
+            self._check_training_sets()
             for recipe in self.study.settings:
                 _check_recipe(recipe, self.dataset)
         except UserError as error:
             raise UserError(f"params.yaml: studies.{self.study.name}: {error}") from None
 
-    def _check_splits(self) -> None:
-        units = len(np.unique(self.dataset.split_keys))
-        if self.nested and self.split.test and units <= len(self.dataset.classes):
+    def _check_test_set(self) -> None:
+        groups = len(np.unique(self.dataset.split_keys))
+        if self.nested and self.split_config.test and groups <= len(self.dataset.classes):
             raise UserError(
                 f"there are no test images, since the {len(self.dataset):,} images are only "
-                f"{units:,} distinct pictures or groups, and each class needs one to train on. "
+                f"{groups:,} distinct pictures or groups, and each class needs one to train on. "
                 "Add others."
             )
         if self.nested and not self.protocol.folds:
@@ -160,29 +173,33 @@ class Planner:
                 "there are no test images. Raise split.test, or add folds: 5 to estimate the "
                 "error by nested cross-validation."
             )
-        if (trials := self.study.trial_count(self.nested)) > MOST_TRIALS:
+        trials = self.study.trial_count(self.nested)
+        if trials > MAX_TRIALS:
+            cause = " with its nested folds" if self.nested else ""
             raise UserError(
-                f"makes {trials:,} trials{' with its nested folds' * self.nested}; the most is "
-                f"{MOST_TRIALS:,}. Use fewer folds, seeds or settings."
+                f"makes {trials:,} trials{cause}; the most is {MAX_TRIALS:,}. Use fewer folds, "
+                "seeds or settings."
             )
-        resamples = self.folds(self.splits) or [self.splits]
-        if not all(len(splits.validation) for splits in resamples):
+
+    def _check_training_sets(self) -> None:
+        folds = self.folds(self.splits) or [self.splits]
+        if not all(len(fold.validation) for fold in folds):
             raise UserError("there are no validation images. Add folds: 5 to use every image.")
         if self.nested:
-            resamples += [inner for outer in self.outer_splits() for inner in self.folds(outer)]
-        fewest = min(len(splits.train) for splits in (self.splits, *resamples))
-        wanted = max(recipe.train_size or 2 for recipe in self.study.settings)
-        if wanted > fewest:
+            folds += [inner for outer in self.outer_folds() for inner in self.folds(outer)]
+        available = min(len(splits.train) for splits in (self.splits, *folds))
+        needed = max(recipe.train_size or 2 for recipe in self.study.settings)
+        if needed > available:
             raise UserError(
-                f"train_size needs {wanted:,} training images, and there are {fewest:,}. "
+                f"train_size needs {needed:,} training images, and there are {available:,}. "
                 "Lower it, or write null for all of them."
             )
         for size in {recipe.train_size for recipe in self.study.settings}:
-            subsets = (self.cut(splits, size).train for splits in resamples)
-            if any(len(set(self.dataset.labels[rows])) < 2 for rows in subsets):
-                raise UserError(
-                    "a training set would hold one class only. Raise train_size, or add images."
-                )
+            for fold in folds:
+                if len(set(self.dataset.labels[self.limit_train_size(fold, size).train])) < 2:
+                    raise UserError(
+                        "a training set would hold one class only. Raise train_size, or add images."
+                    )
 
 
 def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:
@@ -200,6 +217,6 @@ def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:
         "augment": recipe.augment,
         f"features: {recipe.features}": recipe.features == "hog" or recipe.uses_encoder,
     }
-    for key, needed in needs_images.items():
-        if needed:
+    for key, is_set in needs_images.items():
+        if is_set:
             raise UserError(f"{key} needs images, and {dataset.title} holds points. Remove it.")

@@ -1,90 +1,129 @@
-"""The rounds of `auto`: from the validation losses so far, the settings to train next.
+"""The search for `weight_decay: auto` and `learning_rate: auto`.
 
-Along each direction from the best setting, a round steps past an edge, or to the lowest point of
-the parabola through its two neighbours. It reads nothing else, so it repeats itself exactly.
+Values lie on a logarithmic grid. Each round looks along each direction from the best point so far,
+and steps past the edge of what was tried, or to the minimum of the parabola through that point
+and its two neighbours. It reads only validation losses, and draws nothing at random.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fitgap.analysis.choice import Setting
-from fitgap.config.auto import BOUNDS, STRIDES, WEAKEST_FIRST_DECAY, step_of, value_at
+from fitgap.analysis.selection import Setting
+from fitgap.config.params import (
+    MIN_FIRST_DECAY,
+    SEARCH_BOUNDS,
+    SEARCH_STRIDES,
+    grid_step,
+    grid_value,
+)
 from fitgap.config.recipe import Recipe
 
-MOST_ROUNDS = 8
-# A smaller change of the loss is not worth a trial.
-FLAT = 0.003
+MAX_ROUNDS = 8
+# A smaller relative change of the loss is not worth a trial.
+MIN_GAIN = 0.003
+# In steps of the grid.
+MAX_NEIGHBOUR_DISTANCE = 8
 
-Place = tuple[int, ...]
-# How many steps away along a direction, and the loss there.
-Neighbour = tuple[int, float]
+# A step of the grid for each searched key.
+GridPoint = tuple[int, ...]
 
 
-def _moves(loss: float, below: Neighbour | None, above: Neighbour | None, stride: int) -> list[int]:
+class Neighbour(NamedTuple):
+    # In steps along a direction from the best point.
+    offset: int
+    loss: float
+
+
+def _next_offsets(
+    loss: float, below: Neighbour | None, above: Neighbour | None, stride: int
+) -> list[int]:
+    """Returns where to try next along one direction, from the best point and its neighbours."""
+    flat = (1 + MIN_GAIN) * loss
     if below is None or above is None:
-        known = below or above
-        if known and known[1] <= (1 + FLAT) * loss < math.inf:
+        neighbour = below or above
+        if neighbour and neighbour.loss <= flat < math.inf:
             return []
-        return [-stride] * (below is None) + [stride] * (above is None)
-    if max(below[1], above[1]) <= (1 + FLAT) * loss:
+        return [offset for offset, known in ((-stride, below), (stride, above)) if known is None]
+    if max(below.loss, above.loss) <= flat:
         return []
-    if math.isinf(below[1] + above[1]):
-        return [int(side[0] / 2) for side in (below, above)]
-    curve = np.polyfit([below[0], 0, above[0]], [below[1], loss, above[1]], 2)
-    lowest = -curve[1] / (2 * curve[0])
-    if move := round(lowest):
-        return [move]
+    if math.isinf(below.loss + above.loss):
+        return [int(below.offset / 2), int(above.offset / 2)]
+    a, b, _ = np.polyfit([below.offset, 0, above.offset], [below.loss, loss, above.loss], 2)
+    minimum = -b / (2 * a)
+    if round(minimum):
+        return [round(minimum)]
     # A parabola through far neighbours is too rough to end on.
-    toward, away = (above[0], below[0]) if lowest > 0 else (below[0], above[0])
-    return [int(np.sign(toward))] * (min(abs(toward), abs(away)) > 1)
+    if min(-below.offset, above.offset) > 1:
+        return [1 if minimum > 0 else -1]
+    return []
 
 
-def next_places(losses: dict[Place, float], keys: Sequence[str]) -> Iterator[Place]:
-    """A place holds the step of each key. Where all diverged, the smallest values count as best."""
+def next_points(losses: dict[GridPoint, float], keys: Sequence[str]) -> Iterator[GridPoint]:
+    """Yields the points to try next. If all diverged, the smallest values count as the best."""
     best = np.array(min(sorted(losses), key=losses.__getitem__))
-    axes = list(np.eye(len(keys), dtype=int))
-    # With descent, it is nearly the product of rate and decay that matters.
-    directions = axes + ([axes[0] - axes[1]] if len(keys) > 1 else [])
-    nearest = min(abs(best - place).max() for place in losses if (best != place).any())
+    nearest = min(abs(best - point).max() for point in losses if (best != point).any())
+    directions = list(np.eye(len(keys), dtype=int))
+    if len(keys) > 1:
+        # Under SGD it is nearly the product of the learning rate and the decay that matters.
+        directions.append(directions[0] - directions[1])
+
+    def nearest_tried(direction: np.ndarray, sign: int) -> Neighbour | None:
+        for distance in range(1, MAX_NEIGHBOUR_DISTANCE + 1):
+            point = tuple(best + sign * distance * direction)
+            if point in losses:
+                return Neighbour(sign * distance, losses[point])
+        return None
+
     for direction in directions:
-        stride = min(STRIDES[key] for key, part in zip(keys, direction, strict=True) if part)
-        tried = {at: losses.get(tuple(best + at * direction)) for at in range(-8, 9) if at}
-        line = [(at, loss) for at, loss in tried.items() if loss is not None]
-        below = max((one for one in line if one[0] < 0), default=None)
-        above = min((one for one in line if one[0] > 0), default=None)
-        stride = stride if len(keys) == 1 else min(stride, 2 * nearest)
-        for move in _moves(losses[tuple(best)], below, above, stride):
-            place = tuple((best + move * direction).tolist())
-            bounds = zip(map(BOUNDS.__getitem__, keys), place, strict=True)
-            if place not in losses and all(low <= at <= high for (low, high), at in bounds):
-                yield place
+        stride = min(SEARCH_STRIDES[keys[axis]] for axis in np.flatnonzero(direction))
+        if len(keys) > 1:
+            stride = min(stride, 2 * nearest)
+        below, above = nearest_tried(direction, -1), nearest_tried(direction, 1)
+        for offset in _next_offsets(losses[tuple(best)], below, above, stride):
+            point = tuple((best + offset * direction).tolist())
+            in_bounds = all(
+                SEARCH_BOUNDS[key][0] <= step <= SEARCH_BOUNDS[key][1]
+                for key, step in zip(keys, point, strict=True)
+            )
+            if in_bounds and point not in losses:
+                yield point
 
 
-def next_round(settings: Sequence[Setting], keys: Sequence[str], barred: set[str]) -> list[Recipe]:
-    """For one problem. Any other swept keys stay as the best setting has them."""
+def next_recipes(
+    settings: Sequence[Setting], keys: Sequence[str], diverged: set[str]
+) -> list[Recipe]:
+    """Returns the next round's recipes. Other swept keys stay as the best setting has them."""
+    recipes = []
+    # Losses of different kinds do not compare, so each kind has a search of its own.
+    for kind in dict.fromkeys(setting.recipe.loss for setting in settings):
+        comparable = [setting for setting in settings if setting.recipe.loss == kind]
+        recipes += _search_around_best(comparable, keys, diverged)
+    return recipes
 
+
+def _search_around_best(
+    settings: Sequence[Setting], keys: Sequence[str], diverged: set[str]
+) -> list[Recipe]:
     def loss(setting: Setting) -> float:
-        return math.inf if setting.diverged or setting.id in barred else setting.validation.loss
+        return math.inf if setting.diverged or setting.id in diverged else setting.validation.loss
 
-    def others(recipe: Recipe) -> dict[str, object]:
-        return recipe.model_dump(exclude=set(keys))
+    def other_keys(setting: Setting) -> dict[str, object]:
+        return setting.recipe.model_dump(exclude=set(keys))
 
-    lowest = min(settings, key=loss)
-    best = lowest.recipe
-    # A weaker decay then only scales the same answers up, and takes the solver far longer.
-    separated = best.optimizer == "exact" and lowest.mean("train_error") == 0
+    best = min(settings, key=loss)
     losses = {
-        tuple(step_of(getattr(one.recipe, key)) for key in keys): loss(one)
-        for one in settings
-        if others(one.recipe) == others(best)
+        tuple(grid_step(getattr(setting.recipe, key)) for key in keys): loss(setting)
+        for setting in settings
+        if other_keys(setting) == other_keys(best)
     }
-    places = dict.fromkeys(next_places(losses, keys))
-    recipes = (
-        best.model_copy(update=dict(zip(keys, map(value_at, place), strict=True)))
-        for place in places
-    )
-    return [
-        one for one in recipes if not separated or one.weight_decay >= WEAKEST_FIRST_DECAY["exact"]
+    recipes = [
+        best.recipe.model_copy(update=dict(zip(keys, map(grid_value, point), strict=True)))
+        for point in dict.fromkeys(next_points(losses, keys))
     ]
+    if best.recipe.optimizer == "exact" and best.mean("train_error") == 0:
+        # A weaker decay then only scales the same answers up, and takes the solver far longer.
+        return [recipe for recipe in recipes if recipe.weight_decay >= MIN_FIRST_DECAY["exact"]]
+    return recipes

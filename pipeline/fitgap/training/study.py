@@ -1,123 +1,178 @@
-"""The method of a study: its sweep, then whatever depends on the winner."""
+"""The method of a study: its sweep, and then all that depends on the best setting."""
 
-import functools
 import statistics
 from collections.abc import Callable, Sequence
 
-from fitgap.analysis import choice, held_out
+import numpy as np
+
+from fitgap.analysis import selection
+from fitgap.analysis.calibration import trial_temperature
+from fitgap.analysis.selection import Scorer
 from fitgap.config.recipe import Recipe
+from fitgap.data import splitting
+from fitgap.data.dataset import TEST
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result, Role, StudyResults
-from fitgap.training import checks, cures, search
-from fitgap.training.plan import Planner
-from fitgap.training.trainer import StackTrainer
+from fitgap.training import search
+from fitgap.training.cures import MIN_GROUPS_TO_CHECK_LABELS, try_cures
+from fitgap.training.plan import PlannedTrial, Planner, user_files_of
+from fitgap.training.runner import TrialRunner
+
+DATA_CHECK_FOLDS = 5
+
+# Trains these recipes. The text goes after the phase's name on the console.
+TrainSweep = Callable[[Sequence[Recipe], str], list[Result]]
 
 
-def run_study(trainer: StackTrainer) -> StudyResults:
-    planner = trainer.planner
-    study, dataset, splits = planner.study, planner.dataset, planner.splits
+def run_study(runner: TrialRunner) -> StudyResults:
+    """Trains all of a study's trials, and stores the study in the runner's folder."""
+    planner = runner.planner
+    study, protocol, dataset = planner.study, planner.protocol, planner.dataset
 
-    def sweep(recipes: Sequence[Recipe], round_: str) -> list[Result]:
-        holdout = planner.sweep("holdout", splits, recipes=recipes)
-        folds = planner.cross_validation("fold", splits, recipes=recipes)
-        return trainer.train(holdout, f"plain split{round_}") + trainer.train(
-            folds, f"folds{round_}"
-        )
+    def train_sweep(recipes: Sequence[Recipe], suffix: str) -> list[Result]:
+        holdout = planner.sweep(recipes, "holdout", planner.splits)
+        folds = planner.cross_validation(recipes, "fold", planner.splits)
+        results = runner.run(holdout, f"Training the sweep{suffix}")
+        return results + runner.run(folds, f"Cross-validating{suffix}")
 
-    role = choice.selection_role(study.protocol)
-    results = _in_rounds(planner, sweep, role)
+    role = selection.selection_role(protocol)
+    results = _sweep_and_search(planner, train_sweep, role)
+
     if planner.refits:
-        everything = Splits(splits.non_test, NO_ROWS, splits.test)
-        barred = choice.diverged_settings(results)
-        results += _refit(
-            trainer, "refit", [one for one in results if one.trial.role == role], everything, barred
-        )
+        validated = [result for result in results if result.trial.role == role]
+        all_images = Splits(planner.splits.non_test, NO_ROWS, planner.splits.test)
+        diverged = selection.diverged_settings(results)
+        results += runner.run(_plan_refit(planner, validated, all_images, diverged), "Refitting")
     if planner.nested:
-        # The whole procedure, selection included, is repeated without each outer fold.
-        for fold, outer in enumerate(planner.outer_splits()):
-            inner = _in_rounds(
-                planner, functools.partial(_inner_folds, trainer, outer, fold), "inner"
-            )
-            results += inner + _refit(trainer, "outer", inner, outer, set(), fold)
-    judge = choice.Judge(dataset, study.protocol.metric)
-    delivered = choice.delivered(results, study.protocol, judge)
-    # They are no part of the sweep, so MLflow is not told of them.
-    watcher, trainer.watcher = trainer.watcher, None
-    checked = trainer.train(checks.plan(planner, delivered), "checks on the data")
-    trainer.watcher = watcher
-    treated, untried = cures.treat(trainer, [*results, *checked], delivered)
+        for fold, splits in enumerate(planner.outer_folds()):
+            results += _run_outer_fold(runner, fold, splits)
+
+    delivered = selection.delivered_trial(results, protocol, _scorer(planner))
+    # These test the data and are no part of the sweep, so MLflow is not told of them.
+    checks = runner.run(_plan_data_checks(planner, delivered), "Checking the data", tracked=False)
+    cures, untried_cures = try_cures(runner, results + checks, delivered)
+
     stored = StudyResults(
         name=study.name,
-        protocol=study.protocol,
+        protocol=protocol,
         swept=study.swept,
+        searched=study.searched,
         classes=dataset.classes,
         data_digest=dataset.digest,
         input_shape=dataset.inputs.shape[1:],
+        preparation=dataset.preprocessing,
+        code=user_files_of(study),
         results=results,
         delivered=delivered,
-        code=planner.users_files,
-        preparation=dataset.preparation,
-        checks=tuple(checked),
-        searched=study.searched,
-        cures=treated,
-        untried=untried,
-        temperature=held_out.temperature(delivered, results, study.protocol),
+        temperature=trial_temperature(delivered, results, protocol),
+        checks=tuple(checks),
+        cures=tuple(cures),
+        untried=untried_cures,
     )
-    stored.save(trainer.folder)
+    stored.save(runner.folder)
     return stored
 
 
-def _inner_folds(
-    trainer: StackTrainer, outer: Splits, fold: int, recipes: Sequence[Recipe], round_: str
-) -> list[Result]:
-    within = Splits(outer.train, NO_ROWS, NO_ROWS)
-    plan = trainer.planner.cross_validation("inner", within, fold, recipes)
-    return trainer.train(plan, f"outer fold {fold}{round_}")
+def _scorer(planner: Planner) -> Scorer:
+    return Scorer(planner.protocol.metric, planner.dataset.groups)
 
 
-def _in_rounds(
-    planner: Planner, train: Callable[[Sequence[Recipe], str], list[Result]], role: str
-) -> list[Result]:
-    """The study's settings and then, for `auto` keys, what the trials in `role` suggest."""
-    study, judge = planner.study, choice.Judge(planner.dataset, planner.protocol.metric)
-    results = train(study.settings, "")
-    for number in range(2, 2 + search.MOST_ROUNDS * bool(study.searched)):
-        problems = choice.by_problem((one for one in results if one.trial.role == role), judge)
-        barred = choice.diverged_settings(results)
-        recipes = [
-            recipe
-            for settings in problems.values()
-            # Losses of different kinds do not compare, so each has a search of its own.
-            for loss in dict.fromkeys(one.recipe.loss for one in settings)
-            for recipe in search.next_round(
-                [one for one in settings if one.recipe.loss == loss], study.searched, barred
-            )
-        ]
+def _sweep_and_search(planner: Planner, train_sweep: TrainSweep, role: str) -> list[Result]:
+    """Trains the study's settings, then searches any `auto` keys by the trials in this role."""
+    study = planner.study
+    results = train_sweep(study.settings, "")
+    if not study.searched:
+        return results
+    for number in range(search.MAX_ROUNDS):
+        validated = [result for result in results if result.trial.role == role]
+        diverged = selection.diverged_settings(results)
+        recipes = []
+        for settings in selection.group_settings(validated, _scorer(planner)).values():
+            recipes += search.next_recipes(settings, study.searched, diverged)
         if not recipes:
             break
-        results += train(recipes, f", round {number}")
-    return sorted(results, key=lambda one: [getattr(one.recipe, key) for key in study.searched])
+        results += train_sweep(recipes, f", round {number + 2}")
+    return sorted(results, key=lambda result: [getattr(result.recipe, k) for k in study.searched])
 
 
-def _refit(
-    trainer: StackTrainer,
-    role: Role,
-    evidence: list[Result],
+def _plan_refit(
+    planner: Planner,
+    validated: list[Result],
     splits: Splits,
-    barred: set[str],
+    diverged: set[str],
     outer_fold: int | None = None,
-) -> list[Result]:
-    """Trains the winner of `evidence` on these sides."""
-    planner, protocol = trainer.planner, trainer.planner.protocol
-    problems = choice.by_problem(evidence, choice.Judge(planner.dataset, protocol.metric))
-    best = choice.winner(problems[choice.delivered_problem(problems)], protocol.select, barred)
+) -> list[PlannedTrial]:
+    """Plans the best setting among `validated` on these splits, or nothing if all diverged."""
+    problems = selection.group_settings(validated, _scorer(planner))
+    settings = problems[selection.delivered_problem(problems)]
+    best = selection.best_setting(settings, planner.protocol.select, diverged)
     if best is None:
         return []
     recipe, last_epoch = best.recipe, None
     if recipe.early_stopping:
         last_epoch = int(statistics.median_high(best.values("epoch")))
     if not planner.refits:
-        # The estimate must be of what is delivered, and only a refit outgrows train_size.
-        splits = planner.cut(splits, recipe.train_size)
-    planned = planner.trial(recipe, role, splits, protocol.seed, None, outer_fold, last_epoch)
-    return trainer.train([planned], "refit" if outer_fold is None else f"outer fold {outer_fold}")
+        # An outer fold must estimate the delivered model, which then keeps to train_size.
+        splits = planner.limit_train_size(splits, recipe.train_size)
+    role: Role = "refit" if outer_fold is None else "outer"
+    seed = planner.protocol.seed
+    return [planner.trial(recipe, role, splits, seed, None, outer_fold, last_epoch)]
+
+
+def _run_outer_fold(runner: TrialRunner, fold: int, splits: Splits) -> list[Result]:
+    """Repeats the whole procedure, selection included, without this fold's test images."""
+    planner = runner.planner
+    within = Splits(splits.train, NO_ROWS, NO_ROWS)
+
+    def train_sweep(recipes: Sequence[Recipe], suffix: str) -> list[Result]:
+        plan = planner.cross_validation(recipes, "inner", within, fold)
+        return runner.run(plan, f"Cross-validating outer fold {fold}{suffix}")
+
+    inner = _sweep_and_search(planner, train_sweep, "inner")
+    refit = _plan_refit(planner, inner, splits, set(), fold)
+    return inner + runner.run(refit, f"Refitting outer fold {fold}")
+
+
+def _plan_data_checks(planner: Planner, delivered: Result | None) -> list[PlannedTrial]:
+    """Plans the delivered setting again on other splits, which tell about the data."""
+    # A study that withholds images or spoils labels is about that, and not about these data.
+    if delivered is None or delivered.recipe.train_size or delivered.recipe.label_noise:
+        return []
+    recipe, seed = delivered.recipe, delivered.trial.seed
+    last_epoch = int(delivered.measure("epoch")) if recipe.early_stopping else None
+    folds_by_role: dict[Role, list[Splits]] = {
+        "mixed": _splits_ignoring_siblings(planner, delivered),
+        "doubt": _folds_for_label_check(planner, delivered),
+    }
+    return [
+        planner.trial(recipe, role, splits, seed, fold, None, last_epoch)
+        for role, folds in folds_by_role.items()
+        for fold, splits in enumerate(folds)
+    ]
+
+
+def _splits_ignoring_siblings(planner: Planner, delivered: Result) -> list[Splits]:
+    """Returns the splits that ignoring siblings would give, to show how much that flatters."""
+    dataset, config = planner.dataset, planner.split_config
+    ungrouped = dataset.without_siblings
+    if not ungrouped or not dataset.siblings_matter or TEST in dataset.source_splits:
+        return []
+    splits = splitting.holdout_split(ungrouped, config)
+    if planner.nested:
+        count = planner.protocol.folds or DATA_CHECK_FOLDS
+        folds = splitting.folds(ungrouped, splits, count, config)
+        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in folds]
+    train = splits.non_test if delivered.trial.role == "refit" else splits.train
+    return [Splits(train, NO_ROWS, splits.test)]
+
+
+def _folds_for_label_check(planner: Planner, delivered: Result) -> list[Splits]:
+    """Returns folds in which each label is judged by a model that has not seen it."""
+    dataset, rows = planner.dataset, planner.splits.non_test
+    # A study's own folds serve already, and only solving is cheap enough to do unasked.
+    if planner.protocol.folds or delivered.recipe.optimizer != "exact" or not dataset.is_user_data:
+        return []
+    if len(np.unique(dataset.split_keys[rows])) < MIN_GROUPS_TO_CHECK_LABELS:
+        return []
+    within = Splits(rows, NO_ROWS, NO_ROWS)
+    return splitting.folds(dataset, within, DATA_CHECK_FOLDS, planner.split_config)

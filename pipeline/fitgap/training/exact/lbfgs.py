@@ -1,175 +1,197 @@
-"""L-BFGS for several trials at once, with L1 handled by keeping each step inside an orthant.
+"""L-BFGS for several problems at once. Under L1 each step stays inside an orthant (OWL-QN).
 
-An iteration evaluates one candidate a trial. A trial whose candidate is no better stays put and
-halves its step, so line searches need no inner loop and never wait for the host.
+An iteration evaluates one candidate for each problem. A problem whose candidate is no better
+stays where it is and halves its step size, so the line search needs no inner loop, and a GPU
+never waits for the host.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fitgap.training.checkpoint import State
-from fitgap.training.exact.convex import Objectives
+from fitgap.training.exact.problem import LinearProblem
 
-MEMORY = 20
+HISTORY_SIZE = 20
+# The constant of Armijo's condition.
 SUFFICIENT_DECREASE = 1e-4
-# No axis of the classes counts as flatter than this share of the steepest.
-LEAST_BEND = 1e-3
+# No direction among the classes counts as flatter than this fraction of the most curved.
+MIN_RELATIVE_CURVATURE = 1e-3
 # The relative gap below which the objective is as good as quadratic.
-NEAR = 0.1
-BY_TRIAL = (
-    "point",
-    "value",
-    "gradient",
-    "moves",
-    "changes",
-    "step",
-    "scaling",
-    "axes",
-    "class_bends",
-)
+QUADRATIC_GAP = 0.1
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum((1, 2), keepdim=True)
 
 
-class Solver:
-    def __init__(self, problem: Objectives) -> None:
+class LBFGS:
+    # The attributes whose first axis is the problem.
+    STATE = (
+        "point",
+        "objective",
+        "gradient",
+        "past_steps",
+        "past_gradient_changes",
+        "step_size",
+        "preconditioner",
+        "class_axes",
+        "class_curvature",
+    )
+
+    def __init__(self, problem: LinearProblem) -> None:
         self.problem = problem
-        self.point = problem.origin()
-        self.value, self.gradient = problem.evaluate(self.point)
-        trials = len(self.point)
-        # Past moves and the changes of gradient that they brought, in a ring.
-        self.moves = self.point.new_zeros(trials, MEMORY, self.point[0].numel())
-        self.changes = torch.zeros_like(self.moves)
-        self.step = self.point.new_ones(trials, 1, 1)
         self.iterations = 0
-        # The first guess of the inverse Hessian is diagonal once the outputs are turned to `axes`.
-        outputs = self.point.shape[1]
-        self.axes = torch.eye(outputs).to(self.point).expand(trials, -1, -1)
-        self.class_bends = self.point.new_ones(trials, outputs, 1)
-        self.knows_classes = problem.loss == "cross_entropy" and not problem.sparse
-        self.scaling = self._scaling(self.class_bends)
+        self.point = problem.zeros()
+        self.objective, self.gradient = problem.objective_and_gradient(self.point)
+        problems, outputs, _ = self.point.shape
+        # The s and y of L-BFGS, in ring buffers.
+        self.past_steps = self.point.new_zeros(problems, HISTORY_SIZE, self.point[0].numel())
+        self.past_gradient_changes = torch.zeros_like(self.past_steps)
+        self.step_size = self.point.new_ones(problems, 1, 1)
+
+        # The first guess of the inverse Hessian is diagonal: `preconditioner`. Under
+        # cross-entropy and L2, that is after the outputs are rotated to `class_axes`.
+        self.rotates_classes = problem.loss == "cross_entropy" and not problem.has_l1
+        self.class_axes = torch.eye(outputs).to(self.point).expand(problems, -1, -1)
+        self.class_curvature = self.point.new_ones(problems, outputs, 1)
+        self.preconditioner = self._inverse_diagonal(self.class_curvature)
 
     def keep(self, trials: Tensor) -> None:
-        """Goes on with only the trials that this mask marks."""
-        parts = trials.repeat_interleave(self.problem.parts)
-        self.problem.keep(parts)
-        for name in BY_TRIAL:
-            setattr(self, name, getattr(self, name)[parts])
+        """Drops all trials but those in this mask."""
+        problems = trials.repeat_interleave(self.problem.problems_per_trial)
+        self.problem.keep(problems)
+        for name in self.STATE:
+            setattr(self, name, getattr(self, name)[problems])
 
-    def state(self) -> State:
-        return {name: getattr(self, name) for name in (*BY_TRIAL, "iterations")}
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self.STATE, "iterations")}
 
-    def restore(self, state: State) -> None:
-        vars(self).update(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        device = self.point.device
+        self.iterations = state["iterations"]
+        for name in self.STATE:
+            setattr(self, name, state[name].to(device))
 
-    def learn_class_curvature(self) -> None:
-        """Classes that are often confused bend the loss far more than those that never are.
-
-        This waits for the host, so it is done between stretches of iterations.
-        """
-        if self.knows_classes:
-            bends, self.axes = torch.linalg.eigh(self.problem.class_curvature(self.point))
-            # Raising all scores alike changes nothing: that axis holds only rounding error.
-            bends[:, 0] = bends[:, -1]
-            least = (LEAST_BEND * bends[:, -1:]).clamp_min(1e-12)
-            self.class_bends = torch.maximum(bends, least)[..., None]
-            self.scaling = self._scaling(self.class_bends)
-
-    def _scaled(self, scaling: Tensor, vector: Tensor) -> Tensor:
-        if self.knows_classes:
-            return self.axes @ (scaling * (self.axes.mT @ vector))
-        return scaling * vector
-
-    def iterate(self) -> None:
+    def step(self) -> None:
+        """Takes one iteration for every problem."""
         point, l1 = self.point, self.problem.l1
-        if self.problem.sparse:
+        if self.problem.has_l1:
+            # At zero, the subgradient of least size.
             at_zero = self.gradient.sign() * (self.gradient.abs() - l1).clamp_min(0)
-            slope = torch.where(point == 0, at_zero, self.gradient + l1 * point.sign())
-            orthant = torch.where(point == 0, -slope.sign(), point.sign())
-            candidate = point + self.step * self._direction(slope, free=orthant != 0)
+            subgradient = torch.where(point == 0, at_zero, self.gradient + l1 * point.sign())
+            orthant = torch.where(point == 0, -subgradient.sign(), point.sign())
+            candidate = point + self.step_size * self._direction(subgradient, free=orthant != 0)
+            # A weight that would cross zero stops there.
             candidate = candidate.masked_fill((candidate * orthant <= 0) & (l1 > 0), 0)
-            l1_slope = l1 * orthant
+            l1_gradient = l1 * orthant
         else:
-            slope, l1_slope = self.gradient, l1
-            candidate = point + self.step * self._direction(slope)
+            subgradient, l1_gradient = self.gradient, torch.zeros_like(l1)
+            candidate = point + self.step_size * self._direction(subgradient)
 
-        value, gradient = self.problem.evaluate(candidate)
-        move = candidate - point
-        promised = _dot(slope, move).clamp_max(0)
-        decreased = (value - self.value)[:, None, None] < SUFFICIENT_DECREASE * promised
-        # Near the optimum rounding hides a decrease; by convexity, still descending proves one.
-        still_descending = _dot(gradient + l1_slope, move) < 0
-        accepted = decreased | still_descending
+        objective, gradient = self.problem.objective_and_gradient(candidate)
+        step = candidate - point
+        expected_change = _dot(subgradient, step).clamp_max(0)
+        change = (objective - self.objective)[:, None, None]
+        # Near the optimum rounding hides a decrease. By convexity, still descending proves one.
+        still_descending = _dot(gradient + l1_gradient, step) < 0
+        accepted = (change < SUFFICIENT_DECREASE * expected_change) | still_descending
 
-        self._remember(move, gradient - self.gradient)
+        self._update_history(step, gradient - self.gradient)
         self.point = torch.where(accepted, candidate, point)
         self.gradient = torch.where(accepted, gradient, self.gradient)
-        self.value = torch.where(accepted.flatten(), value, self.value)
-        self.step = torch.where(accepted, 1.0, self.step / 2)
+        self.objective = torch.where(accepted.flatten(), objective, self.objective)
+        self.step_size = torch.where(accepted, 1.0, self.step_size / 2)
         self.iterations += 1
 
-    def flattest_point(self) -> Tensor:
-        """Near the optimum, the mixture of recent points that has the least gradient.
+    def best_estimate(self) -> Tensor:
+        """Returns the point or, near the optimum, the mix of recent points of least gradient.
 
-        The duality gap grows with the gradient's square, which leaps about from step to step. The
-        mixture's is steady and far less, so it is certified much sooner.
+        This is Anderson's extrapolation. The duality gap grows with the gradient's square, which
+        leaps about from step to step. The mix's is far smaller, so its gap closes sooner.
         """
-        if self.problem.sparse:
+        if self.problem.has_l1:
             return self.point
-        changes, gradient = self.changes.double(), self.gradient.flatten(1)[..., None].double()
-        products = changes @ changes.mT
-        products.diagonal(dim1=1, dim2=2).mul_(1 + 1e-6).add_(1e-300)
-        amounts = torch.linalg.solve_ex(products, changes @ gradient).result.to(self.point.dtype)
-        mixed = self.point - (amounts.mT @ self.moves).view_as(self.point)
+        changes = self.past_gradient_changes.double()
+        gradient = self.gradient.flatten(1)[..., None].double()
+        gram = changes @ changes.mT
+        gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-6).add_(1e-300)
+        mix = torch.linalg.solve_ex(gram, changes @ gradient).result.to(self.point.dtype)
+        mixed = self.point - (mix.mT @ self.past_steps).view_as(self.point)
         gap = _dot(self.gradient, self.gradient) / (2 * self.problem.l2[..., :1])
-        near = gap < NEAR * self.value[:, None, None]
-        return torch.where(near & mixed.isfinite().all((1, 2), keepdim=True), mixed, self.point)
+        is_near = gap < QUADRATIC_GAP * self.objective[:, None, None]
+        return torch.where(is_near & mixed.isfinite().all((1, 2), keepdim=True), mixed, self.point)
 
-    def _scaling(self, curvature: Tensor) -> Tensor:
+    def update_class_curvature(self) -> None:
+        """Measures the curvature among the classes, which is far greater where they are confused.
+
+        This waits for the host, so it is done only at evaluations.
+        """
+        if not self.rotates_classes:
+            return
+        curvature, self.class_axes = torch.linalg.eigh(self.problem.class_hessian(self.point))
+        # Raising all logits alike changes nothing, so the first axis holds only rounding error.
+        curvature[:, 0] = curvature[:, -1]
+        floor = (MIN_RELATIVE_CURVATURE * curvature[:, -1:]).clamp_min(1e-12)
+        self.class_curvature = torch.maximum(curvature, floor)[..., None]
+        self.preconditioner = self._inverse_diagonal(self.class_curvature)
+
+    def _inverse_diagonal(self, loss_curvature: Tensor) -> Tensor:
+        """Returns 1 / the Hessian's diagonal, given the loss's curvature by the logits."""
         problem = self.problem
-        # With no decay many weights can fit equally well. Holding back the faint directions at
-        # first leads to small ones, as gradient descent would, and not to ones built on noise.
-        restraint = problem.variances.mean() * problem.undecayed * 0.95**self.iterations
-        diagonal = curvature * (problem.variances + restraint[:, None, None]) + problem.l2
+        # With no decay many weights fit equally well. Damping the faint directions at first leads
+        # to small weights, as gradient descent would, and not to ones built on noise.
+        damping = problem.variances.mean() * problem.is_undecayed * 0.95**self.iterations
+        diagonal = loss_curvature * (problem.variances + damping[:, None, None]) + problem.l2
         return diagonal.reciprocal().where(problem.variances > 0, 0)
 
-    def _remember(self, move: Tensor, change: Tensor) -> None:
-        """A refused candidate also tells of the curvature, so every pair is kept."""
-        bend = _dot(move, change)
-        curvature = self.class_bends
-        if not self.knows_classes:
-            # The loss's mean curvature falls by orders of magnitude as the classes separate.
-            loss_bend = bend - _dot(move, self.problem.l2 * move)
-            curvature = (loss_bend / _dot(move, self.problem.variances * move)).clamp_min(1e-12)
-        scaling = self._scaling(curvature)
-        scaling = scaling * bend / _dot(change, self._scaled(scaling, change))
-        sound = (bend > 0) & scaling.isfinite().all((1, 2), keepdim=True)
-        self.scaling = torch.where(sound, scaling, self.scaling)
-        self.moves[:, self.iterations % MEMORY] = move.where(sound, 0).flatten(1)
-        self.changes[:, self.iterations % MEMORY] = change.where(sound, 0).flatten(1)
+    def _precondition(self, preconditioner: Tensor, vector: Tensor) -> Tensor:
+        if self.rotates_classes:
+            return self.class_axes @ (preconditioner * (self.class_axes.mT @ vector))
+        return preconditioner * vector
 
-    def _direction(self, slope: Tensor, free: Tensor | None = None) -> Tensor:
-        """The two-loop recursion as two triangular solves, over the free coordinates."""
-        moves, changes = self.moves, self.changes
+    def _update_history(self, step: Tensor, gradient_change: Tensor) -> None:
+        """Stores the pair, also of a rejected candidate, which measures the curvature as well."""
+        curvature = _dot(step, gradient_change)
+        loss_curvature = self.class_curvature
+        if not self.rotates_classes:
+            # The loss's mean curvature falls by orders of magnitude as the classes separate.
+            without_penalty = curvature - _dot(step, self.problem.l2 * step)
+            logit_change = _dot(step, self.problem.variances * step)
+            loss_curvature = (without_penalty / logit_change).clamp_min(1e-12)
+        diagonal = self._inverse_diagonal(loss_curvature)
+        scaled_change = self._precondition(diagonal, gradient_change)
+        preconditioner = diagonal * curvature / _dot(gradient_change, scaled_change)
+
+        is_valid = (curvature > 0) & preconditioner.isfinite().all((1, 2), keepdim=True)
+        self.preconditioner = torch.where(is_valid, preconditioner, self.preconditioner)
+        slot = self.iterations % HISTORY_SIZE
+        self.past_steps[:, slot] = step.where(is_valid, 0).flatten(1)
+        self.past_gradient_changes[:, slot] = gradient_change.where(is_valid, 0).flatten(1)
+
+    def _direction(self, gradient: Tensor, free: Tensor | None = None) -> Tensor:
+        """Returns the search direction: the two-loop recursion, as two triangular solves.
+
+        `free` masks the coordinates that may move.
+        """
+        steps, changes = self.past_steps, self.past_gradient_changes
         if free is not None:
             mask = free.flatten(1)[:, None]
-            moves, changes = moves * mask, changes * mask
-        oldest = self.iterations % MEMORY
-        products = (moves @ changes.mT).roll((-oldest, -oldest), (1, 2))
-        bends = products.diagonal(dim1=1, dim2=2)[..., None]
-        usable = bends > 0
+            steps, changes = steps * mask, changes * mask
+        oldest = self.iterations % HISTORY_SIZE
+        products = (steps @ changes.mT).roll((-oldest, -oldest), (1, 2))
+        curvatures = products.diagonal(dim1=1, dim2=2)[..., None]
+        usable = curvatures > 0
         upper = products.triu() * usable * usable.mT + torch.diag_embed(~usable[..., 0])
 
-        def project(pairs: Tensor, vector: Tensor) -> Tensor:
-            return (pairs @ vector.flatten(1)[..., None]).roll(-oldest, 1) * usable
+        def project(history: Tensor, vector: Tensor) -> Tensor:
+            return (history @ vector.flatten(1)[..., None]).roll(-oldest, 1) * usable
 
-        def combine(pairs: Tensor, amounts: Tensor) -> Tensor:
-            return (amounts.roll(oldest, 1).mT @ pairs).view_as(slope)
+        def combine(history: Tensor, coefficients: Tensor) -> Tensor:
+            return (coefficients.roll(oldest, 1).mT @ history).view_as(gradient)
 
-        alphas = torch.linalg.solve_triangular(upper, project(moves, slope), upper=True)
-        scaled = self._scaled(self.scaling, slope - combine(changes, alphas))
-        rest = bends * alphas - project(changes, scaled)
-        betas = torch.linalg.solve_triangular(upper.mT, rest, upper=False)
-        return -(scaled + combine(moves, betas))
+        alphas = torch.linalg.solve_triangular(upper, project(steps, gradient), upper=True)
+        direction = self._precondition(self.preconditioner, gradient - combine(changes, alphas))
+        remainder = curvatures * alphas - project(changes, direction)
+        betas = torch.linalg.solve_triangular(upper.mT, remainder, upper=False)
+        return -(direction + combine(steps, betas))

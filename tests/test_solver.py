@@ -1,7 +1,6 @@
 """The exact solver against scikit-learn, on real images."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ from sklearn.svm import SVC, LinearSVC
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitgap.data.images import resize_all
-from fitgap.training.exact.lbfgs import Solver
-from fitgap.training.products import row_products
+from fitgap.training.exact.lbfgs import LBFGS
 from support import TOPS, fashion, generated, take, training_set, trials
 
 DECAYS = [1e-5, 1e-3, 0.1, 10]
@@ -27,12 +25,12 @@ MARGIN_LOSSES = {
 
 
 def objective(loss, weights, biases, x, y, decay, l1_ratio=0, example_weights=None):
-    scores = x @ np.atleast_2d(weights).T + biases
+    logits = x @ np.atleast_2d(weights).T + biases
     if loss == "cross_entropy":
-        losses = logsumexp(scores, 1) - scores[np.arange(len(y)), y]
+        losses = logsumexp(logits, 1) - logits[np.arange(len(y)), y]
     else:
-        signs = np.where(y[:, None] == np.arange(y.max() + 1), 1, -1)[:, -scores.shape[1] :]
-        losses = MARGIN_LOSSES[loss](signs * scores).sum(1)
+        signs = np.where(y[:, None] == np.arange(y.max() + 1), 1, -1)[:, -logits.shape[1] :]
+        losses = MARGIN_LOSSES[loss](signs * logits).sum(1)
     prior = l1_ratio * abs(weights).sum() + (1 - l1_ratio) * (weights**2).sum() / 2
     return np.average(losses, weights=example_weights) + decay * prior
 
@@ -82,8 +80,8 @@ def check_against_oracle(dataset, l1_ratio=0, **keys):
         assert stored_objective(result, x, y) == pytest.approx(best, rel=1e-3)
         assert result.measure("objective") == pytest.approx(best, rel=1e-3)
         # The bound that the solver stops on must hold at every iteration, not just the last.
-        for record in result.history:
-            assert 1 - best / record["objective"] <= record["optimality_gap"] + 1e-5
+        for row in result.history:
+            assert 1 - best / row["objective"] <= row["optimality_gap"] + 1e-5
     return results
 
 
@@ -119,7 +117,7 @@ def test_l1_meets_its_optimality_conditions_one_against_the_rest(loss):
         result.weights()[f"network.1.{name}"].astype(float) for name in ("weight", "bias")
     )
     nudges = 1e-6 * np.eye(weights.size).reshape(-1, *weights.shape)
-    slopes = (
+    gradient = (
         np.array(
             [
                 objective(loss, weights + nudge, biases, x, y, 0)
@@ -131,8 +129,8 @@ def test_l1_meets_its_optimality_conditions_one_against_the_rest(loss):
     )
     used = weights.flatten() != 0
     assert 0 < used.mean() < 1
-    assert slopes[used] == pytest.approx(-decay * np.sign(weights.flatten()[used]), rel=0.02)
-    assert abs(slopes[~used]).max() <= 1.01 * decay
+    assert gradient[used] == pytest.approx(-decay * np.sign(weights.flatten()[used]), rel=0.02)
+    assert abs(gradient[~used]).max() <= 1.01 * decay
 
 
 def test_balanced_class_weights_are_scikit_learns():
@@ -172,11 +170,23 @@ def test_sgd_reaches_the_solvers_objective_with_exact_zeros(penalty):
     assert descent.measure("sparsity") == pytest.approx(exact.measure("sparsity"), abs=0.12)
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "squared_hinge"])
+def test_the_solver_finds_the_model_that_the_ordinary_step_converges_to(loss, monkeypatch):
+    monkeypatch.setattr("fitgap.training.fit.can_fuse", lambda _: False)
+    keys = {"loss": loss, "weight_decay": 0.3, "tolerance": 1e-7}
+    keys |= {"learning_rate": 0.03, "schedule": "constant", "batch_size": 400}
+    keys |= {"epochs": 400, "evaluate_every": 400}
+    solved, descended = trials(fashion(size=5), sweep={"optimizer": ["exact", "sgd"]}, **keys)
+    assert descended.measure("objective") == pytest.approx(solved.measure("objective"), rel=1e-3)
+    weights = [result.weights()["network.1.weight"] for result in (solved, descended)]
+    assert weights[1] == pytest.approx(weights[0], abs=0.01)
+
+
 def test_two_class_logistic_is_cross_entropy_at_twice_the_decay():
     (logistic,) = trials(fashion(TWO), loss="logistic", weight_decay=0.01, tolerance=1e-7)
     (softmax,) = trials(fashion(TWO), loss="cross_entropy", weight_decay=0.02, tolerance=1e-7)
     assert logistic.measure("objective") == pytest.approx(softmax.measure("objective"), rel=1e-6)
-    confidences = (one.predictions("test")["confidence"] for one in (logistic, softmax))
+    confidences = (result.predictions("test")["confidence"] for result in (logistic, softmax))
     assert next(confidences) == pytest.approx(next(confidences), abs=2e-3)
 
 
@@ -221,9 +231,9 @@ def test_wide_data_never_make_a_features_by_features_matrix(penalty):
         size = 0
 
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            made = operation(*args, **(kwargs or {}))
-            self.size = max(self.size, made.numel() if isinstance(made, torch.Tensor) else 0)
-            return made
+            output = operation(*args, **(kwargs or {}))
+            self.size = max(self.size, output.numel() if isinstance(output, torch.Tensor) else 0)
+            return output
 
     small = fashion(TWO, 40, 10, size=28)
     dataset = dataclasses.replace(small, inputs=resize_all(small.inputs, 64).repeat(3, axis=3))
@@ -240,16 +250,5 @@ def test_the_classes_own_curvature_saves_iterations(monkeypatch):
         return solved.measure("epoch")
 
     with_it = iterations()
-    monkeypatch.setattr(Solver, "learn_class_curvature", lambda _: None)
+    monkeypatch.setattr(LBFGS, "update_class_curvature", lambda _: None)
     assert with_it < 0.7 * iterations()
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_row_products_are_the_plain_product_in_every_shape(transposed):
-    generator = torch.Generator().manual_seed(0)
-    for few, many, width in itertools.product((1, 3, 70), repeat=3):
-        left = torch.randn(few, width, generator=generator)
-        right = torch.randn(many, width, generator=generator)
-        right = right.flatten().view(width, many).T if transposed else right
-        expected = (left.double() @ right.double().T).float()
-        torch.testing.assert_close(row_products(left, right), expected)

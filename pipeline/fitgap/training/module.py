@@ -1,0 +1,248 @@
+"""The LightningModule that trains networks, with the training step.
+
+A sweep trains as a *stack*: one module holds a network for each trial, and all see the same
+batches. Each of these *members* has its own optimizer and dropout seed, so it learns what it would
+have learned alone. As usual with several optimizers, the module uses manual optimization.
+
+The loss and the penalty are defined in `models/objective.py`. Evaluation, early stopping,
+checkpoints and MLflow are in `callbacks.py`.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fitgap.config.recipe import Recipe
+from fitgap.models.devices import InlineExecutor, has_bfloat16
+from fitgap.models.networks import build_network
+from fitgap.models.objective import TrainingLoss, flatten, output_count, penalised_weights, penalty
+from fitgap.training.batches import Batch, Examples, TrainingBatches, fit_standardiser
+from fitgap.training.fast_convnet import SharedInputs, convnet_logits
+from fitgap.training.optimizers import build_optimizer, build_scheduler
+
+# One row of a trial's history: `epoch`, `train_error`, `validation_loss` and so on.
+Metrics = dict[str, float]
+
+
+class Member(nn.Module):
+    """One trial inside a stack: its network, its loss and its history."""
+
+    optimizer: Optimizer
+    scheduler: LRScheduler
+
+    def __init__(self, recipe: Recipe, train: Examples, classes: int, seed: int) -> None:
+        super().__init__()
+        self.recipe = recipe
+        outputs = output_count(recipe.loss, classes)
+        self.network = build_network(recipe, train.input_shape, outputs, seed)
+        self.loss = TrainingLoss(recipe, train.labels, classes, train.soft_labels)
+        # The objective of predicting nothing, against which a blow-up is recognised.
+        with torch.no_grad():
+            no_logits = torch.zeros(len(train), outputs)
+            initial_penalty = penalty(recipe, flatten(penalised_weights(self.network)))
+            self.initial_objective = float(self.loss.full_batch(no_logits) + initial_penalty)
+        # "training", and then "finished", "unconverged" or "diverged".
+        self.status = "training"
+        self.history: list[Metrics] = []
+        # The best epoch so far, with early stopping.
+        self.best_metrics: Metrics | None = None
+        self.best_weights: dict[str, Tensor] | None = None
+
+    def forward(self, inputs: SharedInputs) -> Tensor:
+        """Returns the logits, (batch, outputs)."""
+        if self.recipe.model == "convnet":
+            return convnet_logits(self.network, inputs)
+        return self.network(inputs.tensor)
+
+    @property
+    def final_metrics(self) -> Metrics:
+        """The metrics of the epoch whose weights the trial ends with."""
+        return self.best_metrics or self.history[-1]
+
+
+class StackModule(LightningModule):
+    """A stack's data and members. Subclasses say how the members are optimized."""
+
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        splits: dict[str, Examples],
+        classes: int,
+        seed: int,
+        standardiser: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        # Read only for what all members share, such as the batch size. See `stack_key`.
+        self.recipe = recipes[0]
+        self.classes, self.seed, self.splits = classes, seed, splits
+        self.standardiser = standardiser or fit_standardiser(splits["train"])
+        self.members = [Member(recipe, splits["train"], classes, seed) for recipe in recipes]
+        # Registered, so that Lightning moves them to the device.
+        self.on_device = nn.ModuleList([*splits.values(), *self.members])
+        # On a CPU, `fit` puts a thread pool here, so that members train side by side.
+        self.executor: Executor = InlineExecutor()
+
+    @property
+    def active_members(self) -> list[Member]:
+        """The members that have neither finished nor diverged."""
+        return [member for member in self.members if member.status == "training"]
+
+    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
+        """Does nothing, since batches are made on the device."""
+        return batch
+
+    @property
+    @abstractmethod
+    def epochs_done(self) -> float:
+        """How far training has come. The exact solver counts iterations."""
+
+    @abstractmethod
+    def should_evaluate(self) -> bool:
+        """Says whether the epoch that has just ended goes into the history."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Brings every member's network up to date. Call it before reading their weights."""
+
+    def solver_metrics(self) -> dict[str, Tensor]:
+        """Returns further metrics for the history, each with a value for every active member."""
+        return {}
+
+    @abstractmethod
+    def optimizer_state(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs besides the members."""
+
+    @abstractmethod
+    def load_optimizer_state(self, state: dict[str, Any]) -> None: ...
+
+
+class GradientDescent(StackModule):
+    """Trains each member by SGD or AdamW."""
+
+    def __init__(self, *args: Any, last_epoch: int | None = None, **kwargs: Any) -> None:
+        """`last_epoch` ends training before the schedule does: a refit cannot stop by itself."""
+        super().__init__(*args, **kwargs)
+        self.last_epoch = last_epoch or self.recipe.epochs
+        self.steps_per_epoch = math.ceil(len(self.splits["train"]) / self.recipe.batch_size)
+        self.total_steps = self.recipe.epochs * self.steps_per_epoch
+        self.steps_done = 0
+        self._pending_updates: dict[Member, Future[None]] = {}
+
+    @property
+    def train_examples(self) -> Examples:
+        return self.splits["train"]
+
+    def train_dataloader(self) -> Any:
+        recipe = self.recipe
+        return TrainingBatches(
+            self.train_examples, recipe.batch_size, recipe.augment, self.seed, self.steps_done
+        )
+
+    def configure_optimizers(self) -> Any:
+        for member in self.members:
+            member.optimizer = build_optimizer(member.network, member.recipe)
+            member.scheduler = build_scheduler(member.optimizer, member.recipe, self.total_steps)
+        return [
+            {"optimizer": member.optimizer, "lr_scheduler": member.scheduler}
+            for member in self.members
+        ]
+
+    def training_step(self, batch: Batch) -> None:
+        """Updates every active member on one batch."""
+        inputs = SharedInputs(self.standardiser(batch.inputs))
+        for member in self.active_members:
+            # A member waits only for its own last update, so no thread idles between batches.
+            if member in self._pending_updates:
+                self._pending_updates[member].result()
+            self._pending_updates[member] = self.executor.submit(self.update, member, inputs, batch)
+        self.steps_done = batch.step + 1
+
+    def update(self, member: Member, inputs: SharedInputs, batch: Batch) -> None:
+        """Takes one optimizer step for one member. The optimizer applies the weight decay."""
+        device = inputs.tensor.device
+        if not can_share_threads(member.recipe):
+            seed_dropout(self.seed, batch.step, device)
+        with autocast(member.recipe, device):
+            logits = member(inputs)
+        loss = member.loss(logits.float(), batch.rows)
+        loss.backward()
+        member.optimizer.step()
+        member.optimizer.zero_grad()
+        member.scheduler.step()
+
+    def on_train_epoch_end(self) -> None:
+        if self.epochs_done == self.last_epoch:
+            for member in self.active_members:
+                member.status = "finished"
+        self.trainer.should_stop = not self.active_members
+
+    @property
+    def epochs_done(self) -> float:
+        return self.steps_done / self.steps_per_epoch
+
+    def should_evaluate(self) -> bool:
+        epoch = self.epochs_done
+        return epoch == self.last_epoch or epoch % self.recipe.evaluate_every == 0
+
+    def synchronize(self) -> None:
+        for update in self._pending_updates.values():
+            update.result()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return {
+            "steps_done": self.steps_done,
+            "optimizers": [member.optimizer.state_dict() for member in self.members],
+            "schedulers": [member.scheduler.state_dict() for member in self.members],
+        }
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        for index, member in enumerate(self.members):
+            member.optimizer.load_state_dict(state["optimizers"][index])
+            member.scheduler.load_state_dict(state["schedulers"][index])
+
+
+def stack_key(recipe: Recipe) -> tuple[Any, ...]:
+    """Returns what recipes must share, besides their images and seed, to train as one stack."""
+    keys = ["optimizer", "features", "encoder_size", "layers", "input_size", "dimensions"]
+    keys += ["train_size", "label_noise", "soft_labels"]
+    if recipe.optimizer == "exact" or recipe.fine_tunes:
+        keys += ["loss", "label_smoothing", "class_weight"]
+    if recipe.fine_tunes:
+        keys += ["model", "fine_tune"]
+    if recipe.optimizer != "exact":
+        keys += ["batch_size", "epochs", "evaluate_every", "schedule", "augment", "precision"]
+    # The solver works in other coordinates for L1.
+    solves_l1 = recipe.optimizer == "exact" and recipe.l1 > 0
+    return (solves_l1, can_share_threads(recipe), *(getattr(recipe, key) for key in keys))
+
+
+def can_share_threads(recipe: Recipe) -> bool:
+    """Says whether the network can train in a thread beside others, and stay repeatable.
+
+    Dropout draws from one generator for the whole process, and a user's network may do so too.
+    """
+    return recipe.model in ("mlp", "convnet") and not recipe.dropout
+
+
+def seed_dropout(seed: int, step: int, device: torch.device) -> None:
+    """Seeds by the step, so that neither the other members nor a resumed run change the masks."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    generator.manual_seed(int(np.random.SeedSequence((seed, step)).generate_state(1)[0]))
+
+
+def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
+    """Sets the precision of one member. Lightning's own would apply to evaluation as well."""
+    enabled = recipe.chosen_precision(has_bfloat16(device.type)) == "bfloat16"
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)

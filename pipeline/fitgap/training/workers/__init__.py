@@ -1,1 +1,0 @@
-"""Where stacks train: in this process, on several GPUs, or on a Ray cluster."""

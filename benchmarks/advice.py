@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from fitgap.training.hardware import use_threads
-from fitgap.training.runner import TrialRunner
 from ruamel.yaml import YAML
 
 import fitgap
@@ -33,7 +31,9 @@ from fitgap.data.splitting import holdout_split
 from fitgap.reporting.findings import format_prescription
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.training.cache import TrialCache
+from fitgap.training.hardware import use_threads
 from fitgap.training.plan import Planner
+from fitgap.training.runner import TrialRunner
 from fitgap.training.study import run_study
 from fitgap.training.workers import ThisProcess
 from fitgap.utils.formatting import signed

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fitgap.training.hardware import gpu_fault
 
 from fitgap.commands import init
 from fitgap.config.params import DataConfig, SplitConfig
@@ -23,6 +22,7 @@ from fitgap.data.splitting import holdout_split
 from fitgap.models.features import build_extractor
 from fitgap.training.batches import SplitRows
 from fitgap.training.fit import StackJob, TrialOutput, fit
+from fitgap.training.hardware import gpu_fault
 
 RELATIVE_TOLERANCE = 0.01
 STACK_SIZE = 16

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from fitgap.training.hardware import use_threads
 from PIL import Image
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import KFold
@@ -31,6 +30,7 @@ from fitgap.models.features import build_extractor
 from fitgap.results import StudyResults
 from fitgap.training.batches import SplitRows
 from fitgap.training.fit import StackJob, fit
+from fitgap.training.hardware import use_threads
 
 # Each trial's final measures, such as "test_error".
 Measures = Sequence[dict[str, float]]

@@ -108,7 +108,3 @@ def s3_server(folder, key, secret):
     command = [find_program("rclone"), "serve", "s3", folder, "--addr", f"127.0.0.1:{port}"]
     with run_server([*command, "--auth-key", f"{key},{secret}"], port):
         yield f"http://127.0.0.1:{port}"
-
-
-program = find_program  # SHIM servers.program -> servers.find_program
-listening = run_server  # SHIM servers.listening -> servers.run_server

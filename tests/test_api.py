@@ -284,10 +284,10 @@ def test_a_folder_keeps_trials_logs_runs_and_retrains_a_redefined_function(capsy
 
     first, _ = study(run_cell(), [0])
     second, output = study(run_cell(), [0, 0.1])
-    assert "1 trial kept from before" in output
+    assert "1 trial already trained" in output
     assert "1 trial on" in output
     third, output = study(run_cell(hidden=5), [0])
-    assert "kept from before" not in output
+    assert "already trained" not in output
 
     runs = Project(Path("project").resolve()).runs()
     logged = {run.data.tags.get("fitgap.trial") for run in runs}

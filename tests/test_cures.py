@@ -19,7 +19,7 @@ from fitgap.reporting.findings import format_prescription
 from fitgap.reporting.verdict import describe_untried_cures, describe_verdict
 from fitgap.training import cures as cure_training
 from fitgap.training.cache import TrialCache
-from fitgap.training.workers.local import ThisProcess
+from fitgap.training.workers import ThisProcess
 from projects import analyse_together, read_csv, run_stages
 from support import fashion, generated, run_study, train, write_folder
 

@@ -50,7 +50,7 @@ def wait_for_checkpoints(project, count):
     write_times = set()
 
     def count_writes():
-        for path in project.root.glob(".fitgap/stacks/*.checkpoint"):
+        for path in project.root.glob(".fitgap/stacks/*.ckpt"):
             write_times.add(path.stat().st_mtime_ns)
         return len(write_times)
 

@@ -8,8 +8,8 @@ from fitgap.config.params import DataConfig, Protocol, RunConfig, SplitConfig
 from fitgap.config.parsing import load_params
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
-from fitgap.training import machine
-from fitgap.training.machine import choose_device
+from fitgap.training import hardware
+from fitgap.training.hardware import choose_device
 from support import REPOSITORY
 
 DATA_SECTION = "data: {source: xor}\n"
@@ -123,7 +123,7 @@ def test_a_stored_recipe_reads_back_the_same():
 
 @pytest.mark.parametrize(("has_gpu", "expected"), [(True, "cuda"), (False, "cpu")])
 def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_gpu, expected):
-    monkeypatch.setattr(machine, "gpu_fault", lambda: None if has_gpu else machine.NO_GPU)
+    monkeypatch.setattr(hardware, "gpu_fault", lambda: None if has_gpu else hardware.NO_GPU)
     assert choose_device(RunConfig()) == expected
     assert choose_device(RunConfig(device="cpu")) == "cpu"
 

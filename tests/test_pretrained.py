@@ -20,7 +20,7 @@ from fitgap.models.networks import FineTunedBlocks
 from fitgap.models.pretrained import Encoder, Preprocessor
 from fitgap.serving.classifier import Classifier
 from fitgap.stages import source
-from fitgap.training.augment import CHANGES
+from fitgap.training.batches import AUGMENTATIONS
 from projects import run_stages
 from support import TINY_NETWORKS, fashion, save, scene, train, trials
 
@@ -83,7 +83,7 @@ def test_a_stack_shares_the_frozen_backbone_and_each_trial_learns_as_if_alone(
 def test_fine_tuning_refits_the_same_from_memory_and_from_disk(monkeypatch):
     keys = {"model": RESNET, "encoder_size": 32, "epochs": 1, "refit": True}
     from_memory = train(tops(), **keys).delivered
-    monkeypatch.setattr("fitgap.training.fine_tuning.room_for_data", lambda _: 0)
+    monkeypatch.setattr("fitgap.training.fine_tuning.max_data_bytes", lambda _: 0)
     from_disk = train(tops(), **keys).delivered
     assert from_memory.trial.role == "refit"
     assert from_disk.scores("test") == pytest.approx(from_memory.scores("test"), abs=1e-4)
@@ -212,7 +212,7 @@ def test_each_augmentation_changes_images_as_documented():
     draws = torch.rand(64, 4, generator=torch.Generator().manual_seed(0))
 
     def augment(name, batch=images):
-        return CHANGES[name](batch, draws)
+        return AUGMENTATIONS[name](batch, draws)
 
     def distinct(batch):
         return {picture.numpy().tobytes() for picture in batch}
@@ -235,3 +235,20 @@ def test_input_size_trains_and_predicts_on_smaller_images():
     small = train(fashion(train=120, test=40, size=8), weight_decay=0.1)
     assert shrunk.delivered.parameters == small.delivered.parameters
     assert_classifier_agrees_with_training(shrunk, tolerance=1e-5)
+
+
+@pytest.mark.slow
+def test_dinov2_comes_from_its_authors_where_timms_copy_cannot_be_had(monkeypatch):
+    try:
+        authors_file = huggingface_hub.hf_hub_download("facebook/dinov2-small", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the encoder's weights from huggingface.co: {error}")
+
+    def refuse(url):
+        raise OSError(f"404 for {url}")
+
+    cached = {"facebook/dinov2-small": authors_file}
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, _: cached.get(name))
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+    pretrained._load_once.cache_clear()
+    assert pretrained.encoder_checksum(DINO) == DINO_CHECKSUM

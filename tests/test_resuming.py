@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fitgap.commands.upkeep import prune
 
 from fitgap import cli
+from fitgap.commands.upkeep import prune
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import parse_study
 from fitgap.data.dataset import Dataset

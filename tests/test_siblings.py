@@ -33,7 +33,7 @@ def recompressed(image):
     return Image.open(file)
 
 
-CHANGES = {
+AUGMENTATIONS = {
     "mirrored": lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
     "turned": lambda image: image.transpose(Image.Transpose.ROTATE_90),
     "turned and mirrored": lambda image: image.transpose(Image.Transpose.TRANSVERSE),
@@ -55,7 +55,7 @@ def test_each_kind_of_copy_is_found_and_nothing_else(indexed, monkeypatch):
         monkeypatch.setattr(search, "MAX_IMAGES_WITHOUT_INDEX", 0)
         monkeypatch.setattr(search, "INDEX_CELLS_SEARCHED", 6)
     scenes = [scene(seed) for seed in range(150)]
-    copies = [change(scenes[index]) for index, change in enumerate([*CHANGES.values()] * 4)]
+    copies = [change(scenes[index]) for index, change in enumerate([*AUGMENTATIONS.values()] * 4)]
     assert linked_pairs(scenes + copies) == {(index, 150 + index) for index in range(len(copies))}
 
 
@@ -85,7 +85,7 @@ def write_sets(count=60, kinds=("mirrored", "brightened"), start=0, root="photos
         folder = Path(root, ("heads", "tails")[np.random.default_rng(seed).integers(2)])
         save(scene(seed), folder / f"{seed}-original.png")
         for kind in kinds:
-            save(CHANGES[kind](scene(seed)), folder / f"{seed}-{kind}.png")
+            save(AUGMENTATIONS[kind](scene(seed)), folder / f"{seed}-{kind}.png")
 
 
 def run_split(data=None, **keys):
@@ -154,7 +154,7 @@ def test_siblings_stay_together_however_images_are_prepared_unless_ignored(data)
 def test_siblings_and_copies_join_the_users_groups():
     write_sets(kinds=())
     for seed in range(0, 60, 2):
-        save(CHANGES["turned"](scene(seed)), f"photos/heads/{seed}-turned-g{seed + 1}.png")
+        save(AUGMENTATIONS["turned"](scene(seed)), f"photos/heads/{seed}-turned-g{seed + 1}.png")
     for path in Path("photos").glob("*/*original.png"):
         path.rename(path.with_stem(f"{path.stem}-g{scene_of(path)}"))
     splits = run_split({"group": r"g\d+"})
@@ -279,7 +279,7 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     honest = run_stages(tracked=False, **sections).metrics()["a"]
     assert read_summary()["cautions"] == []
     for path in Path("photos/train").glob("*/*"):
-        save(CHANGES["brightened"](Image.open(path)), Path("photos/test", *path.parts[2:]))
+        save(AUGMENTATIONS["brightened"](Image.open(path)), Path("photos/test", *path.parts[2:]))
     leaky = run_stages(**sections)
     metrics = leaky.metrics()["a"]
     assert read_summary()["error"] == metrics["claimed_error"] == honest["test_error"]
@@ -299,8 +299,8 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
 def test_intervals_cover_with_the_sets_that_are_found():
     for seed in range(150):
         save(scene(seed, 32), f"photos/{seed % 2}/{seed}-.png")
-        for kind in list(CHANGES)[: seed % 6]:
-            save(CHANGES[kind](scene(seed, 32)), f"photos/{seed % 2}/{seed}-{kind}.png")
+        for kind in list(AUGMENTATIONS)[: seed % 6]:
+            save(AUGMENTATIONS[kind](scene(seed, 32)), f"photos/{seed % 2}/{seed}-{kind}.png")
     dataset = Partition.build(read("photos"), SplitConfig()).dataset
     scenes = np.array([int(scene_of(name)) for name in dataset.names])
     random, rows = np.random.default_rng(0), np.arange(len(dataset))
@@ -331,6 +331,6 @@ def test_a_class_whose_test_images_all_leak_is_named():
     write_sets(40, (), root="photos/train")
     write_sets(20, (), start=40, root="photos/test")
     for path in Path("photos/test/heads").iterdir():
-        save(CHANGES["mirrored"](Image.open(path)), Path("photos/train/heads", path.name))
+        save(AUGMENTATIONS["mirrored"](Image.open(path)), Path("photos/train/heads", path.name))
     run_stages(tracked=False, data={"source": "photos", "image_size": 8}, studies={"a": {}})
     assert "No test image of heads is left" in read_summary()["cautions"][0]["text"]

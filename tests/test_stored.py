@@ -102,7 +102,7 @@ def test_it_runs_again_and_keeps_its_splits_runs_and_champion(archive):
 
     assert images_by_split() == splits
     assert run_ids <= {run.info.run_id for run in project.runs()}
-    # Leaks are searched for again, so a claim may get a new point. No old point may be lost.
+    # A retrained model may round differently, and so add a point. No old point may be lost.
     new_curves = project.curves()
     for key, points in curves.items():
         assert set(points) <= set(new_curves[key])

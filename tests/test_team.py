@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from fitgap.tracking import ui
 from fitgap.utils.console import mask_credentials
 from projects import Project
-from servers import free_port, mlflow_server, postgresql, program, s3_server
+from servers import find_program, free_port, mlflow_server, postgresql, s3_server
 from support import REPOSITORY, browser_page, fashion, write_folder
 from workflow import Job, read_verdict
 
@@ -152,7 +152,7 @@ def assert_no_secret_is_written(team, project):
 def test_workflows_pass_actionlint():
     workflows = sorted((REPOSITORY / ".github/workflows").glob("*.yml"))
     assert len(workflows) == 2
-    process = subprocess.run([program("actionlint"), *workflows], capture_output=True, text=True)
+    process = subprocess.run([find_program("actionlint"), *workflows], capture_output=True, text=True)
     assert (process.returncode, process.stdout) == (0, "")
 
 

@@ -6,12 +6,12 @@ import time
 
 import numpy as np
 import timm  # noqa: F401  (the peer's imports are not timed either)
-from fitgap.training.hardware import use_threads
 
 from fitgap.config.params import DataConfig
 from fitgap.config.recipe import Recipe
 from fitgap.data import sources
 from fitgap.models.features import build_extractor
+from fitgap.training.hardware import use_threads
 
 
 def main(folder: str, encoder: str, size: int) -> None:

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from fitgap.training.hardware import use_threads
 
 from fitgap.config.parsing import parse_study
 from fitgap.training.batches import SplitRows
 from fitgap.training.fit import StackJob, fit
+from fitgap.training.hardware import use_threads
 
 
 def main(split_names: list[str]) -> None:

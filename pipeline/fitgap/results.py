@@ -253,8 +253,6 @@ class Result:
         _write_versioned(self.folder / TRIAL_FILE, content)
         return dataclasses.replace(self, trial=trial)
 
-    described_as = with_trial  # SHIM described_as -> with_trial
-
     @property
     def recipe(self) -> Recipe:
         return self.trial.recipe
@@ -402,14 +400,10 @@ class StudyResults:
             )
         return self.delivered
 
-    model = require_delivered  # SHIM model -> require_delivered
-
     @property
     def jpeg_size(self) -> int | None:
         """The size for which large JPEGs were decoded in training. None means at full scale."""
         return max(self.input_shape[:2]) if self.preparation.reduced_jpegs else None
-
-    jpeg_side = jpeg_size  # SHIM jpeg_side -> jpeg_size
 
     def class_columns(self) -> list[str]:
         """Returns the names of a prediction's columns for each class, such as probability_cat."""

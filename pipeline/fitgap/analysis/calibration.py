@@ -131,6 +131,3 @@ def measure_calibration(
         counts=counts,
         weights=totals,
     )
-
-
-fitted_temperature = fit_temperature  # SHIM fitted_temperature -> fit_temperature

@@ -192,7 +192,3 @@ def _equal_but_for_decay(first: Recipe, second: Recipe) -> bool:
     ignored = {"evaluate_every": None}
     first = first.with_decay(second.weight_decay)
     return first.effective_settings() | ignored == second.effective_settings() | ignored
-
-
-cured = apply_cure  # SHIM cured -> apply_cure
-ENCODER_SIDES = ENCODER_SIZES  # SHIM ENCODER_SIDES -> ENCODER_SIZES

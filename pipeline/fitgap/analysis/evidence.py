@@ -81,8 +81,6 @@ class Forecast(Estimate):
     # The most that the error is likely to fall.
     max_gain: float
 
-    error = property(lambda self: self.value)  # SHIM Forecast.error -> Forecast.value
-
 
 @dataclass(frozen=True)
 class Evidence:
@@ -126,9 +124,6 @@ class Evidence:
     effects: tuple[CureEffect, ...] = ()
     # The training images that the cure `DOUBTFUL` left out.
     doubtful_rows: tuple[int, ...] = ()
-
-    treated = property(lambda self: self.cures_tried)  # SHIM treated -> cures_tried
-    metric = property(lambda self: self.metric_name)  # SHIM metric -> metric_name
 
     @property
     def metric_name(self) -> str:
@@ -425,6 +420,3 @@ def forecast_errors(sizes: Sequence[int], curve: Sequence[Mistakes]) -> list[For
 def _power_law(factors: np.ndarray, reducible: np.ndarray, exponents: np.ndarray) -> np.ndarray:
     """Return the error relative to the current one, with shape (parameter pairs, factors)."""
     return 1 - reducible[:, None] + reducible[:, None] * factors ** -exponents[:, None]
-
-
-Effect = CureEffect  # SHIM Effect -> CureEffect

@@ -117,8 +117,6 @@ class Setting:
         self._mistakes: dict[str, Mistakes] = {}
         self._estimates: dict[str, Estimate] = {}
 
-    judge = property(lambda self: self.scorer)  # SHIM Setting.judge -> Setting.scorer
-
     @property
     def id(self) -> str:
         return self.results[0].trial.setting

@@ -360,21 +360,3 @@ class StudyAnalysis:
         train = result.predictions("train")
         true_labels = self.dataset.labels[train["row"]]
         return self.scorer.mistakes(train | {"predicted": true_labels}).error
-
-    judged_side = property(lambda self: self.held_out_split)  # SHIM judged_side -> held_out_split
-    metric_words = property(lambda self: self.metric_name)  # SHIM metric_words -> metric_name
-    tested = property(lambda self: self.evaluation.trials)  # SHIM tested -> evaluation.trials
-
-    def calibration(self, raw: str = "") -> Calibration:  # SHIM -> reliability, raw_reliability
-        return self.raw_reliability if raw else self.reliability
-
-    @property
-    def metrics(self) -> dict[str, float]:  # SHIM metrics -> claim, train_error, test_error
-        claim = self.claim.error if self.claim else Estimate(math.nan, math.nan, math.nan)
-        return {
-            f"train_{self.protocol.metric}": self.train_error,
-            "test_error": self.test_mistakes("error").error if self.test_error else math.nan,
-            "claimed_error": claim.value,
-            "claimed_error_low": claim.low,
-            "claimed_error_high": claim.high,
-        }

@@ -233,8 +233,6 @@ class Change(Estimate):
 
     p_value: float
 
-    size = property(lambda self: self.value)  # SHIM Change.size -> Change.value
-
     @property
     def verdict(self) -> Literal["helps", "hurts", "cannot tell"]:
         if self.high < 0:
@@ -264,15 +262,3 @@ def estimate_change(
         high=min(1.0, change + standard_error * t),
         p_value=min(1.0, p_value),
     )
-
-
-compare = paired_test  # SHIM compare -> paired_test
-
-
-def wilson(share: float, count: float) -> tuple[float, float]:  # SHIM wilson -> wilson_interval
-    return wilson_interval(share, count).low, wilson_interval(share, count).high
-
-
-def interval(mistakes: Mistakes) -> tuple[float, float]:  # SHIM interval -> estimate_error
-    estimate = estimate_error(mistakes)
-    return estimate.low, estimate.high

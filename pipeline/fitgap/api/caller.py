@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from fitgap.training.machine import gpu_fault
+from fitgap.training.hardware import gpu_fault
 
 
 @contextmanager

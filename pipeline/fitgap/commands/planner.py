@@ -17,7 +17,7 @@ from fitgap.data.dataset import TEST, VALIDATION
 from fitgap.errors import UserError
 from fitgap.models.features import encoder_extractor
 from fitgap.training import costs
-from fitgap.training.machine import choose_device
+from fitgap.training.hardware import choose_device
 
 # Sizes in pixels. The encoder's are whole numbers of its 14-pixel patches.
 ENCODER_SIZES = (224, 168, 112, 56)

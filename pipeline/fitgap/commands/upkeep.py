@@ -217,7 +217,7 @@ def prune(dry_run: bool, keep_features: bool = False) -> str:
 
     params = load_params()
     cache = TrialCache.in_project()
-    unused = cache.spare(paths.MODELS, keep_features)
+    unused = cache.unused_paths(paths.MODELS, keep_features)
     unfinished = [name for name in params.studies if not has_study(paths.study_folder(name))]
     if unfinished:
         # models/ does not show which trials and checkpoints an unfinished study needs.

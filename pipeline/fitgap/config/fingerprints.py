@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from fitgap.config.user_code import behaviour_digests
 from fitgap.utils.files import digest
 
 PACKAGE = Path(__file__).parents[1]
@@ -56,6 +55,3 @@ def code_files(name: str) -> list[Path]:
 def package_code(names: tuple[str, ...]) -> str:
     """Returns a digest of these files and folders of the package."""
     return text_digest(file for name in names for file in code_files(name))
-
-
-users_code = behaviour_digests  # SHIM fingerprints.users_code -> user_code.behaviour_digests

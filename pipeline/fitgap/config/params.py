@@ -11,7 +11,6 @@ from fitgap.config.recipe import Count, Fraction, Integer, Number, Recipe, Secti
 from fitgap.errors import did_you_mean
 
 MAX_TRIALS = 50_000
-MOST_TRIALS = MAX_TRIALS  # SHIM MOST_TRIALS -> MAX_TRIALS
 BEST: Final = "best"
 COLUMN_ROLES = ("path", "label", "split", "group")
 
@@ -37,7 +36,6 @@ class Preprocessing(Section):
 
 # Files of format 1 store no preprocessing: their images were always cropped.
 FORMAT_1_PREPROCESSING = Preprocessing(resize="crop")
-CROPPED = FORMAT_1_PREPROCESSING  # SHIM CROPPED -> FORMAT_1_PREPROCESSING
 
 
 class DataConfig(Section):
@@ -84,8 +82,6 @@ class DataConfig(Section):
     def encoder_size(self) -> int | None:
         """The size to decode for, if every study has an encoder and `image_size` is not set."""
         return self._encoder_size
-
-    encoder_side = encoder_size  # SHIM encoder_side -> encoder_size
 
     def for_encoders(self, size: int) -> Self:
         """Returns a copy that decodes images for encoders with this input size."""

@@ -59,9 +59,6 @@ def resolve_study_name(name: str | None, params: Params) -> str:
     return name or next(iter(params.studies))
 
 
-study_named = resolve_study_name  # SHIM study_named -> resolve_study_name
-
-
 def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
     try:
         # ruamel reads YAML 1.2, as DVC does; PyYAML would take 1e-4 for text.

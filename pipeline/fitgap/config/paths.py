@@ -22,7 +22,6 @@ STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
 GATE = Path("gate")
 # The folder of decoded images within `cache_dir()`.
 IMAGE_CACHE = "images"
-KEPT_IMAGES = IMAGE_CACHE  # SHIM KEPT_IMAGES -> IMAGE_CACHE
 
 # The environment variable that `fitgap retrain --dry-run` sets for its stages.
 DRY_RUN = "FITGAP_DRY_RUN"

@@ -33,8 +33,6 @@ DEFAULT_PATIENCE = 5
 DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"
 # Some encoders were trained at 518 pixels, but enlarging an image beyond this only costs time.
 DEFAULT_ENCODER_SIZE = 224
-ENCODER_SIDE = DEFAULT_ENCODER_SIZE  # SHIM ENCODER_SIDE -> DEFAULT_ENCODER_SIZE
-USUAL_ENCODER = DEFAULT_ENCODER  # SHIM USUAL_ENCODER -> DEFAULT_ENCODER
 FINE_TUNING_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
 
 

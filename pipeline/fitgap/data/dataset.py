@@ -104,13 +104,6 @@ class Dataset:
     # Where sets of siblings have become the groups: this data set with its original groups.
     without_siblings: "Dataset | None" = None
 
-    given = property(lambda self: self.source_splits)  # SHIM given -> source_splits
-    originals = property(lambda self: self.file_info)  # SHIM originals -> file_info
-    apart = property(lambda self: self.without_siblings)  # SHIM apart -> without_siblings
-    decided = property(lambda self: self.corrections)  # SHIM decided -> corrections
-    preparation = property(lambda self: self.preprocessing)  # SHIM preparation -> preprocessing
-    _arrays = property(lambda self: self.arrays)  # SHIM _arrays -> arrays
-
     def __len__(self) -> int:
         return len(self.labels)
 

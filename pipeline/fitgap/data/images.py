@@ -349,11 +349,3 @@ def resize_stack(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def resize_all(images: np.ndarray, size: int) -> np.ndarray:
     """Stretch each image of (n, height, width, channels) to a square."""
     return resize_stack(images, (size, size, images.shape[3]))
-
-
-content_of = read_file  # SHIM content_of -> read_file
-as_stored = from_pil  # SHIM as_stored -> from_pil
-as_image = to_pil  # SHIM as_image -> to_pil
-as_bytes = to_uint8  # SHIM as_bytes -> to_uint8
-shrunk = resize_stack  # SHIM shrunk -> resize_stack
-BRIGHTNESS_OF_RGB = LUMA_WEIGHTS  # SHIM BRIGHTNESS_OF_RGB -> LUMA_WEIGHTS

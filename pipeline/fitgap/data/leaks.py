@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 
 from fitgap.data.dataset import DROPPED, Dataset
+from fitgap.data.images import resize_all
 from fitgap.data.splitting import Splits
 
-# In smaller images, neither a sibling nor a near-copy can be told from a look-alike.
+# In smaller images a sibling cannot be told from a look-alike, so only near-copies are sought.
 MIN_SEARCH_SIZE = 16
 
 
@@ -37,20 +38,18 @@ class Copies:
     # How many images were in chains of look-alikes that were too large to keep together.
     chained: int = 0
 
-    drawn_by = property(lambda self: self.draw_keys)  # SHIM drawn_by -> draw_keys
-
     @classmethod
     def find(cls, dataset: Dataset) -> Self:
         """Find the near-copies in a data set whose siblings are ignored."""
+        if not dataset.is_images:
+            return cls(dataset, np.empty((0, 2), np.uint64))
         images = images_to_search(dataset)
         if images is None:
-            return cls(dataset, np.empty((0, 2), np.uint64))
+            images = resize_all(dataset.inputs, MIN_SEARCH_SIZE)
         # faiss and SciPy are slow to import, and later stages only load the result.
         from fitgap.data.siblings.search import find_near_copies
 
         return cls(dataset, dataset.identities[find_near_copies(images, distinct_rows(dataset))])
-
-    found_in = find  # SHIM found_in -> find
 
     @property
     def siblings_searched(self) -> bool:

@@ -36,8 +36,6 @@ class Partition:
             copies = Copies.find(_join_groups_that_share_an_image(dataset))
         return cls(copies, holdout_split(copies.dataset, config, copies.draw_keys))
 
-    of = build  # SHIM of -> build
-
     def save(self) -> None:
         """Write data/split, and add the images' draw keys to the project's split record."""
         folder, dataset, copies = paths.in_project(paths.SPLIT), self.dataset, self.copies

@@ -207,6 +207,3 @@ def summarise(dataset: Dataset, splits: Splits) -> SplitSummary:
         if missing and len(rows):
             lacking[split] = missing
     return SplitSummary(counts, lacking)
-
-
-warnings = SplitSummary.warnings  # SHIM warnings -> SplitSummary.warnings

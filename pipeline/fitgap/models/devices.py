@@ -52,6 +52,3 @@ def disable_tf32(device: str) -> None:
 def has_bfloat16(device: str) -> bool:
     """Returns whether the device is a GPU that computes in bfloat16 without emulation."""
     return device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-Inline = InlineExecutor  # SHIM Inline -> InlineExecutor

@@ -150,8 +150,3 @@ def _gradients(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _l2_normalise(blocks: np.ndarray) -> np.ndarray:
     return blocks / np.sqrt((blocks**2).sum(-1, keepdims=True) + HOG_EPSILON**2)
-
-
-extractor = build_extractor  # SHIM extractor -> build_extractor
-encoder = encoder_extractor  # SHIM encoder -> encoder_extractor
-IMAGES_A_CALL = IMAGES_PER_CALL  # SHIM IMAGES_A_CALL -> IMAGES_PER_CALL

@@ -289,8 +289,6 @@ class FineTunedBlocks(nn.Module):
         for name in ("weight", "bias"):
             offsets[name][0].start.copy_(probe[f"network.1.{name}"])
 
-    start_from = load_probe  # SHIM start_from -> load_probe
-
 
 class Offset(nn.Module):
     """A parametrisation: the weight is a fixed `start` plus a trained offset, at first zero."""

@@ -113,8 +113,6 @@ class TrainingLoss(nn.Module):
         losses = LOSSES[self.name](logits, self.targets.T[None].contiguous())
         return (self.weights * losses).mean()
 
-    on_all = full_batch  # SHIM on_all -> full_batch
-
     def _add_priors(self, logits: Tensor) -> Tensor:
         return logits if self.log_priors is None else logits + self.log_priors
 
@@ -140,7 +138,3 @@ def penalised_weights(network: nn.Module) -> list[nn.Parameter]:
 def flatten(weights: Iterable[Tensor]) -> Tensor:
     """Joins tensors into one vector."""
     return torch.cat([weight.flatten() for weight in weights])
-
-
-FittedLoss = TrainingLoss  # SHIM FittedLoss -> TrainingLoss
-encode = encode_labels  # SHIM encode -> encode_labels

@@ -68,9 +68,3 @@ def per_image_results(
         "loss": example_losses(loss, logits, labels),
         "margin": labelled - best_other,
     }
-
-
-class_scores = class_logits  # SHIM class_scores -> class_logits
-losses = example_losses  # SHIM losses -> example_losses
-answers = predicted_classes  # SHIM answers -> predicted_classes
-per_image = per_image_results  # SHIM per_image -> per_image_results

@@ -8,6 +8,7 @@ import copy
 import difflib
 import functools
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE
@@ -22,6 +24,19 @@ from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.models.resizing import interpolation_matrix
 
 WEIGHTS_FILE = "model.safetensors"
+# The same weights as their authors publish them, for hub mirrors and caches that lack timm's.
+AUTHORS_REPOSITORIES = {"timm/vit_small_patch14_dinov2.lvd142m": "facebook/dinov2-small"}
+# From the authors' names of parameters, as regular expressions, to timm's.
+TIMM_PARAMETER_NAMES = {
+    r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"embeddings\.position_embeddings": "pos_embed",
+    r"embeddings\.": "",
+    r"encoder\.layer": "blocks",
+    r"attention\.output\.dense": "attn.proj",
+    r"attention\.attention\.query": "attn.qkv",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"layernorm": "norm",
+}
 # `layers: middle` reads the network at this many evenly spaced depths.
 MIDDLE_DEPTHS = 4
 
@@ -114,9 +129,33 @@ def _weights_overlay(repository: str) -> dict[str, Any]:
         _check_weights_file(path)
         return {"file": path, "custom_load": False}
     # This request fails at once with no network. If only the file is missing, timm finds another.
-    with suppress(EntryNotFoundError):
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS_FILE))
+    try:
+        with suppress(EntryNotFoundError):
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS_FILE))
+    except Exception:
+        if repository not in AUTHORS_REPOSITORIES:
+            raise
+        return {"state_dict": _load_authors_weights(AUTHORS_REPOSITORIES[repository])}
     return {}
+
+
+def _load_authors_weights(repository: str) -> dict[str, Tensor]:
+    """Returns DINOv2's weights from its authors' repository, under timm's names."""
+    from huggingface_hub import hf_hub_download
+
+    path = _weights_overlay(repository).get("file") or hf_hub_download(repository, WEIGHTS_FILE)
+    weights, renamed = load_file(path), {}
+    for name, tensor in weights.items():
+        if re.search(r"mask_token|\.key\.|\.value\.", name):
+            continue
+        if ".query." in name:
+            # timm holds the three projections as one matrix.
+            parts = (name.replace("query", part) for part in ("query", "key", "value"))
+            tensor = torch.cat([weights[part] for part in parts])
+        for pattern, replacement in TIMM_PARAMETER_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        renamed[name] = tensor
+    return renamed
 
 
 def _check_weights_file(path: str) -> None:

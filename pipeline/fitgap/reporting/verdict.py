@@ -6,8 +6,7 @@ from typing import assert_never
 from fitgap.analysis.cures import ENCODER
 from fitgap.analysis.evidence import UntriedCures
 from fitgap.analysis.findings import OverfittingCost, Verdict
-from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.summary import StudySummary, summarize_study
+from fitgap.analysis.summary import StudySummary
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE
 from fitgap.errors import join_names
 from fitgap.reporting.findings import BASELINE_HEADLINES, FindingText, describe_finding
@@ -215,7 +214,3 @@ def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> 
             f"{DEFAULT_ENCODER_SIZE} for both data.image_size and the study's encoder_size."
         )
     return sentences
-
-
-def judge(analysis: StudyAnalysis) -> VerdictText:  # SHIM -> describe_verdict(summarize_study(...))
-    return describe_verdict(summarize_study(analysis))

@@ -28,6 +28,3 @@ def save(dataset: Dataset) -> None:
         echo(note)
     for caution in dataset.cautions:
         echo(caution.text)
-
-
-keep = save  # SHIM keep -> save

@@ -26,7 +26,7 @@ def run(params: Params) -> None:
     fingerprints["download"]["source"] = sources.fingerprint(params.data)
 
     # DVC empties a stage's outputs before it runs, so save what the next stages can reuse.
-    TrialCache.in_project().harvest(paths.MODELS)
+    TrialCache.in_project().import_models(paths.MODELS)
     split_record.migrate()
     for stage, fingerprint in fingerprints.items():
         write_json(record.fingerprint_path(stage), fingerprint)
@@ -56,7 +56,7 @@ def _check_hardware(config: RunConfig) -> None:
             )
     elif config.device in ("cuda", "mps"):
         # Imported here, since most projects do not need torch in this stage.
-        from fitgap.training.machine import choose_device
+        from fitgap.training.hardware import choose_device
 
         choose_device(config)
 

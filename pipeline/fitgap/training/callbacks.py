@@ -3,6 +3,9 @@
 Lightning's own stop or save a whole module by one metric. These treat each member by itself.
 """
 
+# The hooks take a StackModule, which is narrower than the LightningModule that Lightning declares.
+# mypy: disable-error-code="override"
+
 import copy
 import io
 import math

@@ -234,13 +234,3 @@ class CostModel:
             return hog(np.zeros((1, *shape), np.float32)).shape[1:]
         # The user's own function is taken to give one feature for each input value.
         return (math.prod(shape),)
-
-
-class Costs(CostModel):  # SHIM Costs(dataset, n) -> CostModel.for_dataset(dataset, n)
-    def __init__(self, dataset: Dataset, images: int) -> None:
-        super().__init__(dataset.inputs.shape[1:], len(dataset.classes), images)
-
-    trial = CostModel.trial_seconds  # SHIM trial -> trial_seconds
-    features = CostModel.feature_seconds  # SHIM features -> feature_seconds
-    further_features = CostModel.extra_feature_seconds  # SHIM -> extra_feature_seconds
-    study = CostModel.study_seconds  # SHIM study -> study_seconds

@@ -70,7 +70,7 @@ class FineTuning(GradientDescent):
     def pooled_features(self, device: str) -> dict[str, np.ndarray]:
         """Returns the pretrained network's features of the training and validation images."""
         network = self.networks[0].to(device)
-        features = {}
+        features: dict[str, np.ndarray] = {}
         for split in ("train", "validation"):
             if split in self.splits:
                 batches = self.splits[split].in_order(IMAGES_PER_BATCH)

@@ -227,7 +227,6 @@ def _release(stack: StackModule) -> None:
     A Trainer is full of reference cycles, so it would hold them until Python's next full
     collection, and the data of many folds would pile up.
     """
-    stack.trainer.callbacks.clear()
     for optimizer in stack.trainer.optimizers:
         optimizer.state.clear()
         optimizer.param_groups.clear()

@@ -78,7 +78,7 @@ def next_points(losses: dict[GridPoint, float], keys: Sequence[str]) -> Iterator
         return None
 
     for direction in directions:
-        stride = min(SEARCH_STRIDES[keys[axis]] for axis in np.flatnonzero(direction))
+        stride = min(SEARCH_STRIDES[keys[axis]] for axis in np.flatnonzero(direction).tolist())
         if len(keys) > 1:
             stride = min(stride, 2 * nearest)
         below, above = nearest_tried(direction, -1), nearest_tried(direction, 1)

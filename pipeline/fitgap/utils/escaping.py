@@ -88,6 +88,3 @@ def write_csv(path: Path, columns: Sequence[str], rows: list[dict[str, Any]]) ->
     with path.open("w", newline="", encoding=encoding, errors="replace") as file:
         write_rows(file, [columns])
         write_rows(file, ([row[column] for column in columns] for row in rows))
-
-
-as_typed = unescape_cell  # SHIM as_typed -> unescape_cell

@@ -152,6 +152,3 @@ def read_checksummed(path: Path) -> bytes | None:
         return None
     checksum, content = stored[:SHA256_BYTES], stored[SHA256_BYTES:]
     return content if hashlib.sha256(content).digest() == checksum else None
-
-
-checked = verify_checksum  # SHIM checked -> verify_checksum

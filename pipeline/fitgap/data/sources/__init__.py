@@ -194,8 +194,3 @@ def _require_no_path_keys(data: DataConfig, title: str) -> None:
 def _require_images(dataset: Dataset, key: str) -> None:
     if not dataset.is_images:
         raise UserError(f"{key} needs a source of images, and {dataset.title} holds points.")
-
-
-originals = open_originals  # SHIM originals -> open_originals
-for_task = _apply_corrections_and_task  # SHIM for_task -> read_collection
-require_no_paths = _require_no_path_keys  # SHIM require_no_paths -> read_collection

@@ -47,10 +47,6 @@ class Entry(NamedTuple):
     # Each class's probability.
     soft_label: dict[str, float] | None = None
 
-    @property
-    def side(self) -> int:  # SHIM side -> split
-        return self.split
-
 
 @dataclass(frozen=True)
 class Collection:
@@ -88,8 +84,6 @@ class Collection:
         if self.array_reader:
             return self.array_reader(name)
         return images.read(self.read_file(name), min_size)
-
-    pixels = read  # SHIM pixels -> read
 
 
 class AmbiguousSourceError(UserError):
@@ -300,8 +294,3 @@ def _count_files(child: os.DirEntry[str]) -> int:
 def list_images(folder: Path) -> list[str]:
     """Return the sorted names of the images in a folder and below it."""
     return Listing(folder).top.all_images()
-
-
-normal = normalize_name  # SHIM normal -> normalize_name
-in_natural_order = natural_sorted  # SHIM in_natural_order -> natural_sorted
-params_lines = format_params  # SHIM params_lines -> format_params

@@ -22,7 +22,6 @@ from fitgap.data.sources.collection import (
     describe_filters,
     folder_of,
     is_wanted,
-    list_images,
     natural_sorted,
     normalize_name,
     split_in_name,
@@ -324,5 +323,3 @@ def _refuse_rival_tables(table_by_file: dict[str, str], source: _Source) -> None
 # Each returns None if the folder does not have its layout.
 TABLE_LAYOUTS = (_read_parquet_files, _read_manifests)
 LAYOUTS = (_read_label_pattern, _read_class_folders, *TABLE_LAYOUTS)
-
-image_names = list_images  # SHIM image_names -> collection.list_images

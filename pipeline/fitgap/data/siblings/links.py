@@ -1,1 +1,0 @@
-from fitgap.data.siblings.search import find_links  # noqa: F401  # SHIM links -> search

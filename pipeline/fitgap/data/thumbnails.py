@@ -1,3 +1,0 @@
-from fitgap.data.dataset import thumbnail_cautions  # SHIM thumbnails -> dataset
-
-cautions = thumbnail_cautions

@@ -1,4 +1,0 @@
-# SHIM fitgap.models.standardiser -> fitgap.models.networks
-from fitgap.models.networks import Standardiser
-
-__all__ = ["Standardiser"]

@@ -152,7 +152,9 @@ def assert_no_secret_is_written(team, project):
 def test_workflows_pass_actionlint():
     workflows = sorted((REPOSITORY / ".github/workflows").glob("*.yml"))
     assert len(workflows) == 2
-    process = subprocess.run([find_program("actionlint"), *workflows], capture_output=True, text=True)
+    process = subprocess.run(
+        [find_program("actionlint"), *workflows], capture_output=True, text=True
+    )
     assert (process.returncode, process.stdout) == (0, "")
 
 

@@ -70,7 +70,8 @@ def _rank_setting(analysis: StudyAnalysis, setting: Setting) -> tuple[bool, bool
 
 
 def _list_statuses(analysis: StudyAnalysis, setting: Setting) -> list[str]:
-    statuses: set[str] = {result.status for result in setting.results} - {"finished"}
+    statuses: set[str] = {result.status for result in setting.results}
+    statuses.discard("finished")
     if setting.id in analysis.barred:
         statuses.add("diverged")
     if setting.id in analysis.selected:

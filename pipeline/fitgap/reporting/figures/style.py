@@ -169,7 +169,7 @@ def add_legend(figure: Figure, axes: Axes, columns: int = 4) -> None:
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=2)
 
 
-def format_percent_tick(fraction: float, _position: int) -> str:
+def format_percent_tick(fraction: float, _position: float) -> str:
     return f"{100 * fraction:.3g}%"
 
 

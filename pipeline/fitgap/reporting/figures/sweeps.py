@@ -230,7 +230,7 @@ def _resolve_null(analysis: StudyAnalysis, key: str, value: Any) -> Any:
 
 
 def _format_error_range(analysis: StudyAnalysis, errors: np.ndarray, names: Sequence[str]) -> str:
-    best, worst = np.nanargmin(errors), np.nanargmax(errors)
+    best, worst = int(np.nanargmin(errors)), int(np.nanargmax(errors))
     return (
         f"Validation {analysis.metric_name} runs from {formatting.percent(errors[best])}, with "
         f"{names[best]}, to {formatting.percent(errors[worst])}, with {names[worst]}."

@@ -170,7 +170,7 @@ def test_a_line_on_a_circle_is_cured_by_a_network_and_the_pasted_lines_give_that
 
 
 def test_what_the_budget_does_not_reach_is_called_untried(monkeypatch):
-    monkeypatch.setattr(cure_training, "BUDGET", 0.01)
+    monkeypatch.setattr(cure_training, "CURE_BUDGET_FACTOR", 0.01)
     analysis = train(fashion(), cures=True, **SWEEP)
     study = summarize_study(analysis)
     assert analysis.stored.cures == ()

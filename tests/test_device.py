@@ -65,7 +65,7 @@ def make_job(keys):
 def take_a_step(stack):
     """Does by hand what Lightning would, since it cannot train on the meta device."""
     stack.training_step(next(iter(stack.train_dataloader())))
-    stack.synchronize()
+    stack.flush_updates()
 
 
 def evaluate(stack):

@@ -107,6 +107,25 @@ def test_exact_copies_are_found_among_tiny_images():
     assert {kind: len(pairs) for kind, pairs in leaks.items()} == {("copy", "test"): 1}
 
 
+def test_a_near_copy_is_found_among_tiny_images():
+    write_folder(fashion(train=30, test=12, size=12), Path("photos"))
+    original = Image.open(min(Path("photos/train/shirt").iterdir()))
+    original.save("photos/test/shirt/again.jpg", quality=98)
+    partition = Partition.build(read("photos"), SplitConfig())
+    (pair,) = partition.copies.by_kind(partition.splits)["near-copy", "test"]
+    assert partition.dataset.names[pair[0]] == "test/shirt/again.jpg"
+
+
+def test_a_users_claim_leaves_out_even_one_leak_when_siblings_are_ignored():
+    write_folder(fashion(train=60, test=150, size=28), Path("photos"))
+    sections = {"data": {"source": "photos"}, "split": {"siblings": "ignore"}, "studies": {"a": {}}}
+    honest = run_stages(tracked=False, **sections).metrics()["a"]
+    shutil.copy(min(Path("photos/train/shirt").iterdir()), "photos/test/shirt/copy.png")
+    leaky = run_stages(tracked=False, **sections).metrics()["a"]
+    assert leaky["leaked_test_images"] == 1
+    assert leaky["claimed_error"] == honest["test_error"] != leaky["test_error"]
+
+
 def test_leaks_are_listed_and_the_error_is_restated_without_them():
     write_folder(fashion(train=150, test=60, size=28), Path("photos"))
     sections = {"data": {"source": "photos", "image_size": 28}, "studies": {"a": {}}}

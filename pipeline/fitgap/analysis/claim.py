@@ -1,7 +1,8 @@
-"""The claim: the error that a study's delivered model can be expected to make on new images.
+"""The claim: the error that a study's final, selected model can be expected to make on new images.
 
-`evaluate_study` computes it, and nothing else does. The console, the report, MLflow, the gate and
-the Python interface all show the same `Claim`. docs/methods/claim.md explains it for users.
+`evaluate_study` computes it, and nothing else does. The console, the report, MLflow, the promotion
+check (`fitgap gate`) and the Python interface all show the same `Claim`. docs/methods/claim.md
+explains it for users.
 """
 
 from collections.abc import Sequence
@@ -27,16 +28,16 @@ class Claim:
     metric: str
     # With its 95% interval.
     error: Estimate
-    # The number of images that it rests on.
+    # The number of images that it is measured on.
     images: int
     # Whether they come from nested cross-validation, because there is no test set.
     cross_validated: bool
-    # The number of test images that do not count, because the model has seen a copy or a sibling.
+    # Test images that do not count, because the model has seen an exact or near duplicate.
     leaked_left_out: int
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class ScoredTestSet:
     """A claim, and the test predictions behind it."""
 
     # None if training diverged, or if every test image has leaked.
@@ -45,17 +46,17 @@ class Evaluation:
     trials: list[Result]
     # Their predictions for every test image, sorted by row. Empty if training diverged.
     predictions: Arrays
-    # Masks over `predictions`: the images that have leaked, and those that the claim rests on.
+    # Masks over `predictions`: the images that have leaked, and those that count in the claim.
     leaked: np.ndarray
     claimed: np.ndarray
 
 
-def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> Evaluation:
+def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> ScoredTestSet:
     """Compute a study's claim from its stored test predictions."""
     cross_validated = len(splits.test) == 0
 
-    # 1. Take the test predictions of the delivered model. With no test set, take those of the
-    # outer folds, each of which repeated the whole selection without the images that test it.
+    # 1. Take the test predictions of the selected ("delivered") model. With no test set, take
+    # those of the outer folds, each of which repeated the selection without its own test images.
     if study.delivered is None:
         trials = []
     elif cross_validated:
@@ -64,37 +65,38 @@ def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> Evalu
         trials = [study.delivered]
     if not trials:
         no_images = np.zeros(0, bool)
-        return Evaluation(None, trials, {}, leaked=no_images, claimed=no_images)
+        return ScoredTestSet(None, trials, {}, leaked=no_images, claimed=no_images)
     predictions = join_by_row([trial.predictions("test") for trial in trials])
 
-    # 2. Find the test images that have a copy or a sibling among those that the model has seen.
+    # 2. Find the test images of which the model has seen an exact or near duplicate.
     leaked = np.zeros(len(predictions["row"]), bool)
     for trial in trials:
         seen = trial.predictions("train")["row"] if cross_validated else splits.non_test
-        leaked_rows = copies.leaks(trial.predictions("test")["row"], seen)[:, 0]
+        leaked_rows, _seen_rows = copies.leaks(trial.predictions("test")["row"], seen).T
         leaked |= np.isin(predictions["row"], leaked_rows)
 
-    # 3. Leave them out. A published benchmark, which is not searched for siblings, keeps a few
-    # leaks so that its error can be compared with other people's.
-    is_benchmark = not copies.siblings_searched
+    # 3. Leave them out. A built-in data set with its published split keeps a few leaks, so that
+    # its error can be compared with other people's.
+    is_benchmark = not copies.dataset.is_user_data and not copies.siblings_searched
     if is_benchmark and leaked.sum() < NOTABLE_LEAK_SHARE * len(leaked):
         claimed = np.ones_like(leaked)
     else:
         claimed = ~leaked
     if not claimed.any():
-        return Evaluation(None, trials, predictions, leaked, claimed)
+        return ScoredTestSet(None, trials, predictions, leaked, claimed)
 
     # 4. Score the rest by the study's metric. The interval allows for groups of related images.
     scorer = Scorer(study.protocol.metric, copies.dataset.groups)
     mistakes = scorer.mistakes(take_images(predictions, claimed))
     claim = Claim(
         metric=scorer.metric,
+        # Rounded only so that the order of a sum cannot change the stored digits.
         error=estimate_error(mistakes).rounded(),
         images=int(claimed.sum()),
         cross_validated=cross_validated,
         leaked_left_out=int((~claimed).sum()),
     )
-    return Evaluation(claim, trials, predictions, leaked, claimed)
+    return ScoredTestSet(claim, trials, predictions, leaked, claimed)
 
 
 def join_by_row(folds: Sequence[Arrays]) -> Arrays:

@@ -15,7 +15,7 @@ from fitgap.analysis.calibration import (
     measure_calibration,
     trial_temperature,
 )
-from fitgap.analysis.claim import Claim, Evaluation, evaluate_study, join_by_row, take_images
+from fitgap.analysis.claim import Claim, ScoredTestSet, evaluate_study, join_by_row, take_images
 from fitgap.analysis.cures import CURES
 from fitgap.analysis.selection import Scorer, Setting
 from fitgap.analysis.uncertainty import DECIMALS, Estimate, Mistakes, estimate_error
@@ -213,7 +213,7 @@ class StudyAnalysis:
     # The test predictions
 
     @cached_property
-    def evaluation(self) -> Evaluation:
+    def evaluation(self) -> ScoredTestSet:
         return evaluate_study(self.stored, self.copies, self.splits)
 
     @cached_property

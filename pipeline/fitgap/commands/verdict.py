@@ -112,8 +112,8 @@ class GateVerdict:
         caveats = []
         if self.cross_validated:
             caveats.append(
-                "There is no test set, so a model answers for an image that it was trained on by "
-                "the outer fold that held it out. These answers both decide and veto."
+                "There is no test set, so the models are compared by their out-of-fold "
+                "predictions. Those decide both the promotion and whether there is a regression."
             )
         elif self.test_serves_for_both:
             caveats.append(

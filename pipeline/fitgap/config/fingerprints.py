@@ -16,7 +16,7 @@ CODE_SUFFIXES = (".py", ".jinja", ".css", ".js")
 # tracking/ is left out, since it changes no output. tests/test_fingerprints.py checks that
 # nothing else that a stage imports is missing.
 _DATA_CODE = ("__init__.py", "errors.py", "utils", "config", "data")
-# The nodes of a Ray cluster must all have the same.
+# Every node of a Ray cluster must have identical copies of these.
 TRAINING_CODE = (*_DATA_CODE, "results.py", "analysis", "models", "training")
 _EVERY_STAGE = ("stages/__init__.py", "stages/record.py")
 STAGE_CODE = {

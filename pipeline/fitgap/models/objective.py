@@ -1,19 +1,20 @@
-"""The objective that every trial minimises.
+"""The objective that training minimises.
 
-    objective(w) = 1/n * sum_i weight_i * loss(logits_i, target_i)      TrainingLoss
-                   + l1 * sum(|w|) + l2 * sum(w^2) / 2                  penalty
+    objective(w) = 1/n * sum_i s_i * loss(logits_i, target_i)      TrainingLoss
+                   + l1 * sum(|w|) + l2 * sum(w^2) / 2             penalty
 
     logits     (n, outputs)   the network's raw outputs for n examples
     targets    (n, outputs)   class probabilities for cross-entropy; +1 or -1 for the other losses
-    weights    (n,)           all 1, unless `class_weight: balanced`
-    w          (p,)           the network's parameters, without biases and normalisation layers
+    s          (n,)           the example weights: all 1, unless `class_weight: balanced`
+    w          (p,)           the network's parameters, without biases and normalisation layers;
+                              in fine-tuning, their offsets from the pretrained values
 
-`outputs` is the number of classes, but a loss of +1 or -1 needs only one output for two classes.
-`l1` and `l2` are the shares of `weight_decay` that the recipe's `penalty` gives to each term.
+`outputs` is the number of classes, or 1 for two classes under a loss whose targets are +1 or -1.
+`Recipe`, which holds a model's hyperparameters, divides `weight_decay` into `l1` and `l2`.
 With `optimizer: adamw` both are 0, because AdamW shrinks the weights itself.
 
 Each loss sums over axis 1, the outputs, and returns one value per example. So it also takes the
-logits of a whole stack, (trials, outputs, n). docs/methods/objective.md derives the objective.
+logits of several models at once, (models, outputs, n). docs/methods/objective.md has a derivation.
 """
 
 from collections.abc import Callable, Iterable
@@ -64,17 +65,18 @@ def encode_labels(loss: str, labels: Tensor, classes: int) -> Tensor:
     one_hot = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
     if loss == "cross_entropy":
         return one_hot
+    # With a single output, only the second class's column is kept.
     return 2 * one_hot[:, -output_count(loss, classes) :] - 1
 
 
 class TrainingLoss(nn.Module):
     """The objective's first term: the weighted mean loss on a training set.
 
-    It holds the targets and weights of the whole set, so a batch is given by its row numbers.
+    It holds the targets and example weights of the whole set, so a batch needs only its indices.
     """
 
     targets: Tensor
-    weights: Tensor
+    example_weights: Tensor
     # For `class_weight: adjusted` (logit adjustment). They are added to the logits only in
     # training, so the trained model treats all classes as equally common.
     log_priors: Tensor | None
@@ -98,27 +100,30 @@ class TrainingLoss(nn.Module):
             weights = len(labels) / (counts.count_nonzero() * counts[labels])
         elif recipe.class_weight == "adjusted":
             log_priors = (counts.clamp(min=1) * classes / len(labels)).log()
-        self.register_buffer("weights", weights)
+        self.register_buffer("example_weights", weights)
         self.register_buffer("log_priors", log_priors)
 
-    def forward(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Returns the mean loss of a batch, from the logits (batch, outputs) of these rows."""
-        losses = LOSSES[self.name](self._add_priors(logits), self.targets[rows])
-        return (self.weights[rows] * losses).mean()
+    def forward(self, logits: Tensor, indices: Tensor | slice = slice(None)) -> Tensor:
+        """Returns the mean loss of a batch, from the logits (batch, outputs) at these indices."""
+        losses = LOSSES[self.name](self._add_priors(logits), self.targets[indices])
+        return (self.example_weights[indices] * losses).mean()
 
-    def full_batch(self, logits: Tensor) -> Tensor:
+    def on_training_set(self, logits: Tensor) -> Tensor:
         """Returns the mean loss of the whole set in float64, from its logits (n, outputs)."""
-        # A CPU vectorises along the last axis, so the examples go there: (1, outputs, n).
+        # Transposed to (1, outputs, n), which is faster on a CPU.
         logits = self._add_priors(logits).T[None].double()
         losses = LOSSES[self.name](logits, self.targets.T[None].contiguous())
-        return (self.weights * losses).mean()
+        return (self.example_weights * losses).mean()
 
     def _add_priors(self, logits: Tensor) -> Tensor:
         return logits if self.log_priors is None else logits + self.log_priors
 
 
 def penalty(recipe: Recipe, weights: Tensor) -> Tensor:
-    """Returns the objective's second term, for the flattened `penalised_weights`."""
+    """Returns the objective's second term, for the flattened `penalised_weights`.
+
+    This only measures it. In training the optimizer applies it: see `training/optimizers.py`.
+    """
     return recipe.l1 * weights.abs().sum() + recipe.l2 * weights.square().sum() / 2
 
 

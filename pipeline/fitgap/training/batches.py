@@ -215,7 +215,7 @@ class Batch(NamedTuple):
     # Counted from the start of training.
     step: int
     # Positions among the training examples, by which the loss finds its targets.
-    rows: Tensor
+    indices: Tensor
     inputs: Tensor
 
 

@@ -30,7 +30,7 @@ EpochLogger = Callable[[int, Metrics], None]
 BLOW_UP_FACTOR = 10
 
 
-class Evaluation(Callback):
+class EvaluateEachEpoch(Callback):
     """Adds each epoch's metrics on every split to the members' histories, and spots divergence."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Evaluation(Callback):
     def on_train_epoch_end(self, trainer: Trainer, stack: StackModule) -> None:
         if not stack.should_evaluate():
             return
-        stack.synchronize()
+        stack.flush_updates()
         members = stack.active_members
         self._last_logits.clear()
         logits = {split: predict(stack, members, data) for split, data in stack.splits.items()}
@@ -75,7 +75,7 @@ class Evaluation(Callback):
         return predict(stack, members, stack.splits[split])
 
 
-class EarlyStopping(Callback):
+class EarlyStoppingPerMember(Callback):
     """Stops a member whose validation loss has stopped falling, and restores its best weights."""
 
     def on_train_epoch_end(self, trainer: Trainer, stack: StackModule) -> None:
@@ -98,7 +98,7 @@ class EarlyStopping(Callback):
                 member.network.load_state_dict(member.best_weights)
 
 
-class Checkpoint(Callback):
+class StackCheckpoint(Callback):
     """Saves the stack every few seconds, and resumes from there as if it had never stopped."""
 
     MEMBER_FIELDS = ("status", "history", "best_metrics", "best_weights")
@@ -122,7 +122,7 @@ class Checkpoint(Callback):
     def on_train_batch_start(self, trainer: Trainer, stack: StackModule, *_: Any) -> None:
         if time.monotonic() - self._last_saved < self.interval_seconds:
             return
-        stack.synchronize()
+        stack.flush_updates()
         members = [
             {name: getattr(member, name) for name in self.MEMBER_FIELDS}
             | {"network": member.network.state_dict()}

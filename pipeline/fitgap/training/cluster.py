@@ -96,7 +96,7 @@ class RayCluster:
         self._tables: dict[int, tuple[np.ndarray, Any]] = {}
 
     def run(self, jobs: Sequence[StackJob], log_epoch: JobLogger) -> FinishedJobs:
-        # Only when told of the GPU here does Ray give each task a new process, on its own GPU.
+        # `num_gpus` must be set here for Ray to start a new process for each task, on its GPU.
         task = ray.remote(max_retries=MAX_RETRIES, **self._task_resources)(_fit_on_node)
         futures = []
         for index, job in enumerate(jobs):

@@ -46,7 +46,7 @@ SOLVER_EVALUATIONS = 10
 
 # What a typical study trains beyond the settings that params.yaml lists.
 SEARCH_FACTOR = 1.5
-LABEL_CHECK_TRIALS = 5
+DATA_CHECK_FOLDS = 5
 CURE_TRIALS = 20
 
 
@@ -191,7 +191,7 @@ class CostModel:
             # The refit, and one more for each outer fold.
             num_winner_trials = 1 if sizes.test else 1 + folds
         elif study.settings[0].optimizer == "exact":
-            num_winner_trials = LABEL_CHECK_TRIALS
+            num_winner_trials = DATA_CHECK_FOLDS
         else:
             num_winner_trials = 0
 

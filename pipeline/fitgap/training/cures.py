@@ -35,7 +35,7 @@ EVALUATIONS_PER_TRIAL = 3
 CURVE_DIVISORS = (8, 4, 2)
 MIN_CURVE_IMAGES_PER_CLASS = 2
 
-LABEL_CHECK_FOLDS = 3
+SCREENING_FOLDS = 3
 MIN_GROUPS_TO_CHECK_LABELS = 20
 # Leaving out a smaller fraction of the labels could not move an error measurably.
 MIN_FLAGGED_FRACTION = 0.01
@@ -205,7 +205,7 @@ class CureTrials:
         plan = []
         for fold, splits in self.folds.items():
             within = Splits(splits.train, NO_ROWS, NO_ROWS)
-            inner = splitting.folds(self.dataset, within, LABEL_CHECK_FOLDS, planner.split_config)
+            inner = splitting.folds(self.dataset, within, SCREENING_FOLDS, planner.split_config)
             plan += [planner.trial(best.recipe, "screen", s, best.trial.seed, fold) for s in inner]
         if not self._spend(plan):
             return {}

@@ -71,7 +71,7 @@ def objective_metrics(member: Member, train_logits: Tensor) -> dict[str, Tensor]
     penalty_term = penalty(member.recipe, weights)
     return {
         "penalty_term": penalty_term,
-        "objective": member.loss.full_batch(train_logits) + penalty_term,
+        "objective": member.loss.on_training_set(train_logits) + penalty_term,
         "weight_norm": weights.square().sum().sqrt(),
         "sparsity": (weights == 0).double().mean(),
     }

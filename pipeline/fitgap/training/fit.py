@@ -29,7 +29,7 @@ from fitgap.training.evaluation import predict
 from fitgap.training.exact.module import ExactSolver
 from fitgap.training.fine_tuning import FineTuning
 from fitgap.training.fused_linear import FusedLinear, can_fuse
-from fitgap.training.module import GradientDescent, Member, Metrics, StackModule, can_share_threads
+from fitgap.training.module import GradientDescent, Member, Metrics, StackModule, may_use_global_rng
 from fitgap.utils.console import quiet_loggers
 
 # Importing Lightning sets this. PyTorch then calls a GPU available even if its driver is too old to
@@ -90,7 +90,7 @@ def fit(
     """Trains the job's trials. A stack that is too large for a GPU trains as two halves."""
     with suppress(torch.OutOfMemoryError):
         return _fit(job, device, log_epoch, report_progress)
-    # Collect outside the except block: the traceback holds the tensors.
+    # Collect only once the exception is gone: its traceback holds the tensors.
     gc.collect()
     torch.cuda.empty_cache()
     if len(job.recipes) == 1:
@@ -118,18 +118,18 @@ def _fit(
 ) -> list[TrialOutput]:
     disable_tf32(device)
     stack = build_module(job, device)
-    evaluation = callbacks.Evaluation()
+    evaluation = callbacks.EvaluateEachEpoch()
     # Lightning calls them in this order, so the others see each epoch's new metrics.
-    hooks: list[Callback] = [evaluation, callbacks.EarlyStopping()]
+    hooks: list[Callback] = [evaluation, callbacks.EarlyStoppingPerMember()]
     if job.checkpoint:
-        hooks.append(callbacks.Checkpoint(job.checkpoint, job.checkpoint_seconds))
+        hooks.append(callbacks.StackCheckpoint(job.checkpoint, job.checkpoint_seconds))
     if log_epoch:
         hooks.append(callbacks.LogToMLflow(log_epoch))
     if report_progress:
         hooks.append(callbacks.Progress(report_progress))
 
     # A small network gains little from a second core, but two side by side run twice as fast.
-    threads = len(job.recipes) if all(map(can_share_threads, job.recipes)) else 1
+    threads = 1 if any(map(may_use_global_rng, job.recipes)) else len(job.recipes)
     with thread_pool(threads, device) as executor:
         stack.executor = executor
         _run_trainer(stack, hooks, device)
@@ -181,7 +181,7 @@ def _run_trainer(stack: StackModule, hooks: list[Callback], device: str) -> None
 
 
 def _collect_outputs(
-    stack: StackModule, evaluation: callbacks.Evaluation, grid: np.ndarray | None
+    stack: StackModule, evaluation: callbacks.EvaluateEachEpoch, grid: np.ndarray | None
 ) -> list[TrialOutput]:
     outputs = {member: _output_without_predictions(stack, member) for member in stack.members}
     trained = [member for member in stack.members if member.status != "diverged"]

@@ -85,8 +85,8 @@ class FusedLinear(GradientDescent):
 
         logits = torch.addmm(weights[:, -1:], weights[:, :-1], inputs.T).requires_grad_()
         logits_by_member = logits.view(len(self.members), -1, len(inputs))
-        losses = LOSSES[loss.name](logits_by_member, loss.targets[batch.rows].T)
-        example_weights = loss.weights[batch.rows] / len(inputs)
+        losses = LOSSES[loss.name](logits_by_member, loss.targets[batch.indices].T)
+        example_weights = loss.example_weights[batch.indices] / len(inputs)
         (logit_gradient,) = torch.autograd.grad((losses * example_weights).sum(), logits)
 
         gradient = weights * self.decays
@@ -101,7 +101,7 @@ class FusedLinear(GradientDescent):
         weights.addcmul_(gradient, self.learning_rates, value=-factor)
 
     @torch.no_grad()
-    def synchronize(self) -> None:
+    def flush_updates(self) -> None:
         for member, rows in zip(self.members, self.weights.chunk(len(self.members)), strict=True):
             if member.status == "training":
                 weight, bias = member.network.parameters()

@@ -3,16 +3,19 @@
 A sweep trains as a *stack*: one module holds a network for each trial, and all see the same
 batches. Each of these *members* has its own optimizer and dropout seed, so it learns what it would
 have learned alone. As usual with several optimizers, the module uses manual optimization.
+On a CPU the members train in threads, so `backward` and the optimizers are called directly:
+Lightning's wrappers of them are not thread-safe, and its `global_step` stays 0.
 
-The loss and the penalty are defined in `models/objective.py`. Evaluation, early stopping,
-checkpoints and MLflow are in `callbacks.py`.
+Linear models mostly take a faster path: `fused_linear.py` under SGD, or else `exact/`. The loss
+and the penalty are defined in `models/objective.py`. Evaluation, early stopping, checkpoints and
+MLflow are in `callbacks.py`.
 """
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,6 +28,7 @@ from fitgap.config.recipe import Recipe
 from fitgap.models.devices import InlineExecutor, has_bfloat16
 from fitgap.models.networks import build_network
 from fitgap.models.objective import TrainingLoss, flatten, output_count, penalised_weights, penalty
+from fitgap.results import Status
 from fitgap.training.batches import Batch, Examples, TrainingBatches, fit_standardiser
 from fitgap.training.fast_convnet import SharedInputs, convnet_logits
 from fitgap.training.optimizers import build_optimizer, build_scheduler
@@ -45,13 +49,12 @@ class Member(nn.Module):
         outputs = output_count(recipe.loss, classes)
         self.network = build_network(recipe, train.input_shape, outputs, seed)
         self.loss = TrainingLoss(recipe, train.labels, classes, train.soft_labels)
-        # The objective of predicting nothing, against which a blow-up is recognised.
+        # The objective at zero logits: the baseline by which divergence is recognised.
         with torch.no_grad():
             no_logits = torch.zeros(len(train), outputs)
             initial_penalty = penalty(recipe, flatten(penalised_weights(self.network)))
-            self.initial_objective = float(self.loss.full_batch(no_logits) + initial_penalty)
-        # "training", and then "finished", "unconverged" or "diverged".
-        self.status = "training"
+            self.initial_objective = float(self.loss.on_training_set(no_logits) + initial_penalty)
+        self.status: Literal["training"] | Status = "training"
         self.history: list[Metrics] = []
         # The best epoch so far, with early stopping.
         self.best_metrics: Metrics | None = None
@@ -85,10 +88,11 @@ class StackModule(LightningModule):
         # Read only for what all members share, such as the batch size. See `stack_key`.
         self.recipe = recipes[0]
         self.classes, self.seed, self.splits = classes, seed, splits
+        # Turns raw inputs into what the networks take. In fine-tuning it is the frozen backbone.
         self.standardiser = standardiser or fit_standardiser(splits["train"])
         self.members = [Member(recipe, splits["train"], classes, seed) for recipe in recipes]
         # Registered, so that Lightning moves them to the device.
-        self.on_device = nn.ModuleList([*splits.values(), *self.members])
+        self._submodules = nn.ModuleList([*splits.values(), *self.members])
         # On a CPU, `fit` puts a thread pool here, so that members train side by side.
         self.executor: Executor = InlineExecutor()
 
@@ -111,7 +115,7 @@ class StackModule(LightningModule):
         """Says whether the epoch that has just ended goes into the history."""
 
     @abstractmethod
-    def synchronize(self) -> None:
+    def flush_updates(self) -> None:
         """Brings every member's network up to date. Call it before reading their weights."""
 
     def solver_metrics(self) -> dict[str, Tensor]:
@@ -130,7 +134,7 @@ class GradientDescent(StackModule):
     """Trains each member by SGD or AdamW."""
 
     def __init__(self, *args: Any, last_epoch: int | None = None, **kwargs: Any) -> None:
-        """`last_epoch` ends training before the schedule does: a refit cannot stop by itself."""
+        """`last_epoch` stands in for early stopping in a refit, which has no validation set."""
         super().__init__(*args, **kwargs)
         self.last_epoch = last_epoch or self.recipe.epochs
         self.steps_per_epoch = math.ceil(len(self.splits["train"]) / self.recipe.batch_size)
@@ -158,7 +162,8 @@ class GradientDescent(StackModule):
         ]
 
     def training_step(self, batch: Batch) -> None:
-        """Updates every active member on one batch."""
+        """Starts an update of each active member on one batch. `flush_updates` waits for them."""
+        # The standardised batch, which also caches work that all convnets would repeat.
         inputs = SharedInputs(self.standardiser(batch.inputs))
         for member in self.active_members:
             # A member waits only for its own last update, so no thread idles between batches.
@@ -170,11 +175,12 @@ class GradientDescent(StackModule):
     def update(self, member: Member, inputs: SharedInputs, batch: Batch) -> None:
         """Takes one optimizer step for one member. The optimizer applies the weight decay."""
         device = inputs.tensor.device
-        if not can_share_threads(member.recipe):
+        if may_use_global_rng(member.recipe):
             seed_dropout(self.seed, batch.step, device)
         with autocast(member.recipe, device):
             logits = member(inputs)
-        loss = member.loss(logits.float(), batch.rows)
+        # The loss holds the training labels, and looks them up by index.
+        loss = member.loss(logits.float(), batch.indices)
         loss.backward()
         member.optimizer.step()
         member.optimizer.zero_grad()
@@ -194,7 +200,7 @@ class GradientDescent(StackModule):
         epoch = self.epochs_done
         return epoch == self.last_epoch or epoch % self.recipe.evaluate_every == 0
 
-    def synchronize(self) -> None:
+    def flush_updates(self) -> None:
         for update in self._pending_updates.values():
             update.result()
 
@@ -224,15 +230,15 @@ def stack_key(recipe: Recipe) -> tuple[Any, ...]:
         keys += ["batch_size", "epochs", "evaluate_every", "schedule", "augment", "precision"]
     # The solver works in other coordinates for L1.
     solves_l1 = recipe.optimizer == "exact" and recipe.l1 > 0
-    return (solves_l1, can_share_threads(recipe), *(getattr(recipe, key) for key in keys))
+    return (solves_l1, may_use_global_rng(recipe), *(getattr(recipe, key) for key in keys))
 
 
-def can_share_threads(recipe: Recipe) -> bool:
-    """Says whether the network can train in a thread beside others, and stay repeatable.
+def may_use_global_rng(recipe: Recipe) -> bool:
+    """Says whether the network may draw from PyTorch's one generator, as dropout does.
 
-    Dropout draws from one generator for the whole process, and a user's network may do so too.
+    Only networks that are known not to can train in threads and stay repeatable.
     """
-    return recipe.model in ("mlp", "convnet") and not recipe.dropout
+    return recipe.model not in ("mlp", "convnet") or recipe.dropout > 0
 
 
 def seed_dropout(seed: int, step: int, device: torch.device) -> None:
@@ -243,6 +249,6 @@ def seed_dropout(seed: int, step: int, device: torch.device) -> None:
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
-    """Sets the precision of one member. Lightning's own would apply to evaluation as well."""
+    """Sets one member's precision. `Trainer(precision=)` would also autocast the evaluation."""
     enabled = recipe.chosen_precision(has_bfloat16(device.type)) == "bfloat16"
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)

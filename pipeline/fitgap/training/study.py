@@ -14,11 +14,10 @@ from fitgap.data.dataset import TEST
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result, Role, StudyResults
 from fitgap.training import search
+from fitgap.training.costs import DATA_CHECK_FOLDS
 from fitgap.training.cures import MIN_GROUPS_TO_CHECK_LABELS, try_cures
 from fitgap.training.plan import PlannedTrial, Planner, user_files_of
 from fitgap.training.runner import TrialRunner
-
-DATA_CHECK_FOLDS = 5
 
 # Trains these recipes. The text goes after the phase's name on the console.
 TrainSweep = Callable[[Sequence[Recipe], str], list[Result]]

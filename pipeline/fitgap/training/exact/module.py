@@ -81,7 +81,7 @@ class ExactSolver(StackModule):
         return True
 
     @torch.no_grad()
-    def synchronize(self) -> None:
+    def flush_updates(self) -> None:
         self.solution = self.solver.best_estimate()
         by_member = self.solution.view(len(self.solving), self.solver.problem.outputs, -1)
         weights, biases = self.design.to_weights_and_biases(by_member)

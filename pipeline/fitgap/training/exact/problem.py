@@ -26,6 +26,8 @@ def _principal_axes(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     for block in map(Tensor.double, blocks):
         gram = block.T @ block if gram is None else gram.addmm_(block.T, block)
     eigenvalues, eigenvectors = torch.linalg.eigh(gram)
+    # An eigenvector's sign is arbitrary, and a checkpoint may be resumed on another device.
+    eigenvectors *= eigenvectors.gather(0, eigenvectors.abs().argmax(0, keepdim=True)).sign()
     return eigenvalues.where(eigenvalues > MIN_VARIANCE * eigenvalues[-1], 0), eigenvectors
 
 
@@ -115,7 +117,7 @@ class LinearProblem:
         targets = loss.targets.to(self.variances.dtype)
         self._targets = [block.T.contiguous() for block in targets.split(ROWS_PER_BLOCK)]
         # Each example's weight in the mean loss, by block.
-        self.example_weights = (loss.weights.double() / len(targets)).split(ROWS_PER_BLOCK)
+        self.example_weights = (loss.example_weights.double() / len(targets)).split(ROWS_PER_BLOCK)
         self.has_l1 = any(recipe.l1 for recipe in recipes)
         self.has_zero_decay = not all(recipe.weight_decay for recipe in recipes)
 

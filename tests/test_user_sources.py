@@ -157,7 +157,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(folder, variant):
         (b"path,label\na.png,cat\n\nb.png,\n", "row 4 has no label"),
         (b"path,label\na.png,cat,black\n", "row 2 has more cells"),
         (b"path,label,split\na.png,cat,dev\n", "row 2 has the split dev"),
-        (b"path,label\na.png,cat\nb.png,Cat\n", "row 3 has the label Cat, and others cat"),
+        (b"path,label\na.png,cat\nb.png,Cat\n", "(?s)only cat.*'Cat' and 'cat'"),
         (b"path,cat,dog\na.png,0.5,0.2\n", "row 2 has probabilities that sum to 0.7"),
         (b"path,label\na.png,cat\nb.png,cat\n", "it has only cat"),
         (b"path,label\na.png,cat\nb.png,dog\n", "a.png: No such file"),

@@ -1,7 +1,7 @@
 """Turns images in memory into a `Collection`, the form that every source of files takes."""
 
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from fitgap.config.params import DataConfig
 from fitgap.data import sources
 from fitgap.data.dataset import SPLITS, TEST, TRAIN, Dataset
 from fitgap.data.sources import containers
-from fitgap.data.sources.collection import Collection, Entry, normalize_name
+from fitgap.data.sources.collection import Collection, Entry
+from fitgap.data.sources.labels import several_labels_error
 from fitgap.errors import UserError
 from fitgap.serving.requests import as_array, read_pixels
 
@@ -99,21 +100,36 @@ def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
 
     if labels is None:
         raise UserError(f"{prefix}labels are missing. Give one for each image.")
-    column = _read_column(f"{prefix}labels", labels, len(images))
-    return _LabelledImages(images, containers.label_names(f"{prefix}labels", column, len(images)))
+    return _LabelledImages(images, _read_labels(f"{prefix}labels", labels, len(images)))
+
+
+def _read_labels(argument: str, labels: Any, num_images: int) -> list[str]:
+    """Returns the labels as text. The columns of a one-hot DataFrame name its classes."""
+    if isinstance(labels, list | tuple | pd.Series):
+        for row, label in enumerate(labels):
+            # A row of zeros and ones is one-hot, and is judged with the others.
+            if isinstance(label, list | tuple | set) and len(label) > 1 and not _is_one_hot(label):
+                advice = "give for each image whether it has that label."
+                raise several_labels_error(f"Row {row} of {argument}", label, advice)
+        # A Series of lists would become an array of objects.
+        if isinstance(labels, pd.Series) and labels.map(pd.api.types.is_list_like).any():
+            labels = labels.tolist()
+    columns = list(labels.columns) if isinstance(labels, pd.DataFrame) else None
+    column = _read_column(argument, labels, num_images)
+    return containers.label_names(argument, column, num_images, columns)
+
+
+def _is_one_hot(label: Iterable[Any]) -> bool:
+    return all(isinstance(value, float) or value in (0, 1) for value in label)
 
 
 def _read_groups(groups: Any, image_names: list[str], num_train: int) -> dict[str, str]:
-    """Returns each image's group. If `groups` omits the test images, each is a group of its own."""
+    """Returns the groups by the images' names. `groups` may omit the test images."""
     if groups is None:
         return {}
     covers_test = isinstance(groups, Sized) and len(groups) == len(image_names)
     column = _read_column("groups", groups, len(image_names) if covers_test else num_train)
-    group_by_name = {name: name for name in image_names}
-    for name, group in zip(image_names, column.tolist(), strict=False):
-        # An empty string is a group like any other, so it needs a name that is not empty.
-        group_by_name[name] = normalize_name(str(group)) or "''"
-    return group_by_name
+    return dict(zip(image_names, map(str, column.tolist()), strict=False))
 
 
 def _read_column(argument: str, values: Any, num_images: int) -> np.ndarray:

@@ -79,7 +79,7 @@ def fingerprint(data: DataConfig) -> str:
 
 
 def check(data: DataConfig) -> list[str]:
-    """Refuse a layout that `read` would refuse. Return the notes and cautions on any other."""
+    """Refuse a layout that `read` would refuse. Return the notes on any other."""
     if data.source in NAMED_SOURCES:
         _require_no_path_keys(data, data.source)
         return []

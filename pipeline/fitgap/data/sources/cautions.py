@@ -1,4 +1,4 @@
-"""Cautions on a user's images: masks, blank images, and losses to cropping or clipping."""
+"""Checks on a user's images: masks, blank images, and losses to cropping or clipping."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from fitgap.data.sources.collection import Collection, Entry, format_params, mat
 from fitgap.errors import join_names
 from fitgap.utils.formatting import count, percent, value
 
-_MASK_WORD = re.compile("masks?|gt|seg|segmentations?|labels?|annotations?|trimaps?|ground.?truth")
+MASK_WORD = re.compile("masks?|gt|seg|segmentations?|labels?|annotations?|trimaps?|ground.?truth")
 # The last word of a file's name, as in 12_m.png, or the first if that is "mask".
 _NAME_AFFIX = re.compile(r"[._ -][a-z]+\d?[.](?=\w+$)|^masks?[._ -]")
 # How many patterns of each kind are tried, and how many images are decoded to judge one.
@@ -33,8 +33,11 @@ class Masks:
     entries: list[Entry]
 
 
-def find_masks(entries: list[Entry], collection: Collection) -> Masks | None:
-    """Look for a pattern whose images are flat, as masks are, where the other images are not."""
+def find_masks(entries: list[Entry], collection: Collection, data: DataConfig) -> Masks | None:
+    """Look for a pattern whose images are flat, as masks are, where the other images are not.
+
+    Images that data.include asks for by that very pattern are no masks.
+    """
     if not collection.has_files:
         return None
     for pattern in _candidate_patterns(entries):
@@ -46,16 +49,30 @@ def find_masks(entries: list[Entry], collection: Collection) -> Masks | None:
                 others.append(entry)
         # A class of drawings is flat too, but leaving it out would leave the class empty.
         keeps_classes = {entry.label for entry in suspects} <= {entry.label for entry in others}
-        is_named_mask = _MASK_WORD.fullmatch(pattern.strip("*/._ -"))
+        is_named_mask = MASK_WORD.fullmatch(pattern.strip("*/._ -"))
         if (
             len(suspects) > 1
             and others
             and (keeps_classes or is_named_mask)
+            and ((keeps_classes and is_named_mask) or _have_photos(suspects, others))
             and _are_mostly_flat(suspects, collection, max_exception_share=1 / 8)
             and not _are_mostly_flat(others, collection, max_exception_share=1 / 2)
         ):
-            return Masks(pattern, suspects)
+            return None if pattern in data.include else Masks(pattern, suspects)
     return None
+
+
+def _have_photos(masks: list[Entry], photos: list[Entry]) -> bool:
+    """Return whether most masks are named after a photo. Scans among photos are flat too."""
+
+    def key(entry: Entry) -> str:
+        name = entry.name.lower().rpartition("/")[2]
+        stem = _NAME_AFFIX.sub(".", name).rpartition(".")[0].lstrip(".")
+        return " ".join(re.findall(r"\d+", stem)) or stem
+
+    stems = {entry.name.lower().rpartition("/")[2].rpartition(".")[0] for entry in photos}
+    keys = stems | set(map(key, photos))
+    return sum(key(entry) in keys for entry in masks) > len(masks) / 2
 
 
 def _candidate_patterns(entries: list[Entry]) -> Iterator[str]:
@@ -63,7 +80,7 @@ def _candidate_patterns(entries: list[Entry]) -> Iterator[str]:
     folders, affixes, suffixes = Counter[str](), Counter[str](), Counter[str]()
     for entry in entries:
         *parents, name = entry.name.lower().split("/")
-        folders.update(f"{parent}/" for parent in parents if _MASK_WORD.search(parent))
+        folders.update(f"{parent}/" for parent in parents if MASK_WORD.search(parent))
         if affix := _NAME_AFFIX.search(name):
             affixes[f"*{affix[0]}*" if affix.start() else f"{affix[0]}*"] += 1
         suffixes[f"*.{name.rpartition('.')[2]}"] += 1
@@ -100,18 +117,13 @@ def _is_flat(entry: Entry, collection: Collection) -> bool:
     )
 
 
-def mask_cautions(entries: list[Entry], collection: Collection, data: DataConfig) -> list[Caution]:
-    masks = find_masks(entries, collection)
-    if masks is None:
-        return []
+def describe_masks(masks: Masks, data: DataConfig) -> str:
     examples = join_names((entry.name for entry in masks.entries), 2)
-    text = (
-        f"{len(masks.entries):,} of the {len(entries):,} images look like masks, not photos: "
-        f"{examples}. A model that sees masks can read the answer off them. To leave them out, "
-        f"write in params.yaml, under data:\n"
-        + format_params({"exclude": [*data.exclude, masks.pattern]})
+    return (
+        f"Images that look like masks are set aside, as they can give the answer away: "
+        f"{len(masks.entries):,} ({examples}). To keep them, write in params.yaml, under data:\n"
+        + format_params({"include": [*(data.include or ["*"]), masks.pattern]})
     )
-    return [Caution("masks", text)]
 
 
 def blank_cautions(blank_names: list[str]) -> list[Caution]:

@@ -26,12 +26,18 @@ from fitgap.errors import UserError, join_names
 SPLIT_WORDS = {
     "train": TRAIN,
     "training": TRAIN,
+    "trn": TRAIN,
     "val": VALIDATION,
     "valid": VALIDATION,
     "validation": VALIDATION,
     "test": TEST,
     "testing": TEST,
+    "tst": TEST,
 }
+# In data.columns, says that no column has this role.
+NO_COLUMN = "none"
+# As data.label, takes the name of the folder in which an image lies.
+LAST_FOLDER = "([^/]+)/[^/]+$"
 # One word of a longer name, as in seg_train, testset or val2017.
 _SPLIT_WORD = re.compile(rf"({'|'.join(SPLIT_WORDS)})(?:set|data|images?|val)?")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
@@ -67,6 +73,8 @@ class Collection:
     containers: list[Path] = field(default_factory=list)
     # Sentences on how the layout was read.
     notes: list[str] = field(default_factory=list)
+    # The column that gave the groups, if it was recognised by its name and not asked for.
+    group_column: str | None = None
 
     @property
     def has_files(self) -> bool:
@@ -221,9 +229,11 @@ class Folder:
         return normalize_name(self.path.rstrip("/").rpartition("/")[2])
 
     def walk(self) -> Iterator["Folder"]:
-        yield self
-        for subfolder in self.subfolders:
-            yield from subfolder.walk()
+        pending = [self]
+        while pending:
+            folder = pending.pop()
+            yield folder
+            pending += reversed(folder.subfolders)
 
     def all_images(self) -> list[str]:
         return sorted(name for folder in self.walk() for name in folder.images)
@@ -259,27 +269,39 @@ class Listing:
         self.hidden_files = 0
         # Links that lead back to a folder that holds them.
         self.loops: list[str] = []
-        self.top = self._scan("", [root.resolve()])
+        self.top = Folder("")
+        pending = [(self.top, [root.resolve()])]
+        while pending:
+            pending += reversed(self._scan(*pending.pop()))
 
-    def _scan(self, path: str, ancestors: list[Path]) -> Folder:
-        folder = Folder(path)
-        with os.scandir(self.root / path) as scan:
+    def _scan(self, folder: Folder, ancestors: list[Path]) -> list[tuple[Folder, list[Path]]]:
+        """Fill the folder, and return the arguments with which to scan each of its subfolders.
+
+        `ancestors` are the real paths of the root, and of both ends of each link that led here.
+        """
+        with os.scandir(os.path.join(self.root, folder.path)) as scan:  # noqa: PTH118
             children = sorted(scan, key=lambda child: child.name)
+        pending = []
         for child in children:
-            name = path + child.name
+            name = folder.path + child.name
             if is_hidden(child.name):
                 self.hidden_files += _count_files(child)
             elif _is_folder(child):
-                target = Path(child).resolve()
-                if any(ancestor.is_relative_to(target) for ancestor in ancestors):
-                    self.loops.append(name)
-                else:
-                    folder.subfolders.append(self._scan(f"{name}/", [*ancestors, target]))
+                # Only a link can loop, and resolving a deep path is slow.
+                link_ends = []
+                if child.is_symlink():
+                    parent, target = Path(child).parent.resolve(), Path(child).resolve()
+                    if any(ancestor.is_relative_to(target) for ancestor in [*ancestors, parent]):
+                        self.loops.append(name)
+                        continue
+                    link_ends = [parent, target]
+                folder.subfolders.append(Folder(f"{name}/"))
+                pending.append((folder.subfolders[-1], ancestors + link_ends))
             elif has_image_suffix(name):
                 folder.images.append(name)
             else:
                 folder.other_files.append(name)
-        return folder
+        return pending
 
 
 def _is_folder(child: os.DirEntry[str]) -> bool:

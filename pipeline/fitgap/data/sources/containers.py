@@ -1,5 +1,6 @@
 """Files that hold many images: zip and tar archives, .npz and IDX arrays, and Parquet."""
 
+import dataclasses
 import gzip
 import importlib.util
 import json
@@ -30,10 +31,10 @@ from fitgap.data.sources.collection import (
     Collection,
     Entry,
     is_hidden,
-    is_wanted,
     normalize_name,
     split_in_path,
 )
+from fitgap.data.sources.labels import several_labels_error
 from fitgap.errors import UserError, join_names
 
 # Archives
@@ -188,11 +189,21 @@ def as_image_stack(name: str, array: np.ndarray) -> np.ndarray:
     return stack
 
 
-def label_names(name: str, array: np.ndarray, count: int) -> list[str]:
-    """Return `count` labels as text, from an array of names, whole numbers or one-hot rows."""
-    is_binary_matrix = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
-    if is_binary_matrix and (array.sum(1) == 1).all():
-        array = array.argmax(1)
+def label_names(
+    name: str, array: np.ndarray, count: int, columns: Sequence[object] | None = None
+) -> list[str]:
+    """Return `count` labels as text, from an array of names, whole numbers or one-hot rows.
+
+    `columns` name the classes of one-hot rows, which are otherwise numbered.
+    """
+    if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all():
+        classes = np.array(range(array.shape[1]) if columns is None else columns)
+        is_set = array.astype(bool)
+        if (rows := np.flatnonzero(is_set.sum(1) > 1)).size:
+            advice = "give its column alone as the labels."
+            raise several_labels_error(f"Row {rows[0]} of {name}", classes[is_set[rows[0]]], advice)
+        if is_set.any(1).all():
+            array = classes[is_set.argmax(1)]
     if array.shape not in ((count,), (count, 1)):
         raise UserError(
             f"data.source: {name} has the shape {array.shape}. It should give exactly one class "
@@ -271,21 +282,20 @@ def collect_parquet(root: Path, names: Sequence[str], data: DataConfig) -> Colle
     image_columns = {name: _choose_image_column(root / name, data) for name in names}
     # Each file is parsed as a manifest whose column `path` is made up below.
     manifest_config = data.model_copy(update={"columns": data.columns | {"path": "path"}})
-    entries, notes = [], []
+    parts, notes = [], []
     for name, image_column in image_columns.items():
         with tables.explain_bad_rows(name):
             rows = _parquet_as_manifest(root, name, image_column)
             table = tables.parse_table(rows, manifest_config, find_files=lambda cells: [])
             split = split_in_path(name) if len(names) > 1 else None
-            entries += manifest.parse_entries(table, data, split)
+            entries = manifest.parse_entries(table, data, split)
+        parts.append(Collection(entries, group_column=table.group_column))
         notes += table.notes
-    parquet_images = _ParquetImages(root, image_columns, [entry.name for entry in entries])
-    entries, unlabelled_notes = manifest.drop_unlabelled_splits(entries)
-    return Collection(
-        [entry for entry in entries if is_wanted(entry.name, data)],
-        file_reader=parquet_images.read,
+    entry_names = [entry.name for part in parts for entry in part.entries]
+    return dataclasses.replace(
+        manifest.join(parts, data, None, list(dict.fromkeys(notes))),
+        file_reader=_ParquetImages(root, image_columns, entry_names).read,
         containers=[root / name for name in names],
-        notes=[*dict.fromkeys(notes), *unlabelled_notes],
     )
 
 
@@ -320,13 +330,19 @@ def _parquet_as_manifest(root: Path, name: str, image_column: str) -> tables.Row
     file = _open_parquet(root / name)
     schema = file.schema_arrow
     scalars = [
-        field.name for field in schema if not field.type.num_fields and not _is_binary(field)
+        field.name
+        for field in schema
+        # A list of labels is read too, to be refused by name if it has several.
+        if not _is_binary(field)
+        and (not field.type.num_fields or tables.has_label_name(field.name))
     ]
     frame = file.read(scalars).to_pandas(ignore_metadata=True)
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for column, feature in metadata.get("info", {}).get("features", {}).items():
         if column in frame and "names" in feature:
             frame[column] = frame[column].map(dict(enumerate(feature["names"])))
+        elif column in frame and "names" in feature.get("feature", ()):
+            frame[column] = frame[column].map(np.array(feature["feature"]["names"]).take)
     file_names = frame.pop("path").tolist() if "path" in frame else [None] * file.metadata.num_rows
     if "path: " in str(schema.field(image_column).type):
         file_names = file.read([f"{image_column}.path"]).flatten().column(0).to_pylist()

@@ -12,6 +12,7 @@ from fitgap.config.params import DataConfig
 from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.sources import tables
 from fitgap.data.sources.collection import is_wanted, normalize_name
+from fitgap.data.sources.labels import is_unlabelled, spelling_key, tidy
 from fitgap.data.sources.tables import BadRowError
 from fitgap.errors import UserError, did_you_mean, join_names
 from fitgap.utils.escaping import unescape_cell
@@ -35,7 +36,7 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
     """Yield each row's number, image name and label. Other columns are ignored."""
     rows = next(iter(tables.read_sheets(path).values()))
     for header_number, row in enumerate(rows[: tables.SAMPLE_ROWS], 1):
-        header = [cell.lower() for cell in row]
+        header = [tidy(cell).lower() for cell in row]
         if "path" not in header or "label" not in header:
             continue
         for number, cells in enumerate(rows[header_number:], header_number + 1):
@@ -59,16 +60,22 @@ def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:
     for row, name in enumerate(dataset.names):
         rows_by_name[normalize_name(name)].append(row)
     class_indices = {name: index for index, name in enumerate(dataset.classes)}
+    classes_by_key = {spelling_key(name): name for name in dataset.classes}
     labels, splits = np.array(dataset.labels), np.array(dataset.source_splits)
     corrections: dict[str, str] = {}
     unused = []
     with tables.explain_bad_rows(data.corrections):
         for number, name, label in _read_rows(find_corrections_file(data.corrections)):
+            if label not in class_indices:
+                label = classes_by_key.get(spelling_key(label), tidy(label))
             if corrections.setdefault(name, label) != label:
                 raise BadRowError(number, f"gives {name} another label than an earlier row does")
             if name not in rows_by_name:
                 may_be_left_out = (
-                    data.classes or name in dataset.skipped or not is_wanted(name, data)
+                    data.classes
+                    or name in dataset.skipped
+                    or not is_wanted(name, data)
+                    or any(map(is_unlabelled, name.split("/")[:-1]))
                 )
                 if not may_be_left_out:
                     raise BadRowError(

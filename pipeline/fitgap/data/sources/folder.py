@@ -3,15 +3,19 @@
 import dataclasses
 import glob
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fitgap.config.params import DataConfig
 from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION
-from fitgap.data.sources import containers, manifest, tables
+from fitgap.data.sources import containers, exports, manifest, side_tables, tables
+from fitgap.data.sources.cautions import MASK_WORD
 from fitgap.data.sources.collection import (
+    LAST_FOLDER,
+    NO_COLUMN,
     SPLIT_WORDS,
     AmbiguousSourceError,
     Collection,
@@ -21,18 +25,24 @@ from fitgap.data.sources.collection import (
     capture,
     describe_filters,
     folder_of,
-    is_wanted,
     natural_sorted,
     normalize_name,
     split_in_name,
     split_in_path,
 )
+from fitgap.data.sources.labels import is_unlabelled, spelling_key
 from fitgap.errors import UserError, join_names
 from fitgap.utils.formatting import count
 
-# Beyond this many tables, the .txt files are taken for notes on single images.
+# Beyond this many at one depth, such files are taken for notes on single images or classes.
 MAX_TABLES = 20
-_UNLABELLED_FOLDER = re.compile(r"pred|unlabell?ed|infer", re.IGNORECASE)
+_SIDECAR_SUFFIXES = (".txt", *exports.SUFFIXES)
+# Subfolders with these names, such as images, 2019 or patient_3, cannot be the classes.
+_NO_CLASS = re.compile(
+    rf"(images?|imgs?|photos?|thumb(nail)?s|{MASK_WORD.pattern}|(19|20)\d\d([ _.-]?\d\d){{0,2}}"
+    rf"|({tables.GROUP_WORDS}|batch|roll|part|fold|run|cam(era)?)[ _-]?\d+)"
+)
+_PREDICTION_FOLDER = re.compile(r"pred|unlabell?ed|infer", re.IGNORECASE)
 # Where a file's name may hold its label.
 _LABEL_PATTERNS = (
     "(?:^|/)([^/0-9][^/]*?)[._ (-]*[0-9]+[)]?[.][^./]+$",  # great_dane_12.jpg
@@ -68,12 +78,14 @@ def collect(root: Path, data: DataConfig) -> Collection:
         notes.append(f"Links back into the source are not followed: {join_names(listing.loops)}.")
     source = _Source(listing, top, data)
 
-    # Naming columns says that a table has the labels.
-    for read_layout in TABLE_LAYOUTS if data.columns else LAYOUTS:
+    # Naming the column of paths or labels says that a table has the labels.
+    label_column = data.columns.get("label")
+    wants_table = label_column != NO_COLUMN and bool(label_column or "path" in data.columns)
+    for read_layout in TABLE_LAYOUTS if wants_table else LAYOUTS:
         if collection := read_layout(source):
             ignored = collection.ignored + len(listing.top.all_other_files()) + listing.hidden_files
             return dataclasses.replace(collection, ignored=ignored, notes=collection.notes + notes)
-    if not data.columns:
+    if not wants_table:
         _suggest_label_patterns(source)
     details = " ".join([f"It holds {count(len(top.all_images()), 'image')}.", *notes])
     raise UserError(
@@ -88,9 +100,10 @@ def collect(root: Path, data: DataConfig) -> Collection:
 
 def _read_label_pattern(source: _Source) -> Collection | None:
     """Take each label from the image's path with the regular expression data.label."""
-    if not source.data.label:
+    names = source.top.all_images()
+    if not source.data.label or not names:
         return None
-    names, pattern = source.top.all_images(), re.compile(source.data.label)
+    pattern = re.compile(source.data.label)
     splits = [split for name in names if (split := split_in_path(folder_of(name))) is not None]
     # Folders count as splits only if every image is in one, and one of them is train.
     if len(splits) < len(names) or TRAIN not in splits:
@@ -99,13 +112,26 @@ def _read_label_pattern(source: _Source) -> Collection | None:
         Entry(name, capture(pattern, name), split)
         for name, split in zip(names, splits, strict=True)
     ]
-    entries, notes = manifest.drop_unlabelled_splits(entries)
-    if unlabelled := [entry.name for entry in entries if not entry.label]:
+    entries = [entry if entry.label else _label_by_unlabelled_folder(entry) for entry in entries]
+    labelled_splits = {TRAIN} | {entry.split for entry in entries if entry.label}
+    unlabelled = [
+        entry.name for entry in entries if not entry.label and entry.split in labelled_splits
+    ]
+    if unlabelled:
         raise UserError(
             f"data.label: {pattern.pattern} finds no label in {join_names(unlabelled, 3)}. Mend "
             "it, or leave such files out with data.exclude."
         )
-    return Collection(entries, root=source.listing.root, notes=notes)
+    return _add_side_tables(Collection(entries, root=source.listing.root), source)
+
+
+def _label_by_unlabelled_folder(entry: Entry) -> Entry:
+    """Label an image with the name of any folder above it that says that it has no label."""
+    return entry._replace(label=next(filter(is_unlabelled, entry.name.split("/")[:-1]), ""))
+
+
+def _add_side_tables(collection: Collection, source: _Source) -> Collection:
+    return side_tables.apply(collection, _find_tables(source), source.listing, source.data)
 
 
 def _suggest_label_patterns(source: _Source) -> None:
@@ -134,21 +160,21 @@ def _read_class_folders(source: _Source) -> Collection | None:
     train_classes = [child.name.casefold() for train in train_folders for child in train.subfolders]
     if len(train_classes) < 2 or not any(train.image_subfolders() for train in train_folders):
         return None
+    # As in images/ and unlabelled/, beside the table that has the labels.
+    if sum(not is_unlabelled(name) for name in train_classes) < 2 and _find_tables(source):
+        return None
 
-    entries, notes, unlabelled_count = [], [], 0
-    classes: set[str] = set()
+    entries, notes, class_folders, bare_splits = [], [], [], {}
     for split_folder, split in split_folders.items():
         # A test folder may hold only one class, which must not be taken for a wrapper.
         folder = _unwrap(split_folder, stop_at=() if split == TRAIN else train_classes)
         if split is None or not folder.image_subfolders():
-            image_count = len(split_folder.all_images())
-            unlabelled_count += image_count
-            images = count(image_count, "image")
-            notes.append(f"{split_folder.path} has no labels, so it is set aside ({images}).")
+            bare_splits[split_folder] = split
             continue
-        classes.update(class_folder.name for class_folder in folder.subfolders)
-        if split_folder is top and _have_split_subfolders(folder.subfolders):
-            for class_folder in folder.subfolders:
+        children = [child for child in folder.subfolders if not is_unlabelled(child.name)]
+        class_folders += children
+        if split_folder is top and _have_split_subfolders(children):
+            for class_folder in children:
                 for part in class_folder.subfolders:
                     entries += _entries_in(part, class_folder.name, SPLIT_WORDS[part.name.lower()])
             notes.append("Each class's folder holds its own splits.")
@@ -159,17 +185,79 @@ def _read_class_folders(source: _Source) -> Collection | None:
             content = "the classes" if split_folder is top else f"the {SPLITS[split]} split"
             notes.append(f"{folder.path} holds {content}.")
 
-    if unread_tables := source.files_ending_in((".csv", ".tsv", ".xlsx", ".jsonl")):
-        notes.append(
-            f"Folders name the classes, so {join_names(unread_tables, 3)} is not read. To read "
-            "such a table instead, make it the data.source."
+    # A table may yet label a split that has no class folders.
+    for folder, split in bare_splits.items():
+        if split is not None:
+            entries += _entries_in(folder, "", split)
+    classes = frozenset(folder.name for folder in class_folders)
+    collection = Collection(
+        entries, root=source.listing.root, declared_classes=classes, notes=notes
+    )
+    collection = _add_side_tables(collection, source)
+    _refuse_nested_classes(class_folders, source.data)
+
+    entries = [entry for entry in collection.entries if entry.label]
+    notes, seen = list(collection.notes), {entry.name for entry in entries}
+    for folder in bare_splits:
+        names = set(folder.all_images())
+        if rest := names - seen:
+            what = "has no labels, so it is" if rest == names else "has images with no label,"
+            notes.append(f"{folder.path} {what} set aside ({count(len(rest), 'image')}).")
+        seen |= names
+    strays = [Entry(name, "") for name in source.top.all_images() if name not in seen]
+    unlabelled = [entry for entry in map(_label_by_unlabelled_folder, strays) if entry.label]
+    return dataclasses.replace(
+        collection, entries=entries + unlabelled, ignored=len(strays) - len(unlabelled), notes=notes
+    )
+
+
+def _refuse_nested_classes(class_folders: list[Folder], data: DataConfig) -> None:
+    """Refuse if the same names recur within the class folders, as in north/cat and south/cat."""
+    outer = {spelling_key(folder.name): folder.name for folder in class_folders}
+    if data.classes and set(map(spelling_key, data.classes)) <= outer.keys():
+        return
+    # For each folder with images: its class's key, the names in between, and its number of images.
+    leaves = [
+        (spelling_key(top.name), folder.path[len(top.path) :].split("/")[:-1], len(folder.images))
+        for top in class_folders
+        for folder in top.walk()
+        if folder.images
+    ]
+    holders, levels, depths = defaultdict(set), defaultdict(set), dict[str, int]()
+    for top_key, names, _ in leaves:
+        for depth, name in enumerate(names):
+            key = spelling_key(name)
+            if key != top_key:
+                holders[key].add(top_key)
+                levels[depths.setdefault(key, depth)].add(normalize_name(name))
+
+    readings = []
+    for names_at_depth in levels.values():
+        keys = set(map(spelling_key, names_at_depth))
+        shared = {key for key in keys if len(holders[key]) > 1}
+        could_be_classes = any(
+            key not in SPLIT_WORDS and not _NO_CLASS.fullmatch(key) for key in shared
         )
-    return Collection(
-        entries,
-        root=source.listing.root,
-        declared_classes=frozenset(classes),
-        ignored=len(source.top.all_images()) - len(entries) - unlabelled_count,
-        notes=notes,
+        covered = sum(size for _, names, size in leaves if shared & set(map(spelling_key, names)))
+        recur = (
+            could_be_classes and len(keys) > 1 and covered > sum(size for _, _, size in leaves) / 2
+        )
+        # As in cat/, dog/, and more/ with its own cat/ and dog/.
+        if recur or len(keys & outer.keys()) > 1:
+            readings.append(natural_sorted(names_at_depth))
+    if not readings:
+        return
+    options: dict[str, dict[str, Any]] = {}
+    for inner in readings:
+        are_last = all(names[-1] in inner for _, names, _ in leaves if names)
+        pattern = LAST_FOLDER if are_last else f"(?:^|/)({'|'.join(map(re.escape, inner))})/"
+        options[f"For the classes {join_names(inner, 5)}"] = {"label": pattern}
+    classes = natural_sorted(outer.values())
+    options[f"For the classes {join_names(classes, 5)}"] = {"classes": classes}
+    raise AmbiguousSourceError(
+        f"the folders {join_names(readings[0], 5)} recur inside other folders, so either level "
+        "could be the classes",
+        options,
     )
 
 
@@ -179,13 +267,19 @@ def _entries_in(folder: Folder, label: str, split: int) -> list[Entry]:
 
 def _unwrap(folder: Folder, stop_at: Sequence[str] = ()) -> Folder:
     """Descend while just one subfolder has images, unless its casefolded name is in `stop_at`."""
-    while len(inner := folder.image_subfolders()) == 1 and inner[0].name.casefold() not in stop_at:
+    while True:
+        children = folder.subfolders
+        # Beside unlabelled/, a folder such as labelled/ is a wrapper if it has subfolders.
+        labelled = [child for child in children if not is_unlabelled(child.name)]
+        if len(labelled) < len(children) and any(child.subfolders for child in labelled):
+            children = labelled
+        inner = [child for child in children if child.has_images()]
+        if len(inner) != 1 or inner[0].name.casefold() in stop_at:
+            return folder
         # A folder of other files is passed over, but an empty one is a class that lacks images.
-        others = (child for child in folder.subfolders if child is not inner[0])
-        if not all(other.all_other_files() for other in others):
-            break
+        if not all(child.all_other_files() for child in children if child is not inner[0]):
+            return folder
         folder = inner[0]
-    return folder
 
 
 def _find_split_folders(top: Folder, source: _Source) -> dict[Folder, int | None]:
@@ -198,7 +292,8 @@ def _find_split_folders(top: Folder, source: _Source) -> dict[Folder, int | None
     others = [
         folder.path
         for folder in folders
-        if splits[folder] is None and not _UNLABELLED_FOLDER.search(folder.name)
+        if splits[folder] is None
+        and not (_PREDICTION_FOLDER.search(folder.name) or is_unlabelled(folder.name))
     ]
     # Among classes such as bus, car and train, train/ holds images where a split holds folders.
     nested_train = [folder for folder in folders if splits[folder] == TRAIN and folder.subfolders]
@@ -267,43 +362,55 @@ def _read_manifests(source: _Source) -> Collection | None:
     """Read each metadata.csv, or else whichever tables in the folder label its images."""
     root, data = source.listing.root, source.data
     locator = manifest.FileLocator(root, source.listing.top.all_images())
-    manifest_names, all_entries, manifest_notes = [], [], []
+    parts: dict[str, Collection] = {}
+    unlabelled_tables: dict[str, UserError] = {}
     for name in _find_tables(source):
+        is_export = name.lower().endswith(exports.SUFFIXES)
+        # Data sets often come with the same labels in a plain table and in a tool's format.
+        if is_export and any(not other.lower().endswith(exports.SUFFIXES) for other in parts):
+            break
         try:
-            entries, notes = manifest.read_entries(
-                root / name, name, locator, data, split_in_path(name)
-            )
+            parts[name] = manifest.read_table(root / name, name, locator, data, split_in_path(name))
         except tables.NotAManifestError:
             continue
-        manifest_names.append(name)
-        all_entries += [entry for entry in entries if is_wanted(entry.name, data)]
-        manifest_notes += notes
-    if not manifest_names:
+        except tables.NoLabelColumnError as error:
+            unlabelled_tables[name] = error
+    if not parts:
+        if unlabelled_tables:
+            raise next(iter(unlabelled_tables.values()))
         return None
     # Each metadata.csv labels its own folder, so those are no rivals.
-    _refuse_rival_tables({name: name for name in manifest_names if not _is_metadata(name)}, source)
+    _refuse_rival_tables({name: name for name in parts if not _is_metadata(name)}, source)
 
-    entries, unlabelled_notes = manifest.drop_unlabelled_splits(all_entries)
-    notes = [f"The labels are those of {join_names(manifest_names)}."]
-    notes += unlabelled_notes + manifest_notes
-    listed = {entry.name for entry in all_entries}
+    collection = manifest.join(list(parts.values()), data, root, [])
+    notes = [f"The labels are those of {join_names(parts)}.", *collection.notes]
+    listed = {entry.name for entry in collection.entries}
     if unlisted := [name for name in source.top.all_images() if name not in listed]:
         images = count(len(unlisted), "image")
         notes.append(f"No row names {images}, set aside: {join_names(unlisted, 2)}.")
-    return manifest.to_collection(entries, root, notes)
+    collection = dataclasses.replace(collection, notes=notes)
+    if not unlabelled_tables:
+        return collection
+    return side_tables.apply(collection, list(unlabelled_tables), source.listing, data)
 
 
 def _is_metadata(name: str) -> bool:
-    return Path(name).stem.lower() == "metadata"
+    return Path(name).stem.lower() == "metadata" and not name.lower().endswith(exports.SUFFIXES)
 
 
 def _find_tables(source: _Source) -> list[str]:
+    """Return the files that may label the images, with the exports of labelling tools last."""
     names = source.files_ending_in(tables.SUFFIXES)
-    names = [name for name in names if "submission" not in name.lower()]
-    names = tables.narrow_down(names, _is_metadata)
-    if len(names) > MAX_TABLES:
-        names = [name for name in names if not name.lower().endswith(".txt")]
-    return names
+    names = [name for name in names if not re.search("submission|predictions", name.lower())]
+    sidecars = Counter(
+        name.count("/") for name in names if name.lower().endswith(_SIDECAR_SUFFIXES)
+    )
+    names = [
+        name
+        for name in tables.narrow_down(names, _is_metadata)
+        if not name.lower().endswith(_SIDECAR_SUFFIXES) or sidecars[name.count("/")] <= MAX_TABLES
+    ]
+    return sorted(names, key=lambda name: name.lower().endswith(exports.SUFFIXES))
 
 
 def _refuse_rival_tables(table_by_file: dict[str, str], source: _Source) -> None:

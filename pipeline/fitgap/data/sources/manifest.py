@@ -8,12 +8,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from fitgap.config.params import DataConfig
-from fitgap.data.dataset import SPLITS, TRAIN
-from fitgap.data.sources import tables
+from fitgap.data.dataset import TRAIN
+from fitgap.data.sources import exports, labels, tables
 from fitgap.data.sources.collection import (
     SPLIT_WORDS,
     AmbiguousSourceError,
@@ -22,6 +22,7 @@ from fitgap.data.sources.collection import (
     capture,
     describe_filters,
     folder_of,
+    format_params,
     is_wanted,
     list_images,
     normalize_name,
@@ -30,7 +31,6 @@ from fitgap.data.sources.collection import (
 )
 from fitgap.data.sources.tables import BadRowError, NoImageColumnsError, Table
 from fitgap.errors import UserError, join_names
-from fitgap.utils.formatting import count
 
 # Three classes written as 0.33 each still pass.
 PROBABILITY_TOLERANCE = 0.02
@@ -38,48 +38,38 @@ PROBABILITY_TOLERANCE = 0.02
 
 def collect(manifest: Path, data: DataConfig, root: Path) -> Collection:
     """Read a manifest that is the source. Its relative paths start at `root`."""
-    entries, notes = read_entries(manifest, manifest.name, FileLocator(root), data, split=None)
-    notes += describe_filters([entry.name for entry in entries], data)
-    entries = [entry for entry in entries if is_wanted(entry.name, data)]
-    entries, unlabelled_notes = drop_unlabelled_splits(entries)
-    return to_collection(entries, root, notes + unlabelled_notes)
+    collection = read_table(manifest, manifest.name, FileLocator(root), data, split=None)
+    notes = describe_filters([entry.name for entry in collection.entries], data)
+    return join([collection], data, root, notes)
 
 
-def to_collection(entries: list[Entry], root: Path, notes: list[str]) -> Collection:
-    """Make a collection in which every column of probabilities is a class."""
-    classes = frozenset(entries[0].soft_label or ()) if entries else frozenset()
-    return Collection(entries, root=root, declared_classes=classes, notes=notes)
-
-
-def drop_unlabelled_splits(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
-    """Return the entries without any split that has no labels at all, and a note on each such."""
-    labelled = _labelled_splits(entries)
-    notes = []
-    for split in sorted({entry.split for entry in entries} - labelled):
-        images = count(sum(entry.split == split for entry in entries), "image")
-        notes.append(f"The {SPLITS[split]} split has no labels, so it is set aside ({images}).")
-    return [entry for entry in entries if entry.split in labelled], notes
-
-
-def _labelled_splits(entries: list[Entry]) -> set[int]:
-    """Return the splits in which every image needs a label."""
-    return {TRAIN} | {entry.split for entry in entries if entry.label}
+def join(
+    parts: list[Collection], data: DataConfig, root: Path | None, notes: list[str]
+) -> Collection:
+    """Join the wanted rows of several tables. Every column of probabilities is a class."""
+    entries = [entry for part in parts for entry in part.entries if is_wanted(entry.name, data)]
+    return Collection(
+        entries,
+        root=root,
+        declared_classes=frozenset(entries[0].soft_label or ()) if entries else frozenset(),
+        notes=[note for part in parts for note in part.notes] + notes,
+        group_column=next((part.group_column for part in parts if part.group_column), None),
+    )
 
 
 # From a file to entries
 
 
-def read_entries(
+def read_table(
     path: Path, name: str, locator: "FileLocator", data: DataConfig, split: int | None
-) -> tuple[list[Entry], list[str]]:
-    """Return the entries of the table at `path`, and notes on how it was read.
+) -> Collection:
+    """Return the entries of the table at `path`, with notes on how it was read.
 
     `name` is its path from the locator's root. `split` is for rows that do not give their own.
     """
-    base = folder_of(name)
-    entries, notes = [], []
+    entries, notes, group_column = [], [], None
     with tables.explain_bad_rows(name):
-        sheets = _parse_sheets(path, data, lambda cells: locator.find(cells, base))
+        sheets = parse_sheets(path, name, locator, data)
         sheet_splits = {
             sheet: split_in_name(sheet) if len(sheets) > 1 else split for sheet in sheets
         }
@@ -90,26 +80,49 @@ def read_entries(
             )
         for sheet, table in sheets.items():
             table_entries = parse_entries(table, data, sheet_splits[sheet])
-            files = locator.find([entry.name for entry in table_entries], base)
-            # The file's name only tells namesakes apart: train.csv alone need not be all train.
-            likely_split = sheet_splits[sheet]
-            if likely_split is None:
-                likely_split = split_in_name(Path(name).stem)
-            for entry, candidates in zip(table_entries, files, strict=True):
-                entry_split = entry.split if "split" in table.roles else likely_split
-                file = _choose_file(entry, candidates, base, entry_split, data)
-                entries.append(entry._replace(name=file))
+            entries += locate(table_entries, table, name, locator, data, sheet_splits[sheet])
+            group_column = group_column or table.group_column
             if table.notes:
                 notes.append(f"{name}: {' '.join(table.notes)}")
-    return entries, notes
+    return Collection(entries, notes=notes, group_column=group_column)
 
 
-def _parse_sheets(path: Path, data: DataConfig, find_files: tables.FileFinder) -> dict[str, Table]:
-    """Return the sheets that label images, by name."""
+def locate(
+    entries: list[Entry],
+    table: Table,
+    name: str,
+    locator: "FileLocator",
+    data: DataConfig,
+    split: int | None,
+) -> list[Entry]:
+    """Rename the entries of the table `name` after the files that their cells mean."""
+    base = folder_of(name)
+    files = locator.find([entry.name for entry in entries], base)
+    # The file's name only tells namesakes apart: train.csv alone need not be all train.
+    if split is None:
+        split = split_in_name(Path(name).stem)
+    located = []
+    for entry, candidates in zip(entries, files, strict=True):
+        entry_split = entry.split if "split" in table.roles else split
+        located.append(
+            entry._replace(name=_choose_file(entry, candidates, base, entry_split, data))
+        )
+    return located
+
+
+def parse_sheets(
+    path: Path,
+    name: str,
+    locator: "FileLocator",
+    data: DataConfig,
+    classes: frozenset[str] | None = None,
+) -> dict[str, Table]:
+    """Return the sheets that list images, by name. `classes` is as in `tables.parse_table`."""
+    find_files = partial(locator.find, base=folder_of(name))
     sheets, errors = {}, []
-    for sheet, rows in tables.read_sheets(path).items():
+    for sheet, rows in tables.read_sheets(path, find_files).items():
         try:
-            sheets[sheet] = tables.parse_table(rows, data, find_files)
+            sheets[sheet] = tables.parse_table(rows, data, find_files, classes)
         except NoImageColumnsError as error:
             errors.append(error)
     if errors and not sheets:
@@ -121,38 +134,37 @@ def _parse_sheets(path: Path, data: DataConfig, find_files: tables.FileFinder) -
 
 def parse_entries(table: Table, data: DataConfig, split: int | None) -> list[Entry]:
     """Return an entry for each row, named as in the table. Only a whole split may lack labels."""
-    entries = [_parse_row(table, number, data, split) for number in table.rows]
-    labelled = _labelled_splits(entries)
-    spellings: dict[str, str] = {}
+    entries = [parse_row(table, number, data, split) for number in table.rows]
+    labelled_splits = {TRAIN} | {entry.split for entry in entries if entry.label}
     for number, entry in zip(table.rows, entries, strict=True):
-        if not entry.label and entry.split in labelled:
+        if not entry.label and entry.split in labelled_splits:
             if "label" not in table.roles and not data.label:
                 raise NoImageColumnsError(number, "has no label. Add a column named label")
-            raise BadRowError(number, "has no label. Fill it in, or remove the row")
-        spelling = spellings.setdefault(entry.label.casefold(), entry.label)
-        # A and a can be two classes of letters, but Cat and cat are a typing slip.
-        if spelling != entry.label and len(spelling) > 1:
-            cause = f"has the label {entry.label}, and others {spelling}. Spell it once"
+            cause = f"has no label. Fill it in, or write {labels.UNLABELLED} to set the image aside"
             raise BadRowError(number, cause)
     return entries
 
 
-def _parse_row(table: Table, number: int, data: DataConfig, split: int | None) -> Entry:
+def parse_row(table: Table, number: int, data: DataConfig, split: int | None) -> Entry:
     cells = dict(zip(table.header, table.rows[number], strict=True))
     values = {role: cells[column] for role, column in table.roles.items()}
     for role in ("path", "split", "group"):
-        if values.get(role) == "":
+        if values.get(role) == "" and table.roles[role] != table.group_column:
             raise BadRowError(number, f"has no {role}. Fill it in, or remove the row")
     if "split" in values:
-        split = SPLIT_WORDS.get(values["split"].lower())
+        split = SPLIT_WORDS.get(labels.spelling_key(values["split"]))
         if split is None:
             cause = f"has the split {values['split']}. Write train, validation or test"
             raise BadRowError(number, cause)
-    soft_label = _parse_probabilities(number, cells, table.probability_columns)
+    soft_label = _parse_probabilities(number, cells, table, data)
     if data.label:
         label = capture(re.compile(data.label), values["path"].replace("\\", "/"))
     elif "label" in values:
-        label = values["label"]
+        label, *others = exports.labels_in_cell(values["label"]) or [""]
+        if others:
+            raise labels.several_labels_error(values["path"], [label, *others])
+        if not label and table.is_from_label_studio:
+            label = labels.UNLABELLED
     else:
         # Sorted, so that a tie does not depend on the order of the columns.
         label = max(sorted(soft_label), key=lambda name: soft_label[name], default="")
@@ -166,9 +178,9 @@ def _parse_row(table: Table, number: int, data: DataConfig, split: int | None) -
 
 
 def _parse_probabilities(
-    number: int, cells: dict[str, str], classes: list[str]
+    number: int, cells: dict[str, str], table: Table, data: DataConfig
 ) -> dict[str, float]:
-    probabilities = {}
+    classes, probabilities = table.probability_columns, {}
     for name in classes:
         try:
             # No probability reaches a thousand, so a comma can only be a decimal one.
@@ -181,6 +193,11 @@ def _parse_probabilities(
                 f"has {cells[name]!r} under {name}. A manifest needs a column named label, or a "
                 "column for each class with probabilities from 0 to 1",
             )
+    present = [name for name in classes if probabilities[name] == 1]
+    if len(present) > 1:
+        line = format_params({"columns": data.columns | {"label": present[0]}})
+        advice = f"name its column in params.yaml, under data:\n{line}"
+        raise labels.several_labels_error(cells[table.roles["path"]], present, advice)
     total = sum(probabilities.values())
     if classes and abs(total - 1) > PROBABILITY_TOLERANCE:
         raise BadRowError(number, f"has probabilities that sum to {total:.3g}, not 1")
@@ -205,6 +222,23 @@ class FileLocator:
         in another folder.
         """
         cells = [cell.replace("\\", "/") for cell in cells]
+        files = self._find_paths(cells, base)
+        if not any(files) and (paths := list(map(exports.path_in_url, cells))) != cells:
+            files = self._find_paths(paths, base)
+        if not any(files) and any(names := list(map(exports.name_before_upload, cells))):
+            files = [self._by_uploaded_name.get(normalize_name(name), []) for name in names]
+        return files
+
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self._image_names:
+            file_name = normalize_name(name.rpartition("/")[2])
+            for key in {file_name, exports.name_after_upload(file_name)}:
+                index[key].append(name)
+        return index
+
+    def _find_paths(self, cells: list[str], base: str) -> list[list[str]]:
         names = [self._match_accents(posixpath.join(base, cell)) for cell in cells]
         # Unlike Path.is_file, this does not raise on a cell that is too long to be a name.
         if any(os.path.isfile(self._root / name) for name in names):  # noqa: PTH113

@@ -1,5 +1,6 @@
 """Reads a table's file as rows of text, and works out its header and the role of each column."""
 
+import csv
 import io
 import json
 import re
@@ -9,29 +10,51 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
 
 from fitgap.config.params import DataConfig
 from fitgap.data import images
+from fitgap.data.sources import exports
 from fitgap.data.sources.collection import (
+    LAST_FOLDER,
+    NO_COLUMN,
     SPLIT_WORDS,
     AmbiguousSourceError,
     has_image_suffix,
-    normalize_name,
 )
+from fitgap.data.sources.labels import spelling_key, tidy
 from fitgap.errors import UserError, did_you_mean, join_names
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".parquet", *exports.SUFFIXES)
 # The header is looked for, and a column is judged, in this many rows.
 SAMPLE_ROWS = 50
 # For each role, other names that such a column often has, as `_simplify` leaves them. A column
 # that is named after the role itself always wins.
 COLUMN_ALIASES = {
     "path": "filename filepath file image imagepath imagename imagefile imageid img imgname id",
-    "label": "class category target labels classname classid labelname",
+    "label": "class category target labels classname classid labelname choice choices",
     "split": "set subset dataset partition",
-    "group": "",
+    "group": "groups groupid",
 }
-_GROUP_HINT = re.compile("patient|subject|lesion|video|scene|session", re.IGNORECASE)
+# Words for an individual, and for other things of which several images are taken.
+_INDIVIDUAL = "patient|subject|participant|person|individual|donor"
+GROUP_WORDS = f"{_INDIVIDUAL}|lesion|video|scene|session|case|study|exam|series|slide|specimen"
+_ID_WORDS = "(?:instance)?(?:u?u?id|identifier)|no|nr|num|number|code|key"
+# As in patient, PatientID, anon_patient_no or id_patient, but not patient_age.
+_GROUP_COLUMN = re.compile(
+    rf"(?:{GROUP_WORDS})s?(?:name)?"
+    rf"|(?P<id>.*(?:{GROUP_WORDS})(?:{_ID_WORDS})|(?:{_ID_WORDS})(?:{GROUP_WORDS}))"
+)
+# With fewer values, a column such as `scene` holds kinds, like indoor and outdoor.
+MIN_NAMED_GROUPS, MIN_NUMBERED_GROUPS = 10, 5
+# Facts about an image that are seldom its class.
+_METADATA_COLUMN = re.compile(
+    "(patient)?age(years|approx)?|width|height|(file)?size|weight|date|time(stamp)?|year|id|index"
+    "|fold|notes?|comments?|url"
+)
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _PROBABILITY = re.compile(r"0?[.,]\d+|[01]([.,]0*)?|\d([.,]\d+)?e-\d+", re.IGNORECASE)
 _PATH_AND_REST = re.compile(
     rf"(.*?(?:{'|'.join(map(re.escape, images.SUFFIXES))}))\s+(.*)", re.IGNORECASE
@@ -58,6 +81,10 @@ class NotAManifestError(UserError):
     """The file does not label images, though another in its folder may."""
 
 
+class NoLabelColumnError(AmbiguousSourceError):
+    """The table lists images, but its only other column is unlikely to be their label."""
+
+
 @contextmanager
 def explain_bad_rows(table_name: str) -> Iterator[None]:
     """Turn a BadRowError into a UserError that names the table."""
@@ -75,8 +102,11 @@ def explain_bad_rows(table_name: str) -> Iterator[None]:
 # From a file to rows
 
 
-def read_sheets(path: Path) -> dict[str, Rows]:
-    """Return each sheet's rows by its name. Only a workbook has more than one sheet."""
+def read_sheets(path: Path, find_files: FileFinder | None = None) -> dict[str, Rows]:
+    """Return each sheet's rows by its name. Only a workbook has more than one sheet.
+
+    `find_files` tells a separator from the same character within a file's name.
+    """
     # Every run of the source stage imports this module, and pandas is slow to import.
     import pandas as pd
 
@@ -91,9 +121,14 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             return {"": frame_to_rows(pd.read_json(path, lines=True, dtype=False), header=True)}
         if suffix == ".parquet":
             return {"": frame_to_rows(pd.read_parquet(path), header=True)}
-        return {"": _parse_text(path.read_bytes())}
-    except (ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise BadRowError(1, f"starts a table that cannot be read: {str(error).strip()}") from None
+        if suffix in exports.SUFFIXES:
+            frame = pd.DataFrame(exports.read_records(path), dtype=object)
+            return {"": frame_to_rows(frame, header=True)}
+        return {"": _parse_text(path.read_bytes(), find_files)}
+    except (ValueError, KeyError, zipfile.BadZipFile, ElementTree.ParseError, csv.Error) as error:
+        # A folder's .json and .xml files are mostly about something else.
+        kind = NoImageColumnsError if suffix in exports.SUFFIXES else BadRowError
+        raise kind(1, f"starts a table that cannot be read: {str(error).strip()}") from None
 
 
 def frame_to_rows(frame: Any, header: bool) -> Rows:
@@ -103,6 +138,10 @@ def frame_to_rows(frame: Any, header: bool) -> Rows:
         # pandas turns a column of integers with gaps into floats.
         if isinstance(cell, float) and cell.is_integer():
             cell = int(cell)
+        if isinstance(cell, dict):
+            cell = cell.get("choices", cell)
+        if isinstance(cell, np.ndarray):
+            cell = cell.tolist()
         return str(cell).strip()
 
     rows = frame.astype(object).where(frame.notna(), "").to_numpy().tolist()
@@ -111,7 +150,7 @@ def frame_to_rows(frame: Any, header: bool) -> Rows:
     return [list(map(to_text, row)) for row in rows]
 
 
-def _parse_text(content: bytes) -> Rows:
+def _parse_text(content: bytes, find_files: FileFinder | None) -> Rows:
     """Parse a table whose cells are separated by tabs, semicolons, commas or spaces."""
     import pandas as pd
 
@@ -124,10 +163,9 @@ def _parse_text(content: bytes) -> Rows:
         raise BadRowError(number, cause) from None
     lines = io.StringIO(text, newline=None).readlines()
     sample = [line for line in lines if line.strip()][:SAMPLE_ROWS]
-    line_counts = {sign: sum(sign in line for line in sample) for sign in "\t;,"}
-    delimiter = max(line_counts, key=lambda sign: line_counts[sign])
-    if line_counts[delimiter] <= len(sample) / 3:
-        return list(map(_split_at_spaces, lines))
+    delimiter = _choose_delimiter(sample, find_files)
+    if delimiter is None:
+        return _split_at_spaces(lines)
     # pandas needs the width first. A quoted line break can spread one row over two lines.
     width = 1 + sum(sorted(line.count(delimiter) for line in lines)[-2:])
     frame = pd.read_csv(
@@ -142,14 +180,62 @@ def _parse_text(content: bytes) -> Rows:
     return frame_to_rows(frame, header=False)
 
 
-def _split_at_spaces(line: str) -> list[str]:
-    """Split a line into cells. A path may hold spaces up to its suffix, and so may a text label."""
-    match = _PATH_AND_REST.fullmatch(line.strip())
-    if not match:
-        return line.split()
-    path, rest = match.groups()
-    words = rest.split()
-    return [path, *words] if words[0].isdigit() else [path, rest]
+def _choose_delimiter(lines: list[str], find_files: FileFinder | None) -> str | None:
+    """Return the separator that leaves the images' names whole, or None for spaces."""
+    line_counts = {sign: sum(sign in line for line in lines) for sign in "\t;,"}
+    signs = [sign for sign, count in line_counts.items() if count > len(lines) / 3]
+
+    def score(sign: str) -> tuple[int, int, int, int]:
+        rows = [list(map(str.strip, row)) for row in csv.reader(lines, delimiter=sign)]
+        named_rows = sum(len(row) > 1 and any(map(has_image_suffix, row)) for row in rows)
+        found = 0
+        if find_files and len(signs) > 1:
+            cells = (cell for row in rows for cell in row if has_image_suffix(cell))
+            found = sum(bool(find_files([cell])[0]) for cell in cells)
+        has_header = any("path" in map(str.lower, row) for row in rows)
+        return has_header, found, named_rows, sum(len(row) > 1 for row in rows)
+
+    if not signs:
+        return None
+    best = max(signs, key=score)
+    # As in "1.jpg tench, Tinca tinca", where the comma is part of the label.
+    if not any(score(best)[:3]) and all(_PATH_AND_REST.fullmatch(line.strip()) for line in lines):
+        return None
+    return best
+
+
+def _split_at_spaces(lines: list[str]) -> Rows:
+    """Split lines into cells. A path may hold spaces up to its suffix, and so may a text label."""
+    matches = [_PATH_AND_REST.fullmatch(line.strip()) for line in lines]
+    rests = [match[2] for match in matches if match]
+    first = next((index for index, match in enumerate(matches) if match), 0)
+    header = lines[first - 1].split() if first else []
+    is_aligned = all("  " in rest for rest in rests)
+    has_word_columns = _are_columns([rest.split() for rest in rests], len(header) - 1)
+
+    rows = []
+    for line, match in zip(lines, matches, strict=True):
+        if not match:
+            rows.append(line.split())
+        elif is_aligned and not has_word_columns:
+            rows.append([match[1], *re.split(r"\s{2,}", match[2])])
+        elif has_word_columns or match[2].split()[0].isdigit():
+            rows.append([match[1], *match[2].split()])
+        else:
+            rows.append(list(match.groups()))
+    return rows
+
+
+def _are_columns(rows: Rows, header_width: int) -> bool:
+    """Return whether the words after the paths are columns, as in "0.5 mono", and not one label."""
+    if len({len(row) for row in rows}) != 1:
+        return False
+    columns = [set(column) for column in zip(*rows, strict=True)]
+    has_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
+    has_splits = any(set(map(str.lower, column)) <= SPLIT_WORDS.keys() for column in columns)
+    # In "grade 1" and "grade 2", the first word never changes.
+    is_prefixed = len(columns[0]) == 1
+    return len(columns) == header_width or has_splits or (has_numbers and not is_prefixed)
 
 
 # From rows to columns with roles
@@ -167,6 +253,8 @@ class Table:
     roles: dict[str, str] = field(default_factory=dict)
     # The classes that each have a column of probabilities.
     probability_columns: list[str] = field(default_factory=list)
+    # The column that has the role of group, if only its name suggests that.
+    group_column: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def column(self, name: str) -> list[str]:
@@ -181,9 +269,19 @@ class Table:
         """The columns that have no role yet."""
         return [name for name in self.header if name and name not in self.roles.values()]
 
+    @property
+    def is_from_label_studio(self) -> bool:
+        return exports.LABEL_STUDIO_COLUMNS[0] in self.header
 
-def parse_table(rows: Rows, data: DataConfig, find_files: FileFinder) -> Table:
-    """Find the header and the columns' roles: from data.columns, else by name, else by content."""
+
+def parse_table(
+    rows: Rows, data: DataConfig, find_files: FileFinder, classes: frozenset[str] | None = None
+) -> Table:
+    """Find the header and the columns' roles: from data.columns, else by name, else by content.
+
+    `classes` are the spelling keys of the classes, if folders give them. The table then needs no
+    labels of its own.
+    """
     start, has_header = _find_start(rows, data, find_files)
     table = _build_table(rows, start, has_header)
     _assign_named_roles(table, data)
@@ -191,19 +289,26 @@ def parse_table(rows: Rows, data: DataConfig, find_files: FileFinder) -> Table:
         _assign_role(table, "path", _find_path_columns(table, find_files), data)
     if "path" not in table.roles:
         raise NoImageColumnsError(start + 1, "starts a table in which no column names the images")
-    if "split" not in table.roles:
+
+    def is_open(role: str) -> bool:
+        return role not in table.roles and data.columns.get(role) != NO_COLUMN
+
+    if is_open("split"):
         _assign_role(table, "split", _find_split_columns(table, has_header), data)
-    if not data.label:
+    if classes is not None:
+        if is_open("label") and (column := _find_column_of_classes(table, classes)):
+            table.roles["label"] = column
+    elif not data.label and data.columns.get("label") != NO_COLUMN:
         _assign_labels(table, data)
+    if is_open("group") and not data.group and (column := _find_group_column(table)):
+        table.roles["group"] = table.group_column = column
     if not has_header:
         table.notes = [" ".join(["There is no header.", *table.notes])]
-    if not data.group and "group" not in table.roles:
-        table.notes += _suggest_groups(table)
     return table
 
 
 def _simplify(name: str) -> str:
-    return re.sub("[ _-]", "", name.lower())
+    return re.sub(r"[\s_.#-]", "", tidy(name).lower())
 
 
 def _is_alias(name: str, role: str) -> bool:
@@ -243,7 +348,7 @@ def _find_start(rows: Rows, data: DataConfig, find_files: FileFinder) -> tuple[i
 def _build_table(rows: Rows, start: int, has_header: bool) -> Table:
     width = max(number for number, cell in enumerate(rows[start], 1) if cell)
     if has_header:
-        header = [normalize_name(cell) for cell in rows[start][:width]]
+        header = [tidy(cell) for cell in rows[start][:width]]
         header = [name.lower() if name.lower() in COLUMN_ALIASES else name for name in header]
     else:
         header = [str(number) for number in range(1, width + 1)]
@@ -266,13 +371,15 @@ def _assign_named_roles(table: Table, data: DataConfig) -> None:
     """Assign the columns that data.columns names, then those that are named after a role."""
     by_simple_name = {_simplify(name): name for name in table.header}
     for role, name in data.columns.items():
+        if name == NO_COLUMN:
+            continue
         if _simplify(name) not in by_simple_name:
-            hint = did_you_mean(name, table.free_columns)
+            hint = did_you_mean(name, list(filter(None, table.header)))
             raise UserError(f"data.columns.{role}: there is no column {name}. {hint}")
         table.roles[role] = name if name in table.header else by_simple_name[_simplify(name)]
     for role in COLUMN_ALIASES:
-        if role in table.free_columns:
-            table.roles.setdefault(role, role)
+        if role in table.free_columns and role not in data.columns:
+            table.roles[role] = role
 
 
 def _assign_role(table: Table, role: str, candidates: list[str], data: DataConfig) -> None:
@@ -306,6 +413,10 @@ def _find_path_columns(table: Table, find_files: FileFinder) -> list[str]:
         lambda name: _is_alias(name, "path") or name == "1",
         lambda name: len(set(samples[name])) == len(samples[name]),
     )
+    # Numbers match files by chance, so they cannot stand in for names that match nothing.
+    if names and all(map(str.isdecimal, samples[names[0]])):
+        unmatched = [name for name in samples if has_image_suffix(samples[name][0])]
+        names = list(dict.fromkeys([*unmatched, *names]))
     name_the_same_files = all(files[name] == files[names[0]] for name in names)
     return names[:1] if name_the_same_files else names
 
@@ -313,22 +424,57 @@ def _find_path_columns(table: Table, find_files: FileFinder) -> list[str]:
 def _find_split_columns(table: Table, has_header: bool) -> list[str]:
     names = [name for name in table.free_columns if _is_alias(name, "split") or not has_header]
     return [
-        name for name in names if all(cell.lower() in SPLIT_WORDS for cell in table.column(name))
+        name
+        for name in names
+        if all(spelling_key(cell) in SPLIT_WORDS for cell in set(table.column(name)))
     ]
 
 
 def _assign_labels(table: Table, data: DataConfig) -> None:
     """Find the column of labels, or the columns of class probabilities, or both."""
     free = table.free_columns
+    if table.is_from_label_studio:
+        free = [name for name in free if name not in exports.LABEL_STUDIO_COLUMNS]
+    # No identifier is a label unasked, or a probability.
+    ids = [name for name in free if _is_group_id(name)]
+    free = [name for name in free if name not in ids]
     if "label" in table.roles:
         # Beside labels, other columns are ignored, unless there is one for each label.
-        labels = set(map(normalize_name, table.column(table.roles["label"])))
+        labels = set(map(tidy, table.column(table.roles["label"])))
         if labels <= set(free):
             table.probability_columns = sorted(labels)
     elif _are_probabilities(table, free):
         table.probability_columns = free
     else:
-        _assign_role(table, "label", narrow_down(free, lambda name: _is_alias(name, "label")), data)
+        names = narrow_down(free or ids, lambda name: _is_alias(name, "label"))
+        if len(names) == 1 and not _could_be_label(table, names[0]):
+            options: dict[str, dict[str, Any]] = {}
+            options[f"If it is {names[0]}"] = {"columns": data.columns | {"label": names[0]}}
+            if len({cell.rpartition("/")[0] for cell in table.column(table.roles["path"])}) > 1:
+                options["If it is each image's folder"] = {"label": LAST_FOLDER}
+            raise NoLabelColumnError("no column of the table is evidently the label", options)
+        _assign_role(table, "label", names, data)
+
+
+def _could_be_label(table: Table, name: str) -> bool:
+    """Return whether a column may be taken for the label, for want of any other."""
+    if _is_alias(name, "label"):
+        return True
+    if _METADATA_COLUMN.fullmatch(_simplify(name)) or _is_group_id(name):
+        return False
+    # Measurements and free text seldom repeat.
+    return len(set(table.column(name))) <= max(MIN_NAMED_GROUPS, len(table.rows) / 2)
+
+
+def _find_column_of_classes(table: Table, classes: frozenset[str]) -> str | None:
+    """Return the column that holds these classes, or is named as labels are, or the only one."""
+    names = narrow_down(table.free_columns, lambda name: _is_alias(name, "label"))
+    for name in names:
+        values = set(map(spelling_key, set(table.column(name)) - {""}))
+        if len(values) > 1 and values <= classes and not _METADATA_COLUMN.fullmatch(name.lower()):
+            return name
+    names = narrow_down(names, lambda name: not _is_group_id(name))
+    return names[0] if len(names) == 1 and _could_be_label(table, names[0]) else None
 
 
 def _are_probabilities(table: Table, names: list[str]) -> bool:
@@ -342,9 +488,40 @@ def _are_probabilities(table: Table, names: list[str]) -> bool:
     return True
 
 
-def _suggest_groups(table: Table) -> list[str]:
-    return [
-        f"If images with one {name} belong together, write columns: {{group: {name}}}."
-        for name in table.free_columns
-        if _GROUP_HINT.search(name) and len(set(table.column(name))) < len(table.rows)
-    ]
+def _is_group_id(name: str) -> bool:
+    match = _GROUP_COLUMN.fullmatch(_simplify(name))
+    return bool(match and (match["id"] or "patient" in match[0])) or _is_alias(name, "group")
+
+
+def _find_group_column(table: Table) -> str | None:
+    """Return the column that names patients, videos or the like. Of several, the broadest."""
+
+    def is_individual(name: str) -> bool:
+        return bool(re.search(_INDIVIDUAL, _simplify(name)))
+
+    def names_groups(name: str) -> bool:
+        if _is_group_id(name):
+            return True
+        if not _GROUP_COLUMN.fullmatch(_simplify(name)):
+            return False
+        values = set(table.column(name)) - {""}
+        are_numbered = len(values) >= MIN_NUMBERED_GROUPS and all(
+            re.search(r"\d", value) for value in values
+        )
+        return are_numbered or len(values) >= MIN_NAMED_GROUPS
+
+    sizes = {
+        name: len(set(table.column(name))) for name in filter(names_groups, table.free_columns)
+    }
+    names = narrow_down(
+        list(sizes),
+        lambda name: 1 < sizes[name] < len(table.rows),
+        lambda name: _is_alias(name, "group"),
+        is_individual,
+        _is_group_id,
+    )
+    return min(names, key=lambda name: sizes[name], default=None)
+
+
+def has_label_name(name: str) -> bool:
+    return name == "label" or _is_alias(name, "label")

@@ -6,7 +6,6 @@ import os
 import re
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,13 +17,12 @@ import numpy as np
 from fitgap.config import paths
 from fitgap.config.params import DataConfig
 from fitgap.data import images
-from fitgap.data.dataset import INPUTS_FILE, SPLITS, TRAIN, Dataset, require_classes
+from fitgap.data.dataset import INPUTS_FILE, TRAIN, Dataset, require_classes
 from fitgap.data.identity import hash_key
-from fitgap.data.sources import cautions, containers, folder, manifest, tables
+from fitgap.data.sources import cautions, containers, folder, labels, manifest, tables
 from fitgap.data.sources.collection import (
     Collection,
     Entry,
-    capture,
     natural_sorted,
     normalize_name,
 )
@@ -110,46 +108,68 @@ class Inspection:
     seconds_per_image: float
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The images of a collection that are to be decoded."""
+
+    entries: list[Entry]
+    classes: list[str]
+    # Sentences on how the source was read, and on what was set aside.
+    notes: list[str]
+    # The first kind of mask that was set aside.
+    masks: cautions.Masks | None
+
+
 def check(source: Path, data: DataConfig) -> list[str]:
-    """Refuse what `read` would, short of decoding. Return the notes and the cautions on masks."""
+    """Refuse what `read` would, short of decoding. Return the notes on how the source is read."""
     with open_source(source, data) as collection:
-        entries, _ = select_entries(collection, data)
-        _refuse_missing(source.name, entries, collection, data)
-        mask_cautions = cautions.mask_cautions(entries, collection, data)
-    return collection.notes + [caution.text for caution in mask_cautions]
+        selection = select(collection, data)
+        _refuse_missing(source.name, selection.entries, collection, data)
+    return selection.notes
 
 
 def inspect(source: Path, data: DataConfig) -> Inspection:
-    """Refuse what `check` would, set suspected masks aside, and decode a sample of the rest."""
+    """Refuse what `check` would, and decode a sample of the images."""
     with open_source(source, data) as collection:
-        entries, _ = select_entries(collection, data)
-        masks = cautions.find_masks(entries, collection)
-        if masks:
-            mask_names = {entry.name for entry in masks.entries}
-            entries = [entry for entry in entries if entry.name not in mask_names]
+        selection = select(collection, data)
+        entries, masks = selection.entries, selection.masks
         _refuse_missing(source.name, entries, collection, data)
         sizes, start = [], time.perf_counter()
         for entry in entries[:: 1 + len(entries) // SAMPLE_SIZE]:
             with suppress(images.UnreadableImageError):
                 sizes.append(max(collection.read(entry.name).shape[:2]))
         seconds_per_image = (time.perf_counter() - start) / max(1, len(sizes))
-    return Inspection(entries, collection.notes, masks, sizes, seconds_per_image)
+    # The caller words the masks itself.
+    mask_note = cautions.describe_masks(masks, data) if masks else None
+    notes = [note for note in selection.notes if note != mask_note]
+    return Inspection(entries, notes, masks, sizes, seconds_per_image)
 
 
-def select_entries(collection: Collection, data: DataConfig) -> tuple[list[Entry], list[str]]:
-    """Return the entries of the classes that `data` asks for, with groups, and those classes."""
-    labels = {entry.label for entry in collection.entries}
-    present = natural_sorted(labels | collection.declared_classes)
-    classes = [normalize_name(name) for name in data.classes or present]
+def select(collection: Collection, data: DataConfig) -> Selection:
+    """Clean the labels and groups, keep the classes that `data` asks for, and set masks aside."""
+    collection = labels.clean(collection, data)
+    entries, notes = collection.entries, list(collection.notes)
+    present = natural_sorted({entry.label for entry in entries} | collection.declared_classes)
+    classes = [labels.tidy(name) for name in data.classes or present]
     require_classes(classes, present)
     wanted = set(classes)
-    entries = [entry for entry in collection.entries if entry.label in wanted]
-    _check_classes(entries, classes)
-    if data.group:
-        pattern = re.compile(data.group)
-        entries = [_add_group(entry, pattern) for entry in entries]
-    _check_groups(entries)
-    return entries, classes
+    entries = [entry for entry in entries if entry.label in wanted]
+
+    first_masks = None
+    while masks := cautions.find_masks(entries, collection, data):
+        first_masks = first_masks or masks
+        mask_names = {entry.name for entry in masks.entries}
+        entries = [entry for entry in entries if entry.name not in mask_names]
+        emptied = {entry.label for entry in masks.entries} - {entry.label for entry in entries}
+        classes = [name for name in classes if name not in emptied]
+        notes.append(cautions.describe_masks(masks, data))
+    try:
+        _check_classes(entries, classes)
+    except UserError as error:
+        # What was merged or set aside may be the cause.
+        raise UserError("\n".join([str(error), *notes])) from None
+    labels.refuse_parted_groups(entries, collection.group_column, data)
+    return Selection(entries, classes, notes, first_masks)
 
 
 def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
@@ -171,32 +191,6 @@ def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
             f"data.source: there is no training image of {join_names(untrained)}. Add some, spell "
             f"the class as the training set does ({join_names(natural_sorted(trained))}), or leave "
             "it out of data.classes."
-        )
-
-
-def _add_group(entry: Entry, pattern: re.Pattern[str]) -> Entry:
-    if entry.group:
-        raise UserError("data.group: the manifest has a group column too. Keep one of them.")
-    group = capture(pattern, entry.name)
-    if not group:
-        raise UserError(f"data.group: {pattern.pattern} finds no group in {entry.name}.")
-    return entry._replace(group=group)
-
-
-def _check_groups(entries: Sequence[Entry]) -> None:
-    splits_by_group = defaultdict(set)
-    for entry in entries:
-        if entry.group:
-            splits_by_group[normalize_name(entry.group)].add(entry.split)
-    crossing = [
-        f"{group} ({' and '.join(SPLITS[split] for split in sorted(splits))})"
-        for group, splits in splits_by_group.items()
-        if len(splits) > 1
-    ]
-    if crossing:
-        raise UserError(
-            f"data.source: its own split parts these groups: {join_names(crossing)}. Move each "
-            "group to one split, or give no split and let fitgap draw one."
         )
 
 
@@ -243,7 +237,8 @@ def read(source: Path, data: DataConfig, into: Path | None) -> Dataset:
 
 def decode(collection: Collection, data: DataConfig, title: str, into: Path | None) -> Dataset:
     """Decode a collection. The pixels are written to the folder `into`, or to a temporary file."""
-    all_entries, classes = select_entries(collection, data)
+    selection = select(collection, data)
+    all_entries, classes = selection.entries, selection.classes
     _refuse_missing(title, all_entries, collection, data)
     with Decoder(collection, data) as decoder:
         unreadable = decoder.decode([entry.name for entry in all_entries])
@@ -263,10 +258,9 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         inputs = decoder.pack(names, into / INPUTS_FILE if into else None)
         thumbnails = decoder.pack_thumbnails(names, inputs)
 
-    notes = list(collection.notes)
+    notes = list(selection.notes)
     blank_names = [entry.name for entry in entries if decoder.image_info[entry.name].is_blank]
     data_cautions = [
-        *cautions.mask_cautions(entries, collection, data),
         *cautions.blank_cautions(blank_names),
         *cautions.crop_cautions(arrays["file_info"], inputs.shape[1:], data),
     ]
@@ -289,7 +283,7 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         preprocessing=decoder.preprocessing,
         notes=notes,
         cautions=data_cautions,
-        fingerprint=_fingerprint_entries(all_entries, checksums, classes, collection.notes),
+        fingerprint=_fingerprint_entries(all_entries, checksums, classes, selection.notes),
         **{name: array[order] for name, array in arrays.items()},
     )
 
@@ -313,7 +307,7 @@ def _build_arrays(entries: list[Entry], classes: list[str], decoder: Decoder) ->
         keys = [hash_key(group.encode(errors="replace")) for group in groups]
         arrays["groups"] = np.array(keys, np.uint64)
     if soft_labels := [entry.soft_label for entry in entries if entry.soft_label]:
-        rows = [[soft_label[name] for name in classes] for soft_label in soft_labels]
+        rows = [[soft_label.get(name, 0) for name in classes] for soft_label in soft_labels]
         # The tiny term keeps a row valid if data.classes leaves it only zeros.
         probabilities = np.array(rows, np.float32) + np.finfo(np.float32).tiny
         arrays["soft_labels"] = probabilities / probabilities.sum(1, keepdims=True)
@@ -330,9 +324,10 @@ def fingerprint(source: Path, data: DataConfig) -> str:
     if source.is_dir() and (idx_files := containers.find_idx_files(source)):
         return _fingerprint_containers(idx_files)
     with open_source(source, data) as collection:
-        entries, classes = select_entries(collection, data)
-    if collection.containers:
-        return _fingerprint_containers(collection.containers)
+        if collection.containers:
+            return _fingerprint_containers(collection.containers)
+        selection = select(collection, data)
+    entries, classes = selection.entries, selection.classes
 
     def checksum(entry: Entry) -> str | None:
         try:
@@ -343,10 +338,10 @@ def fingerprint(source: Path, data: DataConfig) -> str:
 
     def compute() -> str:
         checksums = parallel_map(checksum, entries, "Fingerprinting")
-        return _fingerprint_entries(entries, checksums, classes, collection.notes)
+        return _fingerprint_entries(entries, checksums, classes, selection.notes)
 
     files = (_path(collection, entry) for entry in entries)
-    listing = (collection.root, classes, collection.notes, list(map(tuple, entries)))
+    listing = (collection.root, classes, selection.notes, list(map(tuple, entries)))
     return _cached_fingerprint(files, listing, compute)
 
 

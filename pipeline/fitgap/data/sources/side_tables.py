@@ -1,0 +1,146 @@
+"""Tables beside images that are labelled already: they add groups, splits and missing labels."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from fitgap.config.params import DataConfig
+from fitgap.data.dataset import TRAIN
+from fitgap.data.sources import manifest, tables
+from fitgap.data.sources.collection import (
+    NO_COLUMN,
+    AmbiguousSourceError,
+    Collection,
+    Entry,
+    Listing,
+    has_image_suffix,
+    split_in_path,
+)
+from fitgap.data.sources.labels import is_missing, is_unlabelled, spelling_key
+from fitgap.errors import UserError
+
+_LABELS_FILE = re.compile("label|annot|truth", re.IGNORECASE)
+
+
+def apply(
+    collection: Collection, table_names: list[str], listing: Listing, data: DataConfig
+) -> Collection:
+    """Return the collection with what these tables say of its images.
+
+    Entries with an empty label take a table's. A table that contradicts the folders is refused.
+    """
+    if not table_names:
+        if set(data.columns.values()) - {NO_COLUMN}:
+            raise UserError("data.columns: the source has no table. Remove it.")
+        return collection
+    locator = manifest.FileLocator(listing.root, listing.top.all_images())
+    entries = {entry.name: entry for entry in collection.entries}
+    classes = frozenset(map(spelling_key, {entry.label for entry in collection.entries} - {""}))
+    has_splits = any(entry.split != TRAIN for entry in collection.entries)
+    notes, group_column = list(collection.notes), collection.group_column
+    for name in table_names:
+        for table, rows in _read(listing.root, name, locator, data, classes):
+            rows = [row for row in rows if row.name in entries]
+            # A list of the classes, by number, can name files such as 1.png by chance.
+            is_by_name = has_image_suffix(table.sample(table.roles["path"])[0])
+            if len(rows) <= (0 if is_by_name else 2 * len(classes)):
+                continue
+            labels = _match_labels(name, table, rows, entries, data)
+            used = set()
+            for row in rows:
+                entry = entries[row.name]
+                if label := not entry.label and labels.get(row.label):
+                    entry = entry._replace(label=label)
+                    used.add("labels")
+                if row.group:
+                    entry = entry._replace(group=row.group)
+                    used.add("groups")
+                if "split" in table.roles and not has_splits:
+                    entry = entry._replace(split=row.split)
+                    used.add("splits")
+                entries[row.name] = entry
+            group_column = group_column or table.group_column
+            if used:
+                notes.append(f"{name} gives {' and '.join(sorted(used))} for the images.")
+            elif not (labels or data.label or name.lower().endswith(".txt")):
+                notes.append(f"{name} is not used. data.columns can name its labels or groups.")
+    # An image that a manifest lists twice keeps both rows, which may disagree.
+    merged = [
+        entries[old.name]._replace(label=old.label or entries[old.name].label)
+        for old in collection.entries
+    ]
+    return dataclasses.replace(collection, entries=merged, notes=notes, group_column=group_column)
+
+
+def _read(
+    root: Path, name: str, locator: manifest.FileLocator, data: DataConfig, classes: frozenset[str]
+) -> list[tuple[tables.Table, list[Entry]]]:
+    """Return each sheet that lists images, with its rows. A file about something else has none."""
+    sheets = []
+    try:
+        with tables.explain_bad_rows(name):
+            for table in manifest.parse_sheets(root / name, name, locator, data, classes).values():
+                rows = [manifest.parse_row(table, number, data, None) for number in table.rows]
+                rows = manifest.locate(rows, table, name, locator, data, split_in_path(name))
+                sheets.append((table, rows))
+    except tables.NotAManifestError:
+        return []
+    except UserError as error:
+        # A text file is usually prose. A broken table may hold groups, which must not be lost.
+        if name.lower().endswith(".txt"):
+            return []
+        raise UserError(
+            f"{error}\nIf the folders say all that is needed, add /{name} to data.exclude."
+        ) from None
+    return sheets
+
+
+def _match_labels(
+    name: str, table: tables.Table, rows: list[Entry], entries: dict[str, Entry], data: DataConfig
+) -> dict[str, str]:
+    """Return the folders' class for each of the table's labels. The table may use codes."""
+    if "label" not in table.roles or data.label:
+        return {}
+    classes = {spelling_key(label): label for label in {entry.label for entry in entries.values()}}
+    by_name = {
+        label: classes[spelling_key(label)]
+        for label in {row.label for row in rows}
+        if spelling_key(label) in classes
+    }
+    # One image for each pair of a label in the table and a class folder.
+    pairs = {(row.label, entries[row.name].label): row.name for row in rows}
+    pairs = {
+        pair: image
+        for pair, image in pairs.items()
+        if not any(is_missing(label) or is_unlabelled(label) for label in pair)
+    }
+    conflicts = [
+        (image, label)
+        for (label, folder), image in pairs.items()
+        if spelling_key(label) != spelling_key(folder)
+    ]
+    codes = dict(pairs.keys())
+    if not conflicts:
+        return by_name
+    is_one_to_one = len(pairs) == len(codes) == len(set(codes.values()))
+    if is_one_to_one and set(codes) != set(codes.values()):
+        return codes
+
+    column = table.roles["label"]
+    # Folders such as part1 and part2 only share the files out.
+    stems = {re.sub(r"\d+", "", key) for key in classes if key}
+    are_numbered = len(stems) == 1 and stems != {""}
+    # Any column may hold 0 and 1, but no other holds the names of the classes.
+    names_classes = not all(map(str.isdecimal, by_name))
+    if not (
+        names_classes or are_numbered or tables.has_label_name(column) or _LABELS_FILE.search(name)
+    ):
+        return {}
+    image, label = conflicts[0]
+    raise AmbiguousSourceError(
+        f"both the folders and {name} give labels, and they differ: {image} is {label} there",
+        {
+            f"If {name} is right": {"columns": data.columns | {"label": column}},
+            "If the folders are": {"columns": data.columns | {"label": NO_COLUMN}},
+        },
+    )

@@ -9,6 +9,7 @@ A function that is passed to `fitgap.study` has no file that could be hashed or 
 """
 
 import ast
+import builtins
 import dis
 import functools
 import hashlib
@@ -253,6 +254,24 @@ def _referenced_globals(table: symtable.SymbolTable) -> Iterator[str]:
         yield from _referenced_globals(child)
 
 
+def _has_unknown_name(expression: ast.expr, visible: dict[str, Any]) -> bool:
+    table = symtable.symtable(ast.unparse(expression), "<expression>", "eval")
+    return any(
+        name not in visible and not hasattr(builtins, name) for name in _referenced_globals(table)
+    )
+
+
+def _quote_annotations(definition: Definition, visible: dict[str, Any]) -> None:
+    """Turns into strings the annotations that name an enclosing function's variables."""
+    for node in ast.walk(definition):
+        for field in ("annotation", "returns"):
+            annotation = getattr(node, field, None)
+            if isinstance(annotation, ast.Starred):
+                continue
+            if annotation and _has_unknown_name(annotation, visible):
+                setattr(node, field, ast.Constant(ast.unparse(annotation)))
+
+
 class _ModuleWriter:
     """Writes Python source that defines values again, each after those that it refers to."""
 
@@ -310,8 +329,11 @@ class _ModuleWriter:
 
     def _write_definition(self, name: str, value: FunctionType | type) -> str:
         node, visible = _find_definition(value)
-        if not isinstance(node, ast.ClassDef):
+        if isinstance(node, ast.ClassDef):
+            self._freeze_class_body(node, value, visible)
+        else:
             self._freeze_defaults(node.args, inspect.unwrap(value))
+            _quote_annotations(node, visible)
         text = ast.unparse(node)
         if isinstance(node, ast.Lambda):
             text = f"{name} = {text}"
@@ -324,13 +346,44 @@ class _ModuleWriter:
                 self.bind(used, visible[used])
         return text
 
-    def _freeze_defaults(self, arguments: ast.arguments, function: FunctionType) -> None:
-        """Replaces each default's expression by the value that it had at definition."""
-        arguments.defaults = [
-            ast.Name(self._bind_anonymous(default)) for default in function.__defaults__ or ()
-        ]
+    def _freeze_class_body(self, node: ast.ClassDef, cls: Any, visible: dict[str, Any]) -> None:
+        """Replaces the defaults and attributes that may come from an enclosing function.
+
+        Its variables are gone unless a method's body uses them. Other expressions stay, since a
+        value such as `nn.ReLU()` could not be written.
+        """
+        visible = visible | dict(vars(cls))
+
+        def may_be_local(expression: ast.expr) -> bool:
+            if isinstance(expression, ast.Name):
+                return expression.id not in vars(cls)
+            return _has_unknown_name(expression, visible)
+
+        for statement in node.body:
+            match statement:
+                case ast.FunctionDef(name=name) if name in vars(cls):
+                    if isinstance(method := inspect.unwrap(vars(cls)[name]), FunctionType):
+                        self._freeze_defaults(statement.args, method, may_be_local)
+                case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
+                    if statement.value and name in vars(cls) and may_be_local(statement.value):
+                        statement.value = ast.Name(self._bind_anonymous(vars(cls)[name]))
+        _quote_annotations(node, visible)
+
+    def _freeze_defaults(
+        self,
+        arguments: ast.arguments,
+        function: FunctionType,
+        is_chosen: Callable[[ast.expr], bool] = lambda _: True,
+    ) -> None:
+        """Replaces each chosen default's expression by the value that it had at definition."""
+
+        def freeze(expression: ast.expr, default: Any) -> ast.expr:
+            return ast.Name(self._bind_anonymous(default)) if is_chosen(expression) else expression
+
+        for index, default in enumerate((function.__defaults__ or ())[: len(arguments.defaults)]):
+            arguments.defaults[index] = freeze(arguments.defaults[index], default)
         keyword_defaults = function.__kwdefaults__ or {}
         for index, argument in enumerate(arguments.kwonlyargs):
-            if argument.arg in keyword_defaults:
-                name = self._bind_anonymous(keyword_defaults[argument.arg])
-                arguments.kw_defaults[index] = ast.Name(name)
+            expression = arguments.kw_defaults[index]
+            if expression and argument.arg in keyword_defaults:
+                arguments.kw_defaults[index] = freeze(expression, keyword_defaults[argument.arg])

@@ -28,8 +28,8 @@ def tiny_networks(monkeypatch):
         torch.manual_seed(0)
         return create_model(name, pretrained=pretrained and not name.startswith("test_"), **options)
 
-    def overlay_unless_tiny(repository):
-        return {} if "/test_" in repository else weights_overlay(repository)
+    def overlay_unless_tiny(config):
+        return {} if "/test_" in config.hf_hub_id else weights_overlay(config)
 
     monkeypatch.setattr(timm, "create_model", create_seeded_model)
     monkeypatch.setattr(pretrained, "_weights_overlay", overlay_unless_tiny)

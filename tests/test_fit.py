@@ -120,6 +120,37 @@ def test_project_excludes_masks_and_suits_uneven_classes(
         fit.fit_project("mnist", folder)
 
 
+@pytest.mark.parametrize("machine", [CPU, GPU], ids=["cpu", "gpu"])
+def test_a_later_run_adds_the_studies_whose_network_could_not_be_fetched(machine, monkeypatch):
+    for seed in range(20):
+        save(scene(seed, 150), f"photos/{seed % 2}/{seed}.png")
+    offline = Machine(has_gpu=machine.has_gpu, encoder_error="503")
+    monkeypatch.setattr(planner, "measure_machine", mock.Mock(side_effect=[machine, offline]))
+    monkeypatch.setattr(fit, "_run_pipeline", lambda folder: None)
+    load = mock.Mock(side_effect=[UserError("503"), None])
+    monkeypatch.setattr("fitgap.models.pretrained.load_pretrained", load)
+
+    def run(folder):
+        return load_params(fit.fit_project("photos", Path(folder)) / "params.yaml")
+
+    online = run("online")
+    assert list(run("late").studies) == ["pixels", "convnet"]
+    Project(Path("late")).edit("params.yaml", "[0.01, 0.1, 1, 10]", "[5]")
+    assert list(run("late").studies) == ["pixels", "convnet"]
+
+    late = run("late")
+    assert late.data == online.data
+    assert list(late.studies.items())[2:] == list(online.studies.items())[2:]
+    assert [recipe.weight_decay for recipe in late.studies["pixels"].settings] == [5]
+    assert run("late") == late
+
+
+def test_a_budget_without_the_encoder_leaves_it_a_modest_size():
+    for minutes in (0.1, 1000):
+        plan = choose_plan(make_survey([100, 100]), OFFLINE, minutes)
+        assert (plan.encoder_size, plan.with_fine_tuning) == (112, False)
+
+
 @pytest.mark.parametrize(
     ("line", "is_shown"),
     [

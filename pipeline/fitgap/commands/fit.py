@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fitgap.commands import init
+from fitgap.commands import init, postponed
 from fitgap.commands.upkeep import LOCK_WAS_DAMAGED, mend_lock, start_program
 from fitgap.config import paths
 from fitgap.config.parsing import load_params
@@ -61,7 +61,10 @@ def fit_project(
             raise UserError(
                 f"{folder} is a project for {existing_source}. Name another folder with --into."
             )
-        message = f"{folder / paths.PARAMS} stays as it is, and only what is new is trained."
+        change = "stays as it is"
+        if postponed.enable_postponed_studies(folder / paths.PARAMS):
+            change = "gains the studies of the pretrained network"
+        message = f"{folder / paths.PARAMS} {change}, and only what is new is trained."
         if minutes or data_lines:
             message += " So --minutes and --set do nothing: edit that file."
         echo(message)
@@ -80,6 +83,8 @@ def format_result(folder: Path) -> str:
     num_cautions = len(list_cautions(summary))
     if num_cautions:
         claim += f" Mind the {'caution' if num_cautions == 1 else 'cautions'} above."
+    if postponed.has_postponed_studies(folder / paths.PARAMS):
+        claim += f"\n{postponed.WITHOUT_ENCODER}"
     enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     return "\n".join(
         [
@@ -135,7 +140,7 @@ def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: 
     if survey.mask_pattern:
         echo(f"{survey.num_masks:,} images look like masks, so {survey.mask_pattern} is left out.")
     if machine.encoder_error:
-        echo(f"{machine.encoder_error}\nGoing on without it, so expect a far poorer model.")
+        echo(f"{machine.encoder_error}\n{postponed.WITHOUT_ENCODER}")
     seconds = plan.estimate_seconds()
     duration = count(max(1, round(seconds / 60)), "minute")
     if minutes is not None and seconds > 60 * minutes:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import jinja2
 import numpy as np
 
+from fitgap.commands.postponed import POSTPONED_MARKER
 from fitgap.config.params import DataConfig, RunConfig, SplitConfig
 from fitgap.config.parsing import parse_params, parse_yaml
 from fitgap.config.recipe import DEFAULT_ENCODER
@@ -150,8 +151,7 @@ class Plan:
 
     survey: Survey
     machine: Machine
-    # None if the encoder could not be loaded.
-    encoder_size: int | None
+    encoder_size: int
     with_fine_tuning: bool = False
     with_convnet: bool = True
     with_cures: bool = True
@@ -161,18 +161,17 @@ class Plan:
     @property
     def image_size(self) -> int:
         """The size at which the images are stored. They are never enlarged for it."""
-        return min(self.encoder_size or 2 * THUMBNAIL_SIZE, self.survey.image_size)
+        return min(self.encoder_size, self.survey.image_size)
 
     @property
     def studies_with_cures(self) -> list[str]:
         """The studies that are likely to win. Only a GPU makes fine-tuning's cures cheap."""
         if not self.with_cures:
             return []
-        if self.encoder_size:
-            likely_winner = "encoder"
-        else:
-            likely_winner = "convnet" if self.with_convnet else "pixels"
-        return [likely_winner, "fine-tuned"] if self.machine.has_gpu else [likely_winner]
+        studies = ["encoder", "fine-tuned"] if self.machine.has_gpu else ["encoder"]
+        if self.machine.encoder_error:
+            studies.append("convnet" if self.with_convnet else "pixels")
+        return studies
 
     @property
     def is_imbalanced(self) -> bool:
@@ -234,7 +233,7 @@ class Plan:
             plan=self,
             source=source,
             encoder=DEFAULT_ENCODER,
-            base_encoder_size=BASE_ENCODER_SIZE,
+            postponed_marker=POSTPONED_MARKER,
             thumbnail_size=THUMBNAIL_SIZE,
         )
 
@@ -277,6 +276,10 @@ def choose_plan(survey: Survey, machine: Machine, minutes: float | None) -> Plan
     """
     plans = list(_candidate_plans(survey, machine))
     if minutes is not None:
+        if machine.encoder_error:
+            # The encoder could not be timed, so it gets a modest size for when it can be loaded.
+            modest = (plan for plan in plans if plan.encoder_size == BASE_ENCODER_SIZE)
+            plans = [plan for plan in modest if not plan.with_fine_tuning]
         return next((plan for plan in plans if plan.estimate_seconds() <= 60 * minutes), plans[-1])
     if machine.has_gpu:
         return plans[0]
@@ -286,22 +289,19 @@ def choose_plan(survey: Survey, machine: Machine, minutes: float | None) -> Plan
 def _suits_a_cpu(plan: Plan) -> bool:
     if plan.with_fine_tuning:
         return False
-    size = plan.encoder_size or 0
+    size = plan.encoder_size
     return size <= BASE_ENCODER_SIZE or plan.survey.num_images * size**2 <= MAX_ENCODED_PIXELS
 
 
 def _candidate_plans(survey: Survey, machine: Machine) -> Iterator[Plan]:
     """Yields plans from the most thorough to the cheapest. Each gives up one more thing."""
-    if machine.encoder_error:
-        plan = Plan(survey, machine, encoder_size=None)
-    else:
-        # Enlarging small images helps the encoder only up to about twice their size.
-        max_size = max(BASE_ENCODER_SIZE, 2 * survey.image_size)
-        sizes = [size for size in ENCODER_SIZES if BASE_ENCODER_SIZE <= size <= max_size]
-        yield Plan(survey, machine, sizes[0], with_fine_tuning=True)
-        for size in sizes[:-1]:
-            yield Plan(survey, machine, size)
-        plan = Plan(survey, machine, BASE_ENCODER_SIZE)
+    # Enlarging small images helps the encoder only up to about twice their size.
+    max_size = max(BASE_ENCODER_SIZE, 2 * survey.image_size)
+    sizes = [size for size in ENCODER_SIZES if BASE_ENCODER_SIZE <= size <= max_size]
+    yield Plan(survey, machine, sizes[0], with_fine_tuning=True)
+    for size in sizes[:-1]:
+        yield Plan(survey, machine, size)
+    plan = Plan(survey, machine, BASE_ENCODER_SIZE)
     yield plan
     plan = replace(plan, with_convnet=False)
     yield plan
@@ -311,5 +311,4 @@ def _candidate_plans(survey: Survey, machine: Machine) -> Iterator[Plan]:
     yield plan
     plan = replace(plan, allow_folds=False)
     yield plan
-    if plan.encoder_size:
-        yield replace(plan, encoder_size=ENCODER_SIZES[-1])
+    yield replace(plan, encoder_size=ENCODER_SIZES[-1])

@@ -25,6 +25,7 @@ from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
 from fitgap.models.objective import penalised_weights
 from fitgap.models.pretrained import (
+    ARCHITECTURE_ERRORS,
     TimmNetwork,
     load_pretrained,
     load_with_preprocessor,
@@ -218,7 +219,7 @@ class FrozenBackbone(nn.Module):
         try:
             features = FineTunedBlocks(recipe, outputs=1).features(self(sample))
             is_same = torch.allclose(features, uncut_features, atol=1e-3)
-        except (RuntimeError, TypeError, ValueError):
+        except ARCHITECTURE_ERRORS:
             is_same = False
         if not is_same:
             raise UserError(

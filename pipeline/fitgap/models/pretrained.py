@@ -9,8 +9,10 @@ import difflib
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +26,14 @@ from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.models.resizing import interpolation_matrix
 
 WEIGHTS_FILE = "model.safetensors"
+PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
+# timm prefers these to the pickled files. For another .bin, only the suffix differs.
+SAFETENSORS_FILES = {
+    PICKLED_WEIGHTS_FILE: WEIGHTS_FILE,
+    "open_clip_pytorch_model.bin": "open_clip_model.safetensors",
+}
+# The pauses before a failed request is sent again, where the hub's client would not do that.
+RETRY_SECONDS = (1, 3)
 # The same weights as their authors publish them, for hub mirrors and caches that lack timm's.
 AUTHORS_REPOSITORIES = {"timm/vit_small_patch14_dinov2.lvd142m": "facebook/dinov2-small"}
 # From the authors' names of parameters, as regular expressions, to timm's.
@@ -39,6 +49,19 @@ TIMM_PARAMETER_NAMES = {
 }
 # `layers: middle` reads the network at this many evenly spaced depths.
 MIDDLE_DEPTHS = 4
+NO_MIDDLE_LAYERS = "layers: timm does not give this encoder's middle layers. Write last."
+# A network that fails at some input size is tried at the nearest multiple of each of these.
+SIZE_MULTIPLES = (16, 32, 64)
+# What timm's architectures raise for an input size or an option that they do not support.
+ARCHITECTURE_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 # timm's networks are Modules with further methods, which no common base class declares.
 TimmNetwork = Any
@@ -88,11 +111,11 @@ def _load_once(name: str) -> TimmNetwork:
     import timm
 
     check_encoder(name)
-    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
+    config = timm.get_pretrained_cfg(name)
     try:
         # Building a network draws random weights, which must not move the caller's generator.
         with _quiet_hub(), torch.random.fork_rng(devices=[]):
-            overlay = _weights_overlay(repository) if repository else {}
+            overlay = _weights_overlay(config) if getattr(config, "hf_hub_id", None) else {}
             network = timm.create_model(
                 name, pretrained=True, num_classes=0, pretrained_cfg_overlay=overlay
             )
@@ -116,34 +139,90 @@ def _quiet_hub() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _weights_overlay(repository: str) -> dict[str, Any]:
-    """Returns the options that point timm to cached weights, or none if it has to download them.
+def _weights_overlay(config: Any) -> dict[str, Any]:
+    """Returns the options that point timm to the weights of one of its `PretrainedCfg`s.
 
     Left alone, timm asks the host even about a cached file, and keeps retrying with no network.
     """
+    filename = config.hf_hub_filename or PICKLED_WEIGHTS_FILE
+    preferred = SAFETENSORS_FILES.get(filename, re.sub(r"\.bin$", ".safetensors", filename))
+    files = {config.hf_hub_id: list(dict.fromkeys([preferred, filename]))}
+    if config.hf_hub_id in AUTHORS_REPOSITORIES:
+        files[AUTHORS_REPOSITORIES[config.hf_hub_id]] = [WEIGHTS_FILE]
+
+    repository, path = _find_weights(files)
+    if repository != config.hf_hub_id:
+        return {"state_dict": _load_authors_weights(path)}
+    return {"file": path, "custom_load": config.custom_load == "hf"}
+
+
+def _find_weights(files: dict[str, list[str]]) -> tuple[str, str]:
+    """Returns the repository and path of the first file that is cached, or else that downloads."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
 
-    path = hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
-    if isinstance(path, str):
-        _check_weights_file(path)
-        return {"file": path, "custom_load": False}
-    # This request fails at once with no network. If only the file is missing, timm finds another.
-    try:
-        with suppress(EntryNotFoundError):
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS_FILE))
-    except Exception:
-        if repository not in AUTHORS_REPOSITORIES:
-            raise
-        return {"state_dict": _load_authors_weights(AUTHORS_REPOSITORIES[repository])}
-    return {}
+    for repository, filenames in files.items():
+        for filename in filenames:
+            path = hub.try_to_load_from_cache(repository, filename)
+            if isinstance(path, str):
+                if filename.endswith(".safetensors"):
+                    _check_weights_file(path)
+                return repository, path
+
+    _wait_for_hub(hub.hf_hub_url(next(iter(files)), WEIGHTS_FILE))
+    *first_choices, last_choice = files
+    for repository in first_choices:
+        # Whatever is wrong with this repository, the next may serve.
+        with suppress(Exception):
+            return repository, _download(repository, files[repository])
+    return last_choice, _download(last_choice, files[last_choice])
 
 
-def _load_authors_weights(repository: str) -> dict[str, Tensor]:
-    """Returns DINOv2's weights from its authors' repository, under timm's names."""
+def _wait_for_hub(url: str) -> None:
+    """Returns once the host gives any answer. With no network, it raises within seconds."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
+    for pause in (*RETRY_SECONDS, None):
+        try:
+            with suppress(HfHubHTTPError):
+                hub.get_hf_file_metadata(url)
+            return
+        except Exception as error:
+            if pause is None or isinstance(error, OfflineModeIsEnabled):
+                raise
+            time.sleep(pause)
+
+
+def _download(repository: str, filenames: Sequence[str]) -> str:
+    """Downloads the first of these files that exists."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    for filename in filenames[:-1]:
+        try:
+            return _download_file(repository, filename)
+        except HfHubHTTPError as error:
+            if getattr(error.response, "status_code", 0) != HTTPStatus.NOT_FOUND:
+                raise
+    return _download_file(repository, filenames[-1])
+
+
+def _download_file(repository: str, filename: str) -> str:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
 
-    path = _weights_overlay(repository).get("file") or hf_hub_download(repository, WEIGHTS_FILE)
+    # The client retries every passing failure but one: a 5xx in answer to the download itself.
+    for pause in RETRY_SECONDS:
+        try:
+            return hf_hub_download(repository, filename)
+        except HfHubHTTPError as error:
+            if getattr(error.response, "status_code", 0) < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+        time.sleep(pause)
+    return hf_hub_download(repository, filename)
+
+
+def _load_authors_weights(path: str) -> dict[str, Tensor]:
+    """Returns DINOv2's weights from its authors' file, under timm's names."""
     weights, renamed = load_file(path), {}
     for name, tensor in weights.items():
         if re.search(r"mask_token|\.key\.|\.value\.", name):
@@ -218,27 +297,53 @@ def load_with_preprocessor(
     """
     import timm
 
-    network = load_pretrained(name)
-    data_config = timm.data.resolve_model_data_config(network)
+    published = _load_once(name)
+    data_config = timm.data.resolve_model_data_config(published)
     native_size = data_config["input_size"][1]
-    can_set_size = hasattr(network, "set_input_size")
-    takes_any_size = can_set_size or not network.pretrained_cfg["fixed_input_size"]
+    takes_any_size = (
+        hasattr(published, "set_input_size") or not published.pretrained_cfg["fixed_input_size"]
+    )
 
-    if size is None:
-        size = native_size
-        if takes_any_size and not format_1:
-            size = min(native_size, max(DEFAULT_ENCODER_SIZE, *image_shape[:2]))
-    if size != native_size and not takes_any_size:
+    wanted = size or native_size
+    if size is None and takes_any_size and not format_1:
+        wanted = min(native_size, max(DEFAULT_ENCODER_SIZE, *image_shape[:2]))
+    if wanted != native_size and not takes_any_size:
         raise UserError(f"encoder_size: {name} takes only {native_size} pixels. Remove the key.")
-    if size != native_size and can_set_size:
-        # Round to whole patches: a transformer ignores the pixels beyond its last one.
-        patch_size = getattr(getattr(network, "patch_embed", None), "patch_size", (1,))[0]
-        size = patch_size * max(1, round(size / patch_size))
-        network.set_input_size(img_size=(size, size))
+    resized = _load_near_size(name, wanted) if wanted != native_size else None
+    if not resized and size not in (None, native_size):
+        raise UserError(
+            f"encoder_size: {name} cannot take {size} pixels. Write a size nearer to its own "
+            f"{native_size}, or remove the key."
+        )
+    network, size = resized or (load_pretrained(name), native_size)
 
     mode = "bicubic" if data_config["interpolation"] == "bicubic" and not format_1 else "bilinear"
     preprocessor = Preprocessor(data_config, image_shape, size, mode)
     return preprocessor, network.to(memory_format=torch.channels_last)
+
+
+def _load_near_size(name: str, size: int) -> tuple[TimmNetwork, int] | None:
+    """Returns the frozen network with an input size near this one at which it runs, if any.
+
+    timm does not say which sizes an architecture takes, so each is tried on a blank image.
+    """
+    published, patch_size = _load_once(name), 1
+    can_set_size = hasattr(published, "set_input_size")
+    if can_set_size:
+        # Round to whole patches: a transformer ignores the pixels beyond its last one.
+        patch = getattr(getattr(published, "patch_embed", None), "patch_size", 1)
+        patch_size = patch if isinstance(patch, int) else patch[0]
+    sizes = (step * max(1, round(size / step)) for step in (patch_size, *SIZE_MULTIPLES))
+    for rounded in dict.fromkeys(sizes):
+        network = load_pretrained(name)
+        with suppress(*ARCHITECTURE_ERRORS), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            if can_set_size:
+                network.set_input_size(img_size=(rounded, rounded))
+                # That makes new parameters and layers, which start unfrozen.
+                network.requires_grad_(False).eval()
+            network(torch.zeros(1, 3, rounded, rounded))
+            return network, rounded
+    return None
 
 
 class Encoder(nn.Module):
@@ -253,6 +358,7 @@ class Encoder(nn.Module):
         self.preprocessor = preprocessor
         self.network = network
         self.middle_layers = _choose_middle_layers(network) if middle else []
+        self.normalises = middle and self._can_normalise()
 
     @classmethod
     def load(
@@ -266,17 +372,30 @@ class Encoder(nn.Module):
         batch = self.preprocessor(images)
         if not self.middle_layers:
             return self.network(batch)
+        return self._with_middle_layers(batch, self.normalises)
+
+    def _with_middle_layers(self, batch: Tensor, norm: bool) -> Tensor:
         last, feature_maps = self.network.forward_intermediates(
-            batch, indices=self.middle_layers, norm=True
+            batch, indices=self.middle_layers, norm=norm
         )
         peaks = [feature_map.amax((2, 3)) for feature_map in feature_maps]
         return torch.cat([self.network.forward_head(last), *peaks], 1)
 
+    @torch.no_grad()
+    def _can_normalise(self) -> bool:
+        """Returns whether timm normalises the middle layers, and refuses if it cannot give them."""
+        size = len(self.preprocessor.row_matrix)
+        for norm in (True, False):
+            with suppress(*ARCHITECTURE_ERRORS):
+                self._with_middle_layers(torch.zeros(1, 3, size, size), norm)
+                return norm
+        raise UserError(NO_MIDDLE_LAYERS)
+
 
 def _choose_middle_layers(network: TimmNetwork) -> list[int]:
     """Returns the index of the last layer in each of `MIDDLE_DEPTHS` equal parts of the network."""
-    if not hasattr(network, "forward_intermediates"):
-        raise UserError("layers: timm does not give this encoder's middle layers. Write last.")
+    if not hasattr(network, "forward_intermediates") or not hasattr(network, "feature_info"):
+        raise UserError(NO_MIDDLE_LAYERS)
     count = len(network.feature_info)
     ends = (round(count * part / MIDDLE_DEPTHS) for part in range(1, MIDDLE_DEPTHS + 1))
     return sorted({max(0, end - 1) for end in ends})

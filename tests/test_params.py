@@ -10,7 +10,7 @@ from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
 from fitgap.training import hardware
 from fitgap.training.hardware import choose_device
-from support import REPOSITORY
+from support import REPOSITORY, fashion, train
 
 DATA_SECTION = "data: {source: xor}\n"
 
@@ -136,3 +136,48 @@ def test_the_docs_describe_every_key():
         for key in section.model_fields
     ]
     assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("data: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
+        ("data: &a {source: *a}", "alias"),
+        ("data: {source: &a [*a]}", "alias"),
+        (ALIASES, "alias"),
+        ("data: {source: 2024-13-01}", "not valid YAML"),
+        ("data: {source: {2024-01-01: 1}}\nstudies: {a: {}}", r"data\.source: should be"),
+        ("data:\n  source:\u00a0xor\n  samples: 50", "line 2 has a no-break space"),
+        ("data:\n  source\u00a0: xor", "line 2 has a no-break space"),
+        ("data:\n\u00a0\u00a0source: xor", "line 2 has a no-break space"),
+        ("data:\n  source: xor\u202f# why", "line 2 has a narrow no-break space"),
+        ("data:\n  exclude: [a,\u00a0b]", "line 2 has a no-break space"),
+    ],
+    ids=lambda value: ascii(value[:30]),
+)
+def test_strange_yaml_is_refused_by_its_cause(text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)
+
+
+def test_a_no_break_space_may_stand_within_a_value_or_a_comment():
+    text = "data:\n  source: my\u00a0photos  # note\u00a0: x\n  exclude: ['a,\u00a0b']\n"
+    data = load(text + "studies: {a: {}}").data
+    assert (data.source, data.exclude) == ("my\u00a0photos", ("a,\u00a0b",))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": "mlp", "hidden": [10**12]},
+        {"model": "mlp", "hidden": [10**30]},
+        {"model": "mlp", "width": 1e308},
+        {"model": "convnet", "channels": [10**6, 10**7]},
+    ],
+)
+def test_a_network_that_is_larger_than_the_memory_is_refused(keys):
+    with pytest.raises(UserError, match=r"hidden .* does not fit into"):
+        train(fashion(), **keys)

@@ -1,7 +1,8 @@
 """Pretrained networks: loading their weights, using them as encoders, and fine-tuning."""
 
+import dataclasses
 import errno
-import json
+import functools
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,8 +12,12 @@ import pytest
 import timm
 import torch
 
+from fitgap.analysis import cures
 from fitgap.config.parsing import parse_params
 from fitgap.config.recipe import Recipe
+from fitgap.data import sources
+from fitgap.data.dataset import thumbnail_cautions
+from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
 from fitgap.models import pretrained
 from fitgap.models.features import encoder_extractor
@@ -20,9 +25,11 @@ from fitgap.models.networks import FineTunedBlocks
 from fitgap.models.pretrained import Encoder, Preprocessor
 from fitgap.serving.classifier import Classifier
 from fitgap.stages import source
+from fitgap.training import fit as training_fit
 from fitgap.training.batches import AUGMENTATIONS
-from projects import run_stages
-from support import TINY_NETWORKS, fashion, save, scene, train, trials
+from fitgap.training.runner import open_runner
+from fitgap.training.study import run_study
+from support import TINY_NETWORKS, fashion, read, save, scene, train, trials
 
 DINO = "vit_small_patch14_dinov2.lvd142m"
 # As stored models hold it. They refuse to predict if it changes.
@@ -126,6 +133,8 @@ def test_a_mistyped_tag_is_refused_before_anything_is_read(key):
 
 
 def test_a_failure_to_load_weights_names_its_cause(monkeypatch):
+    monkeypatch.setattr(pretrained, "RETRY_SECONDS", ())
+
     def message_for(request_error, cached_path=None):
         monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: cached_path)
         monkeypatch.setattr(
@@ -173,20 +182,128 @@ def test_dinov2_keeps_its_checksum_and_takes_any_size():
     assert input_size(None, format_1=True) == 518
 
 
-def test_an_encoder_gets_full_size_images_or_the_report_warns():
+def run_on_photos(size, studies, **data):
+    """Returns the shape of the stored images, and each study's results."""
     for seed in range(40):
-        save(scene(seed, 150 + seed), f"photos/{seed % 2}/{seed}.png")
+        save(scene(seed).resize(size), f"photos/{seed % 2}/{seed}.png")
+    params = parse_params({"data": {"source": "photos"} | data, "studies": studies})
+    dataset = sources.read(params.data)
+    splits, stored = holdout_split(dataset, params.split), {}
+    for name in studies:
+        with open_runner(params, name, dataset, splits) as runner:
+            stored[name] = run_study(runner)
+    return dataset.inputs.shape[1:3], stored
 
-    def stored_size_and_advice(**other_studies):
-        studies = {"a": {"features": RESNET, "encoder_size": 128, "weight_decay": 1}}
-        run_stages(tracked=False, data={"source": "photos"}, studies=studies | other_studies)
-        cautions = json.loads(Path("reports/summary.json").read_text())["cautions"]
-        texts = [caution["text"] for caution in cautions if caution["kind"] == "thumbnails"]
-        advice = [text.splitlines()[-1] for text in texts]
-        return np.load("data/decoded/inputs.npy").shape[1], advice
 
-    assert stored_size_and_advice() == (128, [])
-    assert stored_size_and_advice(b={"weight_decay": 1}) == (64, ["  image_size: 128"])
+@pytest.mark.parametrize(
+    ("size", "stored_shape", "pixels"),
+    [((150, 140), (128, 128), 64 * 64), ((100, 80), (80, 100), 64 * 64), ((30, 20), (20, 30), 600)],
+)
+def test_an_encoder_gets_large_images_and_other_studies_keep_theirs(size, stored_shape, pixels):
+    studies = {
+        "encoder": {"features": RESNET, "encoder_size": 128, "weight_decay": 1},
+        "linear": {"weight_decay": 1},
+    }
+    shape, stored = run_on_photos(size, studies)
+    assert shape == stored_shape
+    assert stored["linear"].delivered.weights()["network.1.weight"].shape[1] == pixels
+
+    model = Classifier(stored["linear"])
+    predicted, _ = model.predict(model.prepare(np.asarray(scene(0))[..., None])[None])
+    assert predicted.shape == (1,)
+
+
+def test_every_study_gets_the_image_size_that_the_user_wrote():
+    studies = {"encoder": {"features": RESNET, "encoder_size": 32}, "linear": {"weight_decay": 1}}
+    _, stored = run_on_photos((150, 140), studies, image_size=70)
+    assert stored["linear"].delivered.weights()["network.1.weight"].shape[1] == 70 * 70
+
+
+def test_the_encoder_among_the_cures_gets_large_images_and_the_others_do_not(monkeypatch):
+    monkeypatch.setattr(cures, "DEFAULT_ENCODER", RESNET)
+    tried = {name: cures.CURES[name] for name in (cures.ENCODER, "small network")}
+    monkeypatch.setattr("fitgap.training.cures.CURES", tried)
+    shape, stored = run_on_photos((150, 140), {"a": {"features": "hog", "cures": True}})
+    assert shape == (max(cures.ENCODER_SIZES),) * 2
+    sizes = {result.trial.cure: result.recipe.input_size for result in stored["a"].cures}
+    assert (sizes[cures.ENCODER], sizes["small network"]) == (None, 64)
+
+
+def test_the_caution_about_thumbnails_covers_every_setting():
+    for seed in range(4):
+        save(scene(seed, 150), f"photos/{seed % 2}/{seed}.png")
+    recipes = [Recipe(), *(Recipe(features=RESNET, encoder_size=size) for size in (32, 128))]
+    (caution,) = thumbnail_cautions(read("photos", image_size=32), "a", *recipes)
+    assert caution.text.endswith("image_size: 128")
+
+
+@pytest.fixture
+def random_weights(monkeypatch):
+    """Builds any of timm's networks without its weights."""
+    build = functools.cache(lambda name: timm.create_model(name, False, num_classes=0).eval())
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrained, "_load_once", build)
+        yield
+
+
+@pytest.mark.usefixtures("random_weights")
+@pytest.mark.parametrize(
+    ("name", "size", "size_used"),
+    [
+        ("efficientvit_m0", 100, 96),
+        ("maxvit_rmlp_pico_rw_256", 100, 96),
+        ("coatnet_nano_rw_224", 100, 96),
+        ("hiera_tiny_224", None, 224),
+        pytest.param("naflexvit_base_patch16_gap", 100, 96, marks=pytest.mark.slow),
+    ],
+)
+def test_other_families_run_at_the_nearest_size_and_give_middle_layers(name, size, size_used):
+    images = torch.tensor(tops().inputs[:1])
+    parts = pretrained.load_with_preprocessor(name, size, images.shape[1:])
+    assert parts[0](images).shape[2:] == (size_used, size_used)
+    last, middle = (Encoder(*parts, middle)(images) for middle in (False, True))
+    assert middle.shape[1] > last.shape[1]
+    torch.testing.assert_close(middle[:, : last.shape[1]], last)
+
+
+def test_a_size_at_which_the_network_cannot_run_is_refused(monkeypatch):
+    network = type(pretrained.load_pretrained(RESNET))
+    monkeypatch.setattr(network, "forward", Mock(side_effect=RuntimeError))
+    with pytest.raises(UserError, match=r"encoder_size: .* cannot take 20 pixels.* own 160"):
+        pretrained.load_with_preprocessor(RESNET, 20, (32, 32, 3))
+
+
+def test_fine_tuning_works_where_resizing_unfreezes_the_position_embedding(monkeypatch):
+    network = type(pretrained.load_pretrained(VIT))
+    set_input_size = network.set_input_size
+
+    def as_before_timm_1_0_31(self, **options):
+        set_input_size(self, **options)
+        self.pos_embed.requires_grad_(True)
+
+    monkeypatch.setattr(network, "set_input_size", as_before_timm_1_0_31)
+    _, resized = pretrained.load_with_preprocessor(VIT, 32, (32, 32, 1))
+    assert not any(parameter.requires_grad for parameter in resized.parameters())
+    assert not trials(tops(), model=VIT, encoder_size=32, epochs=1, augment=["crop"])[0].diverged
+
+
+@pytest.mark.parametrize("num_groups", [3, 20])
+def test_a_refit_chooses_its_probe_with_groups_kept_together(num_groups, monkeypatch):
+    groups = (np.arange(len(tops())) % num_groups).astype(tops().identities.dtype)
+    groups[120:] += num_groups
+    fit = Mock(wraps=training_fit.fit)
+    monkeypatch.setattr(training_fit, "fit", fit)
+    dataset = dataclasses.replace(tops(), groups=groups)
+    refit = train(dataset, model=RESNET, encoder_size=32, epochs=1, refit=True).delivered
+
+    # The last two jobs of the solver choose the refit's decay, and then fit every image with it.
+    jobs = [call.args[0] for call in fit.call_args_list]
+    choice, final = [job for job in jobs if job.recipes[0].optimizer == "exact"][-2:]
+    refit_groups = groups[refit.predictions("train")["row"]]
+    trained, held_out = (refit_groups[split.rows] for split in choice.splits.values())
+    assert 0 < len(held_out) < len(trained)
+    assert not set(trained) & set(held_out)
+    assert len(final.splits["train"].rows) == len(refit_groups)
 
 
 @pytest.mark.parametrize(

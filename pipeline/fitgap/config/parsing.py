@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ from fitgap.config.params import (
     Study,
     first_search_values,
 )
-from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe, Section
+from fitgap.config.recipe import CURE_ENCODER_SIZE, DEFAULT_ENCODER_SIZE, Recipe, Section
 from fitgap.errors import UserError, did_you_mean
 
 MAX_SETTINGS = 2000
@@ -38,6 +39,13 @@ STUDY_KEYS = (*Recipe.model_fields, *Protocol.model_fields, "sweep")
 STUDY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 # The parts of a pydantic message to drop: the first word ("Input"), and details of its parsing.
 PYDANTIC_JARGON = re.compile(r"^\w+ |, unable to .*| after validation.*|, got a .*")
+# Spaces that come with text copied from a web page or a word processor. Within a value they are
+# kept. In the indentation, beside a colon or comma, or before a comment, they change the meaning.
+ODD_SPACE = "([\u00a0\u2000-\u200b\u202f\u205f\u3000])"
+MISPLACED_SPACE = re.compile(rf"(?:^ *-?|[:,\[{{]) *{ODD_SPACE}|{ODD_SPACE} *[:,#\]}}]")
+QUOTE_OR_COMMENT = re.compile(r""""[^"]*"|'[^']*'|(?:^|[ \t])#.*""")
+# Aliases can make a short file endlessly deep, or vast.
+MAX_YAML_DEPTH, MAX_YAML_VALUES = 50, 1_000_000
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -49,7 +57,19 @@ def load_params(path: Path = paths.PARAMS) -> Params:
         raise UserError(
             f"There is no {path} here. Go to your project's folder, or make one: fitgap init DIR"
         ) from None
+    _check_spaces(content, path)
     return parse_params(parse_yaml(content, path))
+
+
+def _check_spaces(content: bytes, path: Path) -> None:
+    """Refuses a space that YAML takes for a letter. DVC reads the file too, so it cannot stay."""
+    for number, line in enumerate(content.decode("utf-8-sig", "replace").split("\n"), 1):
+        if match := MISPLACED_SPACE.search(QUOTE_OR_COMMENT.sub("''", line)):
+            name = unicodedata.name(match[match.lastindex or 0]).lower()
+            raise UserError(
+                f"{path}: line {number} has a {name}, which YAML does not read as a space: "
+                f"{line.strip()}\nType an ordinary space there, or quote a value that holds it."
+            )
 
 
 def resolve_study_name(name: str | None, params: Params) -> str:
@@ -62,9 +82,33 @@ def resolve_study_name(name: str | None, params: Params) -> str:
 def parse_yaml(content: bytes, path: Path = paths.PARAMS) -> Any:
     try:
         # ruamel reads YAML 1.2, as DVC does; PyYAML would take 1e-4 for text.
-        return YAML(typ="safe", pure=True).load(content)
-    except YAMLError as error:
+        tree = YAML(typ="safe", pure=True).load(content)
+        if _is_of_sane_size(tree):
+            return tree
+    except RecursionError:
+        pass
+    # ruamel lets Python's own errors through, as for the date 2024-13-01 or a nested list as a key.
+    except (YAMLError, AssertionError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML:\n{error}") from None
+    raise UserError(
+        f"{path} is nested too deeply, or has an alias (*name) that repeats without end. "
+        "Write its values out."
+    )
+
+
+def _is_of_sane_size(tree: Any) -> bool:
+    level, count = [tree], 0
+    for _ in range(MAX_YAML_DEPTH):
+        containers = [
+            node.values() if isinstance(node, dict) else node
+            for node in level
+            if isinstance(node, dict | list | tuple)
+        ]
+        count += sum(map(len, containers))
+        if count > MAX_YAML_VALUES:
+            return False
+        level = [child for container in containers for child in container]
+    return not level
 
 
 def parse_params(tree: Any) -> Params:
@@ -88,11 +132,22 @@ def parse_params(tree: Any) -> Params:
     studies = {name: parse_study(name, keys) for name, keys in study_trees.items()}
     run = _parse_section(RunConfig, sections.get("run"), "run")
 
-    recipes = [recipe for study in studies.values() for recipe in study.settings]
-    if all(recipe.encoder for recipe in recipes):
-        size = max(recipe.encoder_size or DEFAULT_ENCODER_SIZE for recipe in recipes)
+    if size := _size_for_encoders(studies.values(), data):
         data = data.for_encoders(size)
     return Params(data, split, studies, run, deliver)
+
+
+def _size_for_encoders(studies: Collection[Study], data: DataConfig) -> int:
+    """Returns the largest input size of the encoders that the studies or their cures use, or 0."""
+    recipes = [recipe for study in studies for recipe in study.settings]
+    others = [study for study in studies if not all(recipe.encoder for recipe in study.settings)]
+    if others and data.task == "denoised":
+        # That task's noise is added at the stored size, so a larger one would change the task.
+        return 0
+    sizes = [recipe.encoder_size or DEFAULT_ENCODER_SIZE for recipe in recipes if recipe.encoder]
+    if any(study.protocol.cures for study in others):
+        sizes.append(CURE_ENCODER_SIZE)
+    return max(sizes, default=0)
 
 
 def parse_study(name: Any, tree: Any) -> Study:
@@ -211,7 +266,7 @@ def _parse_section(
 
 
 def _quote(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _key_error(where: str, reason: str) -> UserError:

@@ -33,6 +33,8 @@ DEFAULT_PATIENCE = 5
 DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"
 # Some encoders were trained at 518 pixels, but enlarging an image beyond this only costs time.
 DEFAULT_ENCODER_SIZE = 224
+# The largest size at which `cures: true` tries the default encoder.
+CURE_ENCODER_SIZE = 112
 FINE_TUNING_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
 
 
@@ -50,6 +52,7 @@ def _is_timm_name(name: Any) -> bool:
 Number = Annotated[float, BeforeValidator(_refuse_boolean), Field(allow_inf_nan=False)]
 Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
+HeightByWidth = Annotated[str, Field(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Loss = Literal["cross_entropy", "logistic", "hinge", "squared_hinge", "squared"]
 Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
@@ -72,7 +75,7 @@ class Recipe(Section):
     # The output channels of each of a convnet's blocks.
     channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (16, 32)
     # Convolutions per block: one number for all blocks, or one for each.
-    convolutions: tuple[Count, ...] = (1,)
+    convolutions: tuple[Annotated[Count, Field(le=1000)], ...] = (1,)
     # How a block halves the resolution. `stride` is a convolution of stride 2.
     pooling: Literal["max", "average", "stride"] = "max"
     # The sizes of the fully connected hidden layers of an MLP or a convnet.
@@ -87,7 +90,7 @@ class Recipe(Section):
     # The model's input: one of `BUILT_IN_FEATURES`, an encoder's timm name, or `module:function`.
     features: str = "pixels"
     # The size to which images are scaled for a pretrained network. None chooses from the network.
-    encoder_size: Annotated[Integer, Field(ge=16)] | None = None
+    encoder_size: Annotated[Integer, Field(ge=16, le=4096)] | None = None
 
     # The loss that training minimises; models/objective.py has the formulas.
     loss: Loss = "cross_entropy"
@@ -137,8 +140,8 @@ class Recipe(Section):
     # Keep only the first coordinates of a generated source's points.
     dimensions: Count | None = None
 
-    # Shrink the images to this size, in a study without a pretrained network.
-    input_size: Count | None = None
+    # Without a pretrained network, shrink the images' longer side to this, or both, as in 64x64.
+    input_size: Count | HeightByWidth | None = None
     # `middle` adds an encoder's pooled middle layers to its features.
     layers: Literal["last", "middle"] = "last"
     # How many of a pretrained model's last blocks are trained.
@@ -320,6 +323,9 @@ class Recipe(Section):
         if not self.input_size or self.encoder or len(shape) != 3:
             return tuple(shape)
         height, width, channels = shape
+        if isinstance(self.input_size, str):
+            new_height, new_width = map(int, self.input_size.split("x"))
+            return min(height, new_height), min(width, new_width), channels
         scale = min(1, self.input_size / max(height, width))
         return max(1, round(scale * height)), max(1, round(scale * width)), channels
 

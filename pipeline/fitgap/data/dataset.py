@@ -245,13 +245,14 @@ def require_classes(wanted: Sequence[str], present: Sequence[str], key: str = "c
             )
 
 
-def thumbnail_cautions(dataset: Dataset, study: str, recipe: Recipe) -> list[Caution]:
-    """Return a caution if the study's encoder is shown enlarged thumbnails of larger photos."""
-    if not recipe.encoder or dataset.file_info is None:
+def thumbnail_cautions(dataset: Dataset, study: str, *recipes: Recipe) -> list[Caution]:
+    """Return a caution if any recipe's encoder is shown enlarged thumbnails of larger photos."""
+    sizes = [recipe.encoder_size or DEFAULT_ENCODER_SIZE for recipe in recipes if recipe.encoder]
+    if not sizes or dataset.file_info is None:
         return []
     input_size = max(dataset.inputs.shape[1:3])
     photo_size = np.median(dataset.file_info[:, [HEIGHT, WIDTH]].max(1))
-    useful_size = int(min(recipe.encoder_size or DEFAULT_ENCODER_SIZE, photo_size))
+    useful_size = int(min(max(sizes), photo_size))
     if useful_size < MIN_NOTABLE_SIZE_RATIO * input_size:
         return []
     text = (

@@ -14,7 +14,7 @@ from fitgap.utils.console import echo
 def run(params: Params, name: str, tracked: bool = True) -> None:
     partition, study = Partition.load(), params.studies[name]
     dataset = partition.dataset
-    for caution in thumbnail_cautions(dataset, name, study.settings[0]):
+    for caution in thumbnail_cautions(dataset, name, *study.settings):
         echo(caution.text)
     live = LiveTracker(params.run.experiment, study, dataset.digest) if tracked else nullcontext()
     with live as tracker, open_runner(params, name, dataset, partition.splits, tracker) as runner:

@@ -157,6 +157,7 @@ class CureTrials:
             name == DOUBTFUL and not _has_doubtful_labels(dataset, self.label_checks)
         ):
             return []
+        recipe = self.planner.limit_input_size(recipe)
         if name == ENCODER:
             if not dataset.is_user_data:
                 return self._skip(name, NEEDS_A_DOWNLOAD)

@@ -30,6 +30,7 @@ from fitgap.training.exact.module import ExactSolver
 from fitgap.training.fine_tuning import FineTuning
 from fitgap.training.fused_linear import FusedLinear, can_fuse
 from fitgap.training.module import GradientDescent, Member, Metrics, StackModule, may_use_global_rng
+from fitgap.training.plan import PROBE_FOLDS
 from fitgap.utils.console import quiet_loggers
 
 # Importing Lightning sets this. PyTorch then calls a GPU available even if its driver is too old to
@@ -42,8 +43,6 @@ OUT_OF_MEMORY = (
 )
 # The decays that are tried for the linear head that fine-tuning starts from.
 PROBE_DECAYS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3)
-# With no validation images, as in a refit, every fifth training image chooses that decay.
-PROBE_HOLDOUT_EVERY = 5
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,8 @@ class StackJob:
     checkpoint_seconds: float = 0
     # For the console.
     title: str = ""
+    # As in `PlannedTrial`.
+    probe_holdout: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,9 @@ def _fit_probe(job: StackJob, features: dict[str, np.ndarray], device: str) -> A
         validation = dataclasses.replace(job.splits["validation"], rows=rows)
         return solve(PROBE_DECAYS, {"train": train, "validation": validation})[1]
 
-    held_out = train.rows % PROBE_HOLDOUT_EVERY == PROBE_HOLDOUT_EVERY - 1
+    held_out = job.probe_holdout
+    if held_out is None:
+        held_out = train.rows % PROBE_FOLDS == PROBE_FOLDS - 1
     inner = {
         "train": SplitRows(train.rows[~held_out], train.labels[~held_out]),
         "validation": SplitRows(train.rows[held_out], train.labels[held_out]),

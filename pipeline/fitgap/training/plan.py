@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,10 +13,16 @@ from fitgap.config.params import MAX_TRIALS, SplitConfig, Study
 from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
+from fitgap.data.sources.decoding import DEFAULT_SIZE
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.results import Role, Trial
 from fitgap.training.ids import TrialIds, batches_digest
+from fitgap.utils.files import array_checksum
+
+# With no validation images, as in a refit, one training image in this many chooses the decay of
+# the linear head that fine-tuning starts from.
+PROBE_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class PlannedTrial:
     batches_digest: str
     # Where a refit stops, in place of early stopping.
     last_epoch: int | None = None
+    # For each training image, whether it is held out to choose a fine-tuned network's probe.
+    probe_holdout: np.ndarray | None = None
 
 
 def user_files_of(study: Study) -> dict[str, bytes]:
@@ -46,11 +55,16 @@ class Planner:
         splits: Splits,
         split_config: SplitConfig,
         has_bfloat16: bool = False,
+        stored_for_encoders: bool = False,
     ) -> None:
-        """`splits` is the project's holdout split. `has_bfloat16` is that of the workers."""
-        self.study, self.protocol = study, study.protocol
+        """`splits` is the project's holdout split. `has_bfloat16` is that of the workers.
+
+        `stored_for_encoders` says that the project's encoders chose the size of the images.
+        """
         self.dataset, self.splits, self.split_config = dataset, splits, split_config
-        self.has_bfloat16 = has_bfloat16
+        self.has_bfloat16, self.stored_for_encoders = has_bfloat16, stored_for_encoders
+        settings = tuple(dict.fromkeys(map(self.limit_input_size, study.settings)))
+        self.study, self.protocol = dataclasses.replace(study, settings=settings), study.protocol
 
     @cached_property
     def ids(self) -> TrialIds:
@@ -77,6 +91,16 @@ class Planner:
             largest = max(recipe.train_size or len(self.dataset) for recipe in self.study.settings)
             splits = self.limit_train_size(splits, largest)
         return np.union1d(splits.non_test, splits.test)
+
+    def limit_input_size(self, recipe: Recipe) -> Recipe:
+        """Gives a recipe with no encoder the input size that it has in a project with none."""
+        dataset, shape = self.dataset, self.dataset.inputs.shape[1:]
+        is_larger = self.stored_for_encoders and dataset.is_user_data and max(shape) > DEFAULT_SIZE
+        if recipe.encoder or not is_larger:
+            return recipe
+        height, width, _ = recipe.input_shape((DEFAULT_SIZE, DEFAULT_SIZE, shape[2]))
+        size = height if height == width and shape[0] == shape[1] else f"{height}x{width}"
+        return recipe.model_copy(update={"input_size": size})
 
     def limit_train_size(self, splits: Splits, size: int | None) -> Splits:
         train = splitting.subsample(self.dataset, splits.train, size, self.split_config.seed)
@@ -110,7 +134,10 @@ class Planner:
     ) -> PlannedTrial:
         batches = batches_digest(splits, seed, last_epoch)
         # The split's seed draws the label noise.
-        context = (self.dataset.digest, self.split_config.seed, role, fold, outer_fold, batches)
+        context = [self.dataset.digest, self.split_config.seed, role, fold, outer_fold, batches]
+        probe_holdout = self._probe_holdout(splits) if recipe.fine_tunes else None
+        if probe_holdout is not None:
+            context.append(array_checksum(probe_holdout))
         trial = Trial(
             id=self.ids.trial_id(recipe, *context),
             setting=self.ids.setting_id(recipe),
@@ -121,7 +148,25 @@ class Planner:
             recipe=recipe,
             encoder=self.ids.encoder_checksum(recipe.encoder) if recipe.encoder else None,
         )
-        return PlannedTrial(trial, splits, batches, last_epoch)
+        return PlannedTrial(trial, splits, batches, last_epoch, probe_holdout)
+
+    def _probe_holdout(self, splits: Splits) -> np.ndarray | None:
+        """Marks about a fifth of the training images, in whole groups, if none validate.
+
+        Returns None if there are no groups to keep together, or only one.
+        """
+        rows, labels = splits.train, self.dataset.labels
+        if len(splits.validation) or len(np.unique(self.dataset.split_keys[rows])) == len(rows):
+            return None
+        within = Splits(rows, NO_ROWS, NO_ROWS)
+        for count in range(PROBE_FOLDS, 1, -1):
+            # There may be fewer groups than folds.
+            with suppress(UserError):
+                folds = splitting.folds(self.dataset, within, count, self.split_config)
+                # The fold that leaves the most classes to train on, and then the most images.
+                fold = max(folds, key=lambda fold: (len(set(labels[fold.train])), len(fold.train)))
+                return np.isin(rows, fold.validation)
+        return None
 
     def sweep(
         self,

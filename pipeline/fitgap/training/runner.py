@@ -4,15 +4,19 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
+
+import psutil
+import torch
 
 from fitgap.config import paths, user_code
 from fitgap.config.params import Params, RunConfig
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Splits
+from fitgap.errors import UserError
 from fitgap.models.networks import build_network, layer_outputs
 from fitgap.models.objective import output_count
 from fitgap.results import Arrays, Result, Trial
@@ -126,6 +130,7 @@ class TrialRunner:
             checkpoint=self.cache.checkpoint_path(_ids(stack)),
             checkpoint_seconds=self.checkpoint_seconds,
             title=title,
+            probe_holdout=first.probe_holdout,
         )
 
     def _save(self, planned: PlannedTrial, output: TrialOutput) -> Result:
@@ -187,7 +192,10 @@ def group_into_stacks(
 def member_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, classes: int) -> int:
     """Returns a generous estimate of the memory that one more member adds to a stack."""
     outputs = output_count(recipe.loss, classes)
-    network = build_network(recipe, (input_shape[-1], *input_shape[:-1]), outputs, seed=0)
+    shape = (input_shape[-1], *input_shape[:-1])
+    if recipe.model in ("mlp", "convnet"):
+        _check_fits_in_memory(recipe, shape, outputs)
+    network = build_network(recipe, shape, outputs, seed=0)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     # The weights, their gradient, the optimizer's state and the best epoch's weights.
     copies = 5
@@ -204,6 +212,21 @@ def member_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, clas
     batch_floats = 2 * recipe.batch_size * activations
     prediction_floats = images * (8 * outputs + 16)
     return 4 * (state_floats + batch_floats + prediction_floats)
+
+
+def _check_fits_in_memory(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> None:
+    """Refuses a network whose weights and gradients alone exceed the memory, allocating nothing."""
+    memory = psutil.virtual_memory().total
+    # PyTorch raises these for sizes beyond its integers.
+    with suppress(OverflowError, RuntimeError, TypeError), torch.device("meta"):
+        network = build_network(recipe, shape, outputs, seed=0)
+        if 2 * sum(parameter.nbytes for parameter in network.parameters()) <= memory:
+            return
+    keys = [key for key in ("channels", "hidden", "width") if key in recipe.effective_settings()]
+    raise UserError(
+        f"params.yaml: the {recipe.model} with {recipe.describe(keys)} does not fit into this "
+        f"machine's {memory / 1e9:,.0f} GB of memory. Make it smaller."
+    )
 
 
 def _open_workers(run: RunConfig, user_files: dict[str, bytes]) -> AbstractContextManager[Workers]:
@@ -234,6 +257,7 @@ def open_runner(
 
     study = params.studies[name]
     with _open_workers(params.run, user_files_of(study)) as workers:
-        planner = Planner(study, dataset, splits, params.split, workers.has_bfloat16)
+        for_encoders = bool(params.data.encoder_size)
+        planner = Planner(study, dataset, splits, params.split, workers.has_bfloat16, for_encoders)
         folder, cache = paths.study_folder(name), TrialCache.in_project()
         yield TrialRunner(planner, folder, workers, cache, params.run.checkpoint_seconds, tracker)

@@ -83,6 +83,7 @@ def keys_offered_on_refusal(source, monkeypatch):
         ("labelled/{label}/{row}.png", "not_labelled/{row}.png", TRAINING, "set aside: 12"),
         ("train/{label}/{row}.png", "train/no_label/{row}.png", TRAINING, "set aside: 12"),
         ("train/{label}/{row}.png", "unsorted/{row}.png", TRAINING, "set aside"),
+        ("train/{label}/{row}.png", "test/0/{row}.png", TRAINING, "set aside"),
         ("{label}/202{odd}/{row}.png", None, UNSPLIT, ""),
         ("{label}/patient_{odd}/{row}.png", None, UNSPLIT, ""),
         ("Images/{label}/{row}.png", None, UNSPLIT, "Images/ holds the classes"),
@@ -429,7 +430,10 @@ def test_a_separator_within_a_name_parts_nothing(name, line):
     assert named_labels(read("in/list.csv")) == UNSPLIT
 
 
-@pytest.mark.parametrize("line", ["{row}.png  {odd}.0   {label}", "{row}.png 0.{odd} {label}"])
+@pytest.mark.parametrize(
+    "line",
+    ["{row}.png  {odd}.0   {label}", "{row}.png 0.{odd} {label}", "{row}.png x{odd} {label}"],
+)
 def test_three_columns_parted_by_spaces_are_three(line, monkeypatch):
     write_images("{row}.png")
     write_table("in/list.csv", "", line)
@@ -498,6 +502,7 @@ def test_roboflows_augmented_copies_stay_together():
     [
         ("path,label", "{row}.png,{label}", "x.png,shirt|pullover"),
         ("path,label", "{row}.png,{label}", "x.png,shirt pullover"),
+        ("path,label", "{row}.png,{label}", "x.png,hat;scarf"),
         ("path,label", "{row}.png,{label}", "x.png,\"['shirt', 'hat']\""),
         ("path,label", "{row}.png,{label}", "x.png,shirt\nx.png,pullover"),
         ("path,worn,torn", "{row}.png,1,0", "x.png,1,1"),
@@ -513,8 +518,34 @@ def test_an_image_with_several_labels_is_refused_by_name(header, line, extra):
 
 
 def test_deep_folders_are_listed_without_resolving_each():
-    write_images("d/" * 300 + "{label}/{row}.png")
+    write_images("d/" * 400 + "{label}/{row}.png")
     with mock.patch.object(Path, "resolve", autospec=True, side_effect=Path.resolve) as resolve:
         assert len(list_images(Path("in"))) == len(SMALL)
     assert resolve.call_count == 1
+    assert named_labels(read("in", exclude="*.gif")) == UNSPLIT
+
+
+def test_a_folder_for_each_patient_is_no_class(monkeypatch):
+    write_images("p{trio}/{row}.png")
+    write_table(
+        "in/list.csv", "path,finding,age,patient_id", "p{trio}/{row}.png,{label},{row},p{trio}"
+    )
+    by_table, _ = keys_offered_on_refusal("in", monkeypatch)
+    dataset = read("in", **by_table)
+    assert (named_labels(dataset), group_count(dataset)) == (UNSPLIT, 14)
+
+
+def test_a_broken_table_beside_class_folders_stops_only_if_it_may_matter():
+    write_images("{label}/{row}.png")
+    write_table("in/list.csv", "file,caption", "{row}.png,worn, torn")
     assert named_labels(read("in")) == UNSPLIT
+    write_table("in/list.csv", "file,patient", "{row}.png,Doe, Jane")
+    with pytest.raises(UserError, match="row 2 has more cells"):
+        read("in")
+
+
+def test_a_test_folder_of_one_class_is_kept_unless_it_is_a_dummy():
+    write_images("train/{code}/{row}.png", "test/0/{row}.png")
+    assert len(read("in")) == 30
+    Path("in/test/0").rename("in/test/1")
+    assert len(read("in")) == 42

@@ -249,16 +249,19 @@ class Folder:
 
     def apply_filters(self, data: DataConfig) -> "Folder | None":
         """Return what data.include and data.exclude leave, or None if they remove the folder."""
-        if matches(self.path, data.exclude):
-            return None
-        subfolders = (subfolder.apply_filters(data) for subfolder in self.subfolders)
-        rest = Folder(
-            self.path,
-            [name for name in self.images if is_wanted(name, data)],
-            [name for name in self.other_files if not matches(name, data.exclude)],
-            [subfolder for subfolder in subfolders if subfolder],
-        )
-        return None if self.has_images() and not rest.has_images() else rest
+        kept: dict[Folder, Folder] = {}
+        # Subfolders come before the folders that hold them.
+        for folder in reversed(list(self.walk())):
+            rest = Folder(
+                folder.path,
+                [name for name in folder.images if is_wanted(name, data)],
+                [name for name in folder.other_files if not matches(name, data.exclude)],
+                [kept[subfolder] for subfolder in folder.subfolders if subfolder in kept],
+            )
+            is_emptied = folder.has_images() and not rest.has_images()
+            if not is_emptied and not matches(folder.path, data.exclude):
+                kept[folder] = rest
+        return kept.get(self)
 
 
 class Listing:

@@ -161,13 +161,15 @@ def _drop_filler_splits(entries: list[Entry], notes: list[str]) -> list[Entry]:
         share = train_counts[label] / max(1, train_counts.total())
         # The images of one group may well share a label, so they count once.
         chance = share ** len({entry.group or entry.name for entry in held_out})
+        # A person put these in their class's folder, unless it is the 0/ that loaders ask for.
+        is_filed = share > 0 and label != "0" and _is_in_class_folder(held_out[0])
         if all(map(is_missing, labels)):
             reason = "has no labels"
         elif (
             len(labels) == 1
             and len(train_counts) > 1
             and chance < MAX_FILLER_CHANCE
-            and not (share and _is_in_class_folder(held_out[0]))
+            and not is_filed
         ):
             reason = f"has no labels but the filler {label}"
         else:
@@ -230,10 +232,11 @@ def _refuse_joined_labels(entries: list[Entry]) -> None:
     """Refuse labels such as cat|dog, which are made of other labels."""
     examples = {entry.label: entry for entry in entries}
     for label, entry in examples.items():
-        # Commas and spaces also occur within one name, as in "hot dog", so they prove less.
-        for separator, are_enough in ((r"\s*[|;]\s*", any), (r"\s*,\s*", all), (" ", all)):
+        for separator in (r"\s*[|;]\s*", r"\s*,\s*", " "):
             parts = re.split(separator, label)
-            is_joined = len(set(parts)) > 1 and are_enough(part in examples for part in parts)
+            # Commas and spaces also occur within one name, as in "hot dog".
+            are_labels = "|" in separator or all(part in examples for part in parts)
+            is_joined = len(set(parts)) > 1 and all(parts) and are_labels
             if is_joined and not _is_in_class_folder(entry):
                 raise UserError(
                     f"{several_labels_error(entry.name, parts)}\nIf {label} is one class, write:\n"

@@ -20,6 +20,7 @@ from fitgap.data.sources.labels import is_missing, is_unlabelled, spelling_key
 from fitgap.errors import UserError
 
 _LABELS_FILE = re.compile("label|annot|truth", re.IGNORECASE)
+_USEFUL_COLUMN = re.compile(f"label|class|group|{tables.GROUP_WORDS}".encode(), re.IGNORECASE)
 
 
 def apply(
@@ -39,12 +40,13 @@ def apply(
     has_splits = any(entry.split != TRAIN for entry in collection.entries)
     notes, group_column = list(collection.notes), collection.group_column
     for name in table_names:
-        for table, rows in _read(listing.root, name, locator, data, classes):
+        for table, rows in _read(listing.root, name, locator, data, classes, notes):
             rows = [row for row in rows if row.name in entries]
             # A list of the classes, by number, can name files such as 1.png by chance.
             is_by_name = has_image_suffix(table.sample(table.roles["path"])[0])
             if len(rows) <= (0 if is_by_name else 2 * len(classes)):
                 continue
+            _refuse_folders_of_groups(name, table, rows, entries, data)
             labels = _match_labels(name, table, rows, entries, data)
             used = set()
             for row in rows:
@@ -73,7 +75,12 @@ def apply(
 
 
 def _read(
-    root: Path, name: str, locator: manifest.FileLocator, data: DataConfig, classes: frozenset[str]
+    root: Path,
+    name: str,
+    locator: manifest.FileLocator,
+    data: DataConfig,
+    classes: frozenset[str],
+    notes: list[str],
 ) -> list[tuple[tables.Table, list[Entry]]]:
     """Return each sheet that lists images, with its rows. A file about something else has none."""
     sheets = []
@@ -86,13 +93,42 @@ def _read(
     except tables.NotAManifestError:
         return []
     except UserError as error:
-        # A text file is usually prose. A broken table may hold groups, which must not be lost.
+        # A text file is usually prose.
         if name.lower().endswith(".txt"):
+            return []
+        # Going on without a table of groups or labels would give a wrong result.
+        with (root / name).open("rb") as file:
+            header = file.readline().replace(b"\0", b"")
+        is_text = name.lower().endswith((".csv", ".tsv"))
+        if is_text and not data.columns and not _USEFUL_COLUMN.search(header):
+            notes.append(f"{name} is not used. {error}")
             return []
         raise UserError(
             f"{error}\nIf the folders say all that is needed, add /{name} to data.exclude."
         ) from None
     return sheets
+
+
+def _refuse_folders_of_groups(
+    name: str, table: tables.Table, rows: list[Entry], entries: dict[str, Entry], data: DataConfig
+) -> None:
+    """Refuse if each folder holds one patient or the like, and a column could be the label."""
+    if "group" not in table.roles or data.label or "label" in data.columns:
+        return
+    pairs = {(row.group, entries[row.name].label) for row in rows}
+    if not len(pairs) == len({group for group, _ in pairs}) == len({label for _, label in pairs}):
+        return
+    columns = [column for column in table.free_columns if tables.could_be_label(table, column)]
+    if "label" in table.roles:
+        is_same_partition = len({row.label for row in rows}) == len(pairs)
+        columns = [] if is_same_partition else [table.roles["label"]]
+    if columns:
+        choices = {f"If the label is {column}": column for column in columns[:6]}
+        choices["If the folders are the classes"] = NO_COLUMN
+        raise AmbiguousSourceError(
+            f"by {name}, each folder holds one {table.roles['group']}, so it may be no class",
+            {text: {"columns": data.columns | {"label": name}} for text, name in choices.items()},
+        )
 
 
 def _match_labels(

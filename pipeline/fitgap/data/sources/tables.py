@@ -235,7 +235,14 @@ def _are_columns(rows: Rows, header_width: int) -> bool:
     has_splits = any(set(map(str.lower, column)) <= SPLIT_WORDS.keys() for column in columns)
     # In "grade 1" and "grade 2", the first word never changes.
     is_prefixed = len(columns[0]) == 1
-    return len(columns) == header_width or has_splits or (has_numbers and not is_prefixed)
+    # The words vary independently, as in "cat day", "cat night", "dog day" and "dog night".
+    are_crossed = len(set(map(tuple, rows))) > max(map(len, columns))
+    return (
+        len(columns) == header_width
+        or has_splits
+        or are_crossed
+        or (has_numbers and not is_prefixed)
+    )
 
 
 # From rows to columns with roles
@@ -447,7 +454,7 @@ def _assign_labels(table: Table, data: DataConfig) -> None:
         table.probability_columns = free
     else:
         names = narrow_down(free or ids, lambda name: _is_alias(name, "label"))
-        if len(names) == 1 and not _could_be_label(table, names[0]):
+        if len(names) == 1 and not could_be_label(table, names[0]):
             options: dict[str, dict[str, Any]] = {}
             options[f"If it is {names[0]}"] = {"columns": data.columns | {"label": names[0]}}
             if len({cell.rpartition("/")[0] for cell in table.column(table.roles["path"])}) > 1:
@@ -456,7 +463,7 @@ def _assign_labels(table: Table, data: DataConfig) -> None:
         _assign_role(table, "label", names, data)
 
 
-def _could_be_label(table: Table, name: str) -> bool:
+def could_be_label(table: Table, name: str) -> bool:
     """Return whether a column may be taken for the label, for want of any other."""
     if _is_alias(name, "label"):
         return True
@@ -468,13 +475,13 @@ def _could_be_label(table: Table, name: str) -> bool:
 
 def _find_column_of_classes(table: Table, classes: frozenset[str]) -> str | None:
     """Return the column that holds these classes, or is named as labels are, or the only one."""
-    names = narrow_down(table.free_columns, lambda name: _is_alias(name, "label"))
+    names = [name for name in table.free_columns if not _is_group_id(name)]
+    names = narrow_down(names, lambda name: _is_alias(name, "label"))
     for name in names:
         values = set(map(spelling_key, set(table.column(name)) - {""}))
         if len(values) > 1 and values <= classes and not _METADATA_COLUMN.fullmatch(name.lower()):
             return name
-    names = narrow_down(names, lambda name: not _is_group_id(name))
-    return names[0] if len(names) == 1 and _could_be_label(table, names[0]) else None
+    return names[0] if len(names) == 1 and could_be_label(table, names[0]) else None
 
 
 def _are_probabilities(table: Table, names: list[str]) -> bool:

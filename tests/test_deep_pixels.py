@@ -52,7 +52,7 @@ def test_deep_pixels_keep_their_detail_on_one_scale(kind):
     assert "90 images with more than 8 bits" in dataset.notes[0]
 
 
-def test_a_few_odd_images_move_neither_the_scale_nor_any_identity():
+def test_a_few_odd_images_cost_the_others_neither_their_detail_nor_their_identity():
     write_scans("12-bit.tif")
     before = read("scans")
     for number, value in enumerate((0, 9000, 65535)):
@@ -60,10 +60,13 @@ def test_a_few_odd_images_move_neither_the_scale_nor_any_identity():
         odd[:4] = value
         tifffile.imwrite(f"scans/shirt/odd {number}.tif", odd)
     after = read("scans")
-    assert np.array_equal(inputs_in_file_order(after)[:90], inputs_in_file_order(before))
+    usual, odd = np.split(inputs_in_file_order(after), [90])
+    assert np.corrcoef(usual.ravel(), SMALL.inputs.ravel())[0, 1] > 0.999
+    assert odd[0, 0, 0] < usual.min() < usual.max() < odd[1, 0, 0] < odd[2, 0, 0]
     assert set(before.identities) < set(after.identities)
-    assert "set data.pixel_range to [0, 65535]" in after.cautions[0].text
-    assert read("scans", pixel_range=[0, 65535]).cautions == []
+    assert after.cautions == []
+    clipped = read("scans", pixel_range=[900, 1400])
+    assert "set data.pixel_range to [0, 65535]" in clipped.cautions[0].text
 
 
 def test_the_report_says_what_cropping_loses():

@@ -40,7 +40,6 @@ MORE_FRAMES = {"save_all": True, "append_images": [GREY.rotate(90)]}
         ("deep.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
         ("deep.tif", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
         ("ink.tiff", GREY.convert("CMYK"), {}),
-        ("pages.tiff", GREY, MORE_FRAMES),
         ("frames.gif", GREY, MORE_FRAMES),
         ("plain.bmp", GREY, {}),
         ("plain.webp", GREY, {"lossless": True}),
@@ -118,3 +117,30 @@ def test_any_failure_of_a_decoder_is_a_reason(monkeypatch):
     monkeypatch.setattr(ImageOps, "exif_transpose", mock.Mock(side_effect=MemoryError))
     with pytest.raises(images.UnreadableImageError, match="too large for this machine's memory"):
         images.read(content)
+
+
+def tiff_of(*pages):
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as writer:
+        for page in pages:
+            writer.write(page.squeeze())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_grey_pages_become_channels(dtype):
+    first, second, third = fashion(size=28).inputs[:3].astype(dtype)
+    for pages, channels in (
+        ([first, second, third], [first, second, third]),
+        ([first, second], [first, second, second]),
+        ([first, first[::2, ::2], first[::4, ::4]], [first]),
+    ):
+        assert np.array_equal(images.read(tiff_of(*pages)), np.dstack(channels))
+    assert np.array_equal(images.read(tiff_of(first, second), all_pages=False), first)
+
+
+def test_pages_that_cannot_be_channels_are_refused():
+    colour = np.dstack(fashion(size=28).inputs[:3])
+    for pages in ([PIXELS] * 5, [colour, colour], [PIXELS, PIXELS[:20]]):
+        with pytest.raises(images.UnreadableImageError, match=f"has {len(pages)} pages"):
+            images.read(tiff_of(*pages))

@@ -119,6 +119,7 @@ class _StudyFile(TypedDict):
     # Format 1 and the earliest files of format 2 lack these two.
     cures: NotRequired[list[str]]
     untried: NotRequired[dict[str, str]]
+    all_pages: NotRequired[bool]
     delivered: str | None
     # The checksum of each file in code/.
     code: dict[str, str]
@@ -337,6 +338,8 @@ class StudyResults:
     cures: tuple[Result, ...] = ()
     # Cures that apply but were not trained, each with the reason.
     untried: dict[str, str] = field(default_factory=dict)
+    # A study that was stored without this key saw only the first page of each TIFF.
+    all_pages: bool = True
 
     def save(self, folder: Path) -> None:
         """Writes study.json and code/ into a folder that already holds the trials."""
@@ -358,6 +361,7 @@ class StudyResults:
             checks=[result.trial.id for result in self.checks],
             cures=[result.trial.id for result in self.cures],
             untried=self.untried,
+            all_pages=self.all_pages,
             delivered=self.delivered.trial.id if self.delivered else None,
             code={name: file_digest(folder / CODE_FOLDER / name) for name in self.code},
         )
@@ -389,6 +393,7 @@ class StudyResults:
             temperature=content["temperature"],
             cures=tuple(Result.load(folder / trial_id) for trial_id in content.get("cures", [])),
             untried=content.get("untried", {}),
+            all_pages=content.get("all_pages", False),
         )
 
     def require_delivered(self) -> Result:

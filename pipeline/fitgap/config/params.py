@@ -5,7 +5,14 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from fitgap.config.recipe import Count, Fraction, Integer, Number, Recipe, Section
 from fitgap.errors import did_you_mean
@@ -24,6 +31,19 @@ def _int_to_text(name: Any) -> Any:
     return str(name) if type(name) is int else name
 
 
+class PixelScale(Section):
+    """What the values meant in training images of more than 8 bits. See data/scaling.py."""
+
+    # Holds all their values.
+    value_range: tuple[float, float]
+    # The largest absolute value of the dimmest image that is not blank.
+    min_peak: float
+    # The values that an 8-bit image's 0 and 255 stand for. None if that is unknown.
+    byte_range: tuple[float, float] | None
+    # If a few values lie far out, the range of the others. Outside it, values are compressed.
+    linear_range: tuple[float, float] | None = None
+
+
 class Preprocessing(Section):
     """How an image becomes a model's input. It is stored with the data set and with the model."""
 
@@ -32,6 +52,15 @@ class Preprocessing(Section):
     pixel_range: tuple[float, float] | None = None
     # Whether large JPEGs were decoded at a reduced scale, and identified at an eighth of theirs.
     reduced_jpegs: bool = False
+    scale: PixelScale | None = None
+
+    @model_serializer(mode="wrap")
+    def _omit_absent_scale(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Keeps the digests of models that were stored without that key."""
+        fields: dict[str, Any] = serialize(self)
+        if self.scale is None:
+            fields.pop("scale", None)
+        return fields
 
 
 # Files of format 1 store no preprocessing: their images were always cropped.

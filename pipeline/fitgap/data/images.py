@@ -1,7 +1,7 @@
 """Decodes image files, converts their pixels to 8 bits, and resizes them.
 
 Pixels are always an array (height, width, channels). Training, prediction and serving all go
-through `prepare`, and all resizing goes through `resize`.
+through `to_uint8` and `prepare`, and all resizing goes through `resize`.
 """
 
 import importlib.util
@@ -11,13 +11,16 @@ import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fitgap.config.params import Preprocessing, Resize
 from fitgap.errors import UserError
+
+if TYPE_CHECKING:
+    import tifffile
 
 HEIF_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (
@@ -45,7 +48,7 @@ EXIF_TRANSFORMS = {
 
 # "Deep" pixels have more than 8 bits. A range gives the values that become black and white.
 PixelRange = tuple[float, float]
-# The shares of hot pixels in an image, and of odd images in a data set, that a range ignores.
+# The shares of hot pixels in an image, and of odd images in a data set, that lie far out.
 OUTLIER_PIXEL_SHARE = 0.001
 OUTLIER_IMAGE_SHARE = 0.05
 # The values of white in the standard ranges, which all start at 0.
@@ -54,6 +57,8 @@ STANDARD_WHITES = (1, 255, 2**16 - 1)
 FLOAT_OVERSHOOT = 0.1
 # Any other range is rounded outwards to a grid of at most this many steps.
 MAX_RANGE_STEPS = 8
+# Beyond the linear range, the slope has halved after this share of that range.
+KNEE = 1 / 8
 
 # Pillow warns above its limit, and refuses from the header alone above twice that.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
@@ -88,18 +93,17 @@ def read_file(path: Path) -> bytes:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def read(content: bytes, min_size: int | None = None) -> np.ndarray:
-    """Decode a file's first frame, upright and at its own depth, as `from_array` describes.
+def read(content: bytes, min_size: int | None = None, all_pages: bool = True) -> np.ndarray:
+    """Decode a file, upright and at its own depth, as `from_array` describes.
 
+    A TIFF's pages become channels, unless `all_pages` is off. An animation gives its first frame.
     With `min_size`, a large JPEG is decoded at the smallest scale that leaves it that many pixels
     in each direction.
     """
     _register_heif()
     try:
         if content[:2] in (b"II", b"MM"):
-            pixels = _read_deep_tiff(content)
-            if pixels is not None:
-                return from_array(pixels)
+            return _read_tiff(content, all_pages)
         return _read_with_pillow(content, min_size)
     except UnreadableImageError:
         raise
@@ -120,8 +124,21 @@ def decode(file: Path | IO[bytes]) -> np.ndarray:
     return to_uint8(read(content))
 
 
-def _read_with_pillow(content: bytes, min_size: int | None) -> np.ndarray:
+def has_image_header(path: Path) -> bool:
+    """Return whether a file starts as one of the supported formats does, whatever its name."""
+    _register_heif()
+    formats = {name for suffix, name in Image.registered_extensions().items() if suffix in SUFFIXES}
+    # A named pipe would block. Each format's parser raises its own kinds of error.
+    if path.is_file():
+        with suppress(Exception), Image.open(path, formats=sorted(formats)):
+            return True
+    return False
+
+
+def _read_with_pillow(content: bytes, min_size: int | None = None, page: int = 0) -> np.ndarray:
     with Image.open(io.BytesIO(content)) as image:
+        if page:
+            image.seek(page)
         if min_size and image.width * image.height >= LARGE_JPEG:
             image.draft(None, (min_size, min_size))
         image.load()
@@ -136,20 +153,43 @@ def _read_with_pillow(content: bytes, min_size: int | None) -> np.ndarray:
         return from_pil(ImageOps.exif_transpose(image))
 
 
-def _read_deep_tiff(content: bytes) -> np.ndarray | None:
-    """Decode a deep TIFF. Return None for those that Pillow reads well: 8-bit, palette, CMYK."""
+def _read_tiff(content: bytes, all_pages: bool) -> np.ndarray:
+    """Decode a TIFF. Two or three grey pages become the channels of one image."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
-        page = file.pages.first
-        if page.dtype in (np.uint8, bool) or page.photometric > tifffile.PHOTOMETRIC.RGB:
-            return None
-        if page.imagelength * page.imagewidth > MAX_PIXELS:
-            raise UnreadableImageError(TOO_MANY_PIXELS)
-        pixels = page.asarray()
-        if page.axes == "SYX":
-            pixels = np.moveaxis(pixels, 0, -1)
-        return _make_upright(np.atleast_3d(pixels), page.tags.valueof("Orientation"))
+        first = file.pages.first
+        pages = {0: first}
+        for number in range(1, len(file.pages) if all_pages else 1):
+            page = file.pages[number].aspage()
+            is_preview = page.is_reduced or 2 * page.imagewidth <= first.imagewidth + 1
+            if not (is_preview or page.is_mask):
+                pages[number] = page
+        planes = [_read_tiff_page(content, *page) for page in list(pages.items())[:3]]
+    if len(pages) == 1:
+        return planes[0]
+    kinds = {(plane.shape, plane.dtype) for plane in planes}
+    if len(pages) > 3 or len(kinds) > 1 or planes[0].shape[2] > 1:
+        raise UnreadableImageError(
+            f"has {len(pages):,} pages, and only two or three grey pages of one size and depth can "
+            "be an image's channels. Save the pages that matter as files of their own"
+        )
+    # A second page is repeated, since two channels would mean grey and alpha.
+    return from_array(np.dstack([*planes, planes[-1]][:3]))
+
+
+def _read_tiff_page(content: bytes, number: int, page: "tifffile.TiffPage") -> np.ndarray:
+    import tifffile
+
+    # Pillow reads these well: 8-bit, palette and CMYK.
+    if page.dtype in (np.uint8, bool) or page.photometric > tifffile.PHOTOMETRIC.RGB:
+        return _read_with_pillow(content, page=number)
+    if page.imagelength * page.imagewidth > MAX_PIXELS:
+        raise UnreadableImageError(TOO_MANY_PIXELS)
+    pixels = page.asarray()
+    if page.axes == "SYX":
+        pixels = np.moveaxis(pixels, 0, -1)
+    return from_array(_make_upright(np.atleast_3d(pixels), page.tags.valueof("Orientation")))
 
 
 def _make_upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
@@ -235,12 +275,16 @@ def _has_alpha(pixels: np.ndarray) -> bool:
     return pixels.shape[2] in (2, 4)
 
 
+def without_alpha(pixels: np.ndarray) -> np.ndarray:
+    return pixels[..., :-1] if _has_alpha(pixels) else pixels
+
+
 # Deep pixels
 
 
 def measure_range(pixels: np.ndarray) -> PixelRange:
     """Return one image's darkest and brightest values, ignoring hot pixels and alpha."""
-    values = (pixels[..., :-1] if _has_alpha(pixels) else pixels).ravel()
+    values = without_alpha(pixels).ravel()
     outliers = int(OUTLIER_PIXEL_SHARE * len(values))
     ranks = [outliers, -1 - outliers]
     low, high = np.partition(values, ranks)[ranks]
@@ -249,13 +293,15 @@ def measure_range(pixels: np.ndarray) -> PixelRange:
     return float(values.min()), float(values.max())
 
 
-def choose_range(image_ranges: np.ndarray, are_integers: bool) -> PixelRange:
-    """Choose one range for a data set from its images' ranges (n, 2).
-
-    The result is coarse, so that further images seldom move it.
-    """
+def common_range(image_ranges: np.ndarray) -> PixelRange:
+    """Return the range that holds all but a few of these images' ranges (n, 2)."""
     low = float(np.quantile(image_ranges[:, 0], OUTLIER_IMAGE_SHARE, method="lower"))
     high = float(np.quantile(image_ranges[:, 1], 1 - OUTLIER_IMAGE_SHARE, method="higher"))
+    return low, high
+
+
+def round_range(low: float, high: float, are_integers: bool) -> PixelRange:
+    """Widen a range to a standard or a coarse one, so that further images seldom move it."""
     for white in STANDARD_WHITES:
         slack = 0 if are_integers else FLOAT_OVERSHOOT * white
         keeps_detail = high - low >= white / 2 or (are_integers and white <= 255)
@@ -273,33 +319,40 @@ def is_standard_range(pixel_range: PixelRange) -> bool:
     return pixel_range[0] == 0 and pixel_range[1] in STANDARD_WHITES
 
 
-def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None = None) -> np.ndarray:
-    """Convert deep pixels to uint8, clipping the values outside `pixel_range`.
+def to_uint8(
+    pixels: np.ndarray,
+    pixel_range: PixelRange | None = None,
+    linear_range: PixelRange | None = None,
+) -> np.ndarray:
+    """Convert deep pixels to uint8, with the ends of `pixel_range` as black and white.
 
-    Without a range, the dtype implies one, and values outside it are an error.
+    By default that is the range of the dtype. Values outside `linear_range` get fewer levels.
     """
     if pixels.dtype == np.uint8:
         return pixels
-    if pixel_range is None:
-        white = _implied_white(pixels.dtype)
-        if not (pixels.min() >= 0 and pixels.max() <= white):
-            raise UnreadableImageError(f"has values outside 0 to {white:,}")
-        return from_array(np.rint(pixels * (255 / white)).astype(np.uint8))
-    low, high = pixel_range
-    scaled = (pixels.astype(np.float64) - low) * (255 / (high - low))
+    values = pixels.astype(np.float64)
+    low, high = pixel_range or (0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
+    black, white = low, high
+    if linear_range:
+        values = compress(values, linear_range)
+        black, white = compress(np.array([low, high]), linear_range)
+    scaled = (values - black) * (255 / (white - black))
     if _has_alpha(pixels):
         # Alpha has a scale of its own.
         alpha = pixels[..., -1]
-        opaque = next((white for white in STANDARD_WHITES if alpha.max() <= white), high)
+        opaque = next((level for level in STANDARD_WHITES if alpha.max() <= level), high)
         scaled[..., -1] = alpha * (255 / opaque)
     return from_array(np.rint(scaled.clip(0, 255)).astype(np.uint8))
 
 
-def _implied_white(dtype: np.dtype) -> int:
-    if dtype.kind in "fb":
-        return 1
-    # int64 is what NumPy makes of a list of byte values.
-    return 255 if dtype.itemsize == 8 else 2**16 - 1
+def compress(values: np.ndarray, linear_range: PixelRange) -> np.ndarray:
+    """Bring the values outside a range closer to it, logarithmically, so that none is clipped."""
+    low, high = linear_range
+    knee = KNEE * (high - low)
+    inside = values.clip(low, high)
+    excess = values - inside
+    compressed: np.ndarray = inside + np.sign(excess) * knee * np.log1p(abs(excess) / knee)
+    return compressed
 
 
 # Resizing
@@ -327,9 +380,8 @@ def resize(pixels: np.ndarray, height: int, width: int, mode: Resize) -> np.ndar
 
 
 def prepare(pixels: np.ndarray, shape: tuple[int, ...], preprocessing: Preprocessing) -> np.ndarray:
-    """Turn any decoded image into a model's uint8 input of `shape`, (height, width, channels)."""
+    """Turn a uint8 image into a model's input of `shape`, (height, width, channels)."""
     height, width, channels = shape
-    pixels = to_uint8(pixels, preprocessing.pixel_range)
     pixels = resize(pixels, height, width, preprocessing.resize)
     if pixels.shape[2] > channels:
         pixels = np.asarray(to_pil(pixels).convert("L"))[..., None]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fitgap.config.user_code import StoredCode
-from fitgap.data import images
+from fitgap.data import images, scaling
 from fitgap.errors import UserError
 from fitgap.models.features import IMAGES_PER_CALL, Extractor, build_extractor
 from fitgap.models.networks import FrozenBackbone, Standardiser, build_network
@@ -72,7 +72,8 @@ class Classifier:
     def prepare(self, original: np.ndarray) -> np.ndarray:
         """Returns one decoded image, or one point, in the form that the data set had."""
         if self.takes_images:
-            return images.prepare(original, self.study.input_shape, self.study.preparation)
+            pixels = scaling.rescale(original, self.study.preparation)
+            return images.prepare(pixels, self.study.input_shape, self.study.preparation)
         return original.astype(np.float32)
 
     @torch.no_grad()

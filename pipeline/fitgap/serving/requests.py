@@ -81,22 +81,22 @@ def prepare_input(classifier: Classifier, item: Any) -> np.ndarray:
     """Returns one image or point as the classifier takes it, or raises `UnreadableImageError`."""
     study = classifier.study
     if classifier.takes_images:
-        return classifier.prepare(read_pixels(item, study.jpeg_size))
+        return classifier.prepare(read_pixels(item, study.jpeg_size, study.all_pages))
     point = as_array(item)
     if point.shape != study.input_shape:
         raise UnreadableImageError(f"should be {study.input_shape[0]} numbers")
     return classifier.prepare(point)
 
 
-def read_pixels(image: Any, jpeg_size: int | None = None) -> np.ndarray:
+def read_pixels(image: Any, jpeg_size: int | None = None, all_pages: bool = True) -> np.ndarray:
     """Returns (height, width, channels) from a path, file's bytes, PIL image, array or tensor.
 
-    With `jpeg_size`, a large JPEG is decoded at a reduced scale, to no fewer pixels each way.
+    The other arguments are those of `images.read`.
     """
     if isinstance(image, str | Path):
         image = images.read_file(Path(image).expanduser())
     if isinstance(image, bytes):
-        return images.read(image, jpeg_size)
+        return images.read(image, jpeg_size, all_pages)
     if isinstance(image, Image.Image):
         return images.from_pil(ImageOps.exif_transpose(image))
     return images.from_any_layout(as_array(image))

@@ -20,7 +20,7 @@ import PIL
 
 from fitgap.config import fingerprints, paths
 from fitgap.config.params import DataConfig, Preprocessing
-from fitgap.data import images
+from fitgap.data import images, scaling
 from fitgap.data.identity import identity
 from fitgap.data.sources.collection import Collection
 from fitgap.utils.console import progress
@@ -90,18 +90,22 @@ class _DecodedImage:
     content: bytes
 
 
-@dataclass(frozen=True)
-class _DeepImage:
-    """An image that cannot be converted to 8 bits until the data set's range is known."""
-
-    pixel_range: images.PixelRange
-    has_integers: bool
-
-
 @lru_cache(4096)
 def _intern(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return one tuple for all the images of a size, to save memory."""
     return shape
+
+
+def _deep_identity(original: np.ndarray, common_range: images.PixelRange) -> int:
+    """Identify a deep image by its bytes on a standard scale, or else by its own values.
+
+    Any other range can move as images are added, which must not change an identity.
+    """
+    low, high = images.measure_range(original)
+    slack = images.FLOAT_OVERSHOOT * common_range[1]
+    if images.is_standard_range(common_range) and -slack <= low <= high <= common_range[1] + slack:
+        return identity(images.to_uint8(original, common_range))
+    return identity(original.astype(np.float64))
 
 
 class _ImageCache:
@@ -144,6 +148,7 @@ class Decoder:
         self.deep_ranges = np.empty((0, 2))
 
         self._collection = collection
+        self._is_denoised = data.task == "denoised"
         self._fixed_size = data.image_size
         self._max_size = data.image_size or max(data.encoder_size or 0, DEFAULT_SIZE)
         self._cache = _ImageCache([self._fixed_size, self._max_size, data.resize])
@@ -163,13 +168,17 @@ class Decoder:
         deep = self._decode_into_buffer(names)
         # Deep images are read a second time, once all of them have decided their common range.
         if deep:
-            self.deep_ranges = np.array([image.pixel_range for image in deep.values()])
-            if self.preprocessing.pixel_range is None:
-                are_integers = all(image.has_integers for image in deep.values())
-                pixel_range = images.choose_range(self.deep_ranges, are_integers)
-                self.preprocessing = self.preprocessing.model_copy(
-                    update={"pixel_range": pixel_range}
-                )
+            self.deep_ranges = np.array([image.typical_range for image in deep.values()])
+            has_bytes = bool(self.image_info)
+            pixel_range, scale = scaling.choose_scale(
+                list(deep.values()), self.preprocessing.pixel_range, has_bytes
+            )
+            if self._is_denoised:
+                # That task makes its images from the bytes, so bytes are what its model is given.
+                scale = scale.model_copy(update={"byte_range": pixel_range})
+            self.preprocessing = self.preprocessing.model_copy(
+                update={"pixel_range": pixel_range, "scale": scale}
+            )
             self._is_range_known = True
             self._decode_into_buffer(list(deep))
         reduced = any(info.is_reduced_jpeg for info in self.image_info.values())
@@ -214,7 +223,7 @@ class Decoder:
         self._buffer.seek(offset)
         return np.frombuffer(self._buffer.read(math.prod(shape)), np.uint8).reshape(shape)
 
-    def _decode_into_buffer(self, names: Sequence[str]) -> dict[str, _DeepImage]:
+    def _decode_into_buffer(self, names: Sequence[str]) -> dict[str, scaling.Measures]:
         """Decode the images, and return those that have to wait for the range."""
         deep = {}
         results = parallel_map(self._try_decode, names, "Decoding")
@@ -222,13 +231,13 @@ class Decoder:
             if isinstance(result, _DecodedImage):
                 self.image_info[name], self._offsets[name] = result.info, self._buffer.tell()
                 self._buffer.write(result.content)
-            elif isinstance(result, _DeepImage):
+            elif isinstance(result, scaling.Measures):
                 deep[name] = result
             else:
                 self._unreadable[name] = result
         return deep
 
-    def _try_decode(self, name: str) -> _DecodedImage | _DeepImage | str:
+    def _try_decode(self, name: str) -> _DecodedImage | scaling.Measures | str:
         """Decode one image in a worker thread. Return the reason if it is unreadable."""
         try:
             if self._collection.has_files:
@@ -239,7 +248,7 @@ class Decoder:
         except MemoryError:
             return images.OUT_OF_MEMORY
 
-    def _decode_file(self, name: str) -> _DecodedImage | _DeepImage:
+    def _decode_file(self, name: str) -> _DecodedImage | scaling.Measures:
         content = self._collection.read_file(name)
         checksum = hashlib.sha256(content).hexdigest()
         self.file_info[name] = FileInfo(checksum, len(content), int.from_bytes(content[:2]))
@@ -247,7 +256,7 @@ class Decoder:
         use_cache = len(content) >= MIN_CACHED_FILE_BYTES and not self._is_range_known
         if use_cache and (cached := self._cache.get(checksum)):
             return cached
-        image: _DecodedImage | _DeepImage
+        image: _DecodedImage | scaling.Measures
         if jpeg_size := images.large_jpeg_size(content):
             image = self._decode_large_jpeg(content, jpeg_size)
         else:
@@ -264,20 +273,21 @@ class Decoder:
             info = dataclasses.replace(info, identity=identity(images.read(content, 1)))
         return _DecodedImage(info, image.content)
 
-    def _shrink_unless_deep(self, original: np.ndarray) -> _DecodedImage | _DeepImage:
+    def _shrink_unless_deep(self, original: np.ndarray) -> _DecodedImage | scaling.Measures:
         if original.dtype != np.uint8 and not self._is_range_known:
-            return _DeepImage(images.measure_range(original), original.dtype.kind != "f")
+            return scaling.measure(original)
         return self._shrink(original)
 
     def _shrink(self, original: np.ndarray) -> _DecodedImage:
         pixel_range, mode = self.preprocessing.pixel_range, self.preprocessing.resize
-        pixels = images.to_uint8(original, pixel_range)
+        scale = self.preprocessing.scale
+        linear_range = scale.linear_range if scale else None
+        pixels = images.to_uint8(original, pixel_range, linear_range)
         original_size = pixels.shape[:2]
-        # An unusual range can move as images are added, which must not change an identity.
-        if original.dtype != np.uint8 and pixel_range and not images.is_standard_range(pixel_range):
-            key = identity(original.astype(np.float64))
-        else:
+        if original.dtype == np.uint8 or not pixel_range:
             key = identity(pixels)
+        else:
+            key = _deep_identity(original, linear_range or pixel_range)
         # The first test is cheap, and rules out nearly every image.
         is_blank = bool((pixels[-1] == pixels[0, 0]).all() and (pixels == pixels[0, 0]).all())
 

@@ -101,13 +101,18 @@ def ui(
 
 @app.command()
 def predict(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, folders, or manifests.")
+    ],
     study: StudyOption = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON lines, with exact names, for programs.")
+    ] = False,
 ) -> None:
     """Print each image's class and its probability as CSV."""
-    from fitgap.commands.project import print_predictions
+    from fitgap.commands.predict import print_predictions
 
-    print_predictions(paths, study)
+    print_predictions(paths, study, as_json)
 
 
 @app.command()
@@ -115,7 +120,7 @@ def export(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     study: StudyOption = None,
 ) -> None:
-    """Write the model as one ONNX file: from an image's RGB bytes to probabilities."""
+    """Write the model as one ONNX file: from images' bytes to probabilities."""
     from fitgap.commands.project import export_model
 
     print(export_model(file, study))

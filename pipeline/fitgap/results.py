@@ -120,6 +120,7 @@ class _StudyFile(TypedDict):
     cures: NotRequired[list[str]]
     untried: NotRequired[dict[str, str]]
     all_pages: NotRequired[bool]
+    restores_priors: NotRequired[bool]
     delivered: str | None
     # The checksum of each file in code/.
     code: dict[str, str]
@@ -278,6 +279,19 @@ class Result:
         """Identifies the weights alone, whatever images they were measured on."""
         return file_digest(self.folder / WEIGHTS_FILE)[:16]
 
+    @cached_property
+    def log_priors(self) -> np.ndarray | None:
+        """With `class_weight`, the log of each class's share of the training images.
+
+        Such a model answers as if all classes were equally common. That suits its labels, but its
+        probabilities need the real shares.
+        """
+        logits = self.scores("train") if self.recipe.class_weight else None
+        if logits is None:
+            return None
+        counts = np.bincount(self.predictions("train")["label"], minlength=logits.shape[1])
+        return np.log(counts.clip(1) / counts.sum())
+
     def weights(self) -> Arrays:
         return load_file(self.folder / WEIGHTS_FILE)
 
@@ -340,6 +354,8 @@ class StudyResults:
     untried: dict[str, str] = field(default_factory=dict)
     # A study that was stored without this key saw only the first page of each TIFF.
     all_pages: bool = True
+    # Likewise, one without this key gives probabilities for equal classes: see `log_priors`.
+    restores_priors: bool = True
 
     def save(self, folder: Path) -> None:
         """Writes study.json and code/ into a folder that already holds the trials."""
@@ -362,6 +378,7 @@ class StudyResults:
             cures=[result.trial.id for result in self.cures],
             untried=self.untried,
             all_pages=self.all_pages,
+            restores_priors=self.restores_priors,
             delivered=self.delivered.trial.id if self.delivered else None,
             code={name: file_digest(folder / CODE_FOLDER / name) for name in self.code},
         )
@@ -394,6 +411,7 @@ class StudyResults:
             cures=tuple(Result.load(folder / trial_id) for trial_id in content.get("cures", [])),
             untried=content.get("untried", {}),
             all_pages=content.get("all_pages", False),
+            restores_priors=content.get("restores_priors", False),
         )
 
     def require_delivered(self) -> Result:
@@ -409,6 +427,10 @@ class StudyResults:
     def jpeg_size(self) -> int | None:
         """The size for which large JPEGs were decoded in training. None means at full scale."""
         return max(self.input_shape[:2]) if self.preparation.reduced_jpegs else None
+
+    def log_priors(self, result: Result) -> np.ndarray | None:
+        """Returns the trial's `log_priors`, if this study's probabilities include them."""
+        return result.log_priors if self.restores_priors else None
 
     def class_columns(self) -> list[str]:
         """Returns the names of a prediction's columns for each class, such as probability_cat."""

@@ -17,17 +17,25 @@ MAX_FITTED_LOGITS = 2_000_000
 CALIBRATION_BINS = 10
 
 
-def log_probabilities(loss: str, logits: np.ndarray, temperature: float = 1) -> np.ndarray:
-    """Turn logits (images, classes) into log probabilities, as `models.outputs` does in torch."""
+def log_probabilities(
+    loss: str, logits: np.ndarray, temperature: float = 1, log_priors: np.ndarray | None = None
+) -> np.ndarray:
+    """Turn logits (images, classes) into log probabilities, as the served model does."""
     scaled = logits.astype(np.float64) / temperature
     if loss == "logistic" and logits.shape[1] > 2:
         # One against the rest: each class has its own sigmoid, and these are then normalised.
         scaled = scipy.special.log_expit(scaled)
+    if log_priors is not None:
+        scaled += log_priors
     return scipy.special.log_softmax(scaled, 1)
 
 
 def fit_temperature(
-    loss: str, logits: np.ndarray, labels: np.ndarray, balanced: bool = False
+    loss: str,
+    logits: np.ndarray,
+    labels: np.ndarray,
+    balanced: bool = False,
+    log_priors: np.ndarray | None = None,
 ) -> float:
     """Return the temperature with the lowest log loss. If `balanced`, classes count equally."""
     stride = 1 + logits.size // MAX_FITTED_LOGITS
@@ -37,7 +45,7 @@ def fit_temperature(
     smoothing = 1 / (len(labels) + 2)
 
     def log_loss(log_temperature: float) -> float:
-        log_probs = log_probabilities(loss, logits, np.exp(log_temperature))
+        log_probs = log_probabilities(loss, logits, np.exp(log_temperature), log_priors)
         of_label = log_probs[np.arange(len(labels)), labels]
         of_others = (log_probs.sum(1) - of_label) / (log_probs.shape[1] - 1)
         smoothed = (1 - smoothing) * of_label + smoothing * of_others
@@ -82,7 +90,10 @@ def held_out_logits(
 
 
 def trial_temperature(
-    result: Result | None, results: Sequence[Result], protocol: Protocol
+    result: Result | None,
+    results: Sequence[Result],
+    protocol: Protocol,
+    restores_priors: bool = True,
 ) -> float:
     """Fit a trial's temperature on validation. Returns 1 if it is not to be calibrated."""
     if result is None or not protocol.calibrate or not result.recipe.gives_probabilities:
@@ -91,7 +102,9 @@ def trial_temperature(
     if held_out is None:
         return 1.0
     recipe = result.recipe
-    return fit_temperature(recipe.loss, held_out.logits, held_out.labels, bool(recipe.class_weight))
+    log_priors = result.log_priors if restores_priors else None
+    balanced = bool(recipe.class_weight) and log_priors is None
+    return fit_temperature(recipe.loss, held_out.logits, held_out.labels, balanced, log_priors)
 
 
 @dataclass(frozen=True)

@@ -343,6 +343,8 @@ class _Validation:
     """A trial's calibrated probabilities (images, classes) on validation, and the labels."""
 
     probabilities: np.ndarray
+    # The probability of each image's predicted class.
+    confidence: np.ndarray
     labels: np.ndarray
 
 
@@ -366,7 +368,8 @@ def _predict_validation(analysis: StudyAnalysis) -> dict[Result, _Validation]:
         if held_out is None or not trial.recipe.gives_probabilities:
             return {}
         probabilities = analysis.probabilities(trial, held_out.logits)
-        validation[trial] = _Validation(probabilities, held_out.labels)
+        confidence = probabilities[np.arange(len(probabilities)), held_out.logits.argmax(1)]
+        validation[trial] = _Validation(probabilities, confidence, held_out.labels)
     return validation
 
 
@@ -431,11 +434,12 @@ def _measure_deferral(
     analysis: StudyAnalysis, validation: dict[Result, _Validation], share: float
 ) -> Deferral:
     def rule(outputs: _Validation) -> float:
-        return float(np.quantile(outputs.probabilities.max(1), share))
+        return float(np.quantile(outputs.confidence, share))
 
     threshold, per_image = _set_thresholds(analysis, validation, rule)
-    deferred = analysis.test_probabilities.max(1)[analysis.evaluation.claimed] < per_image
     test = analysis.claimed_predictions
+    probabilities = analysis.test_probabilities[analysis.evaluation.claimed]
+    deferred = probabilities[np.arange(len(probabilities)), test["predicted"]] < per_image
     wrong = test["predicted"] != test["label"]
     return Deferral(
         target_share=share,

@@ -218,14 +218,20 @@ class StudyAnalysis:
 
     @cached_property
     def test_predictions(self) -> Arrays:
-        """The predictions for all test images, with calibrated confidences if the study has them.
+        """The predictions for all test images, with the confidences that `predict` would give.
 
         Empty if training diverged.
         """
         predictions = self.evaluation.predictions
-        if self.calibrated:
-            return predictions | {"confidence": self.test_probabilities.max(1)}
+        if self.calibrated or self._restores_priors:
+            return self._with_confidence(self.test_probabilities)
         return predictions
+
+    def _with_confidence(self, probabilities: np.ndarray) -> Arrays:
+        """Return the test predictions, with each predicted class's probability from these."""
+        predictions = self.evaluation.predictions
+        predicted = predictions["predicted"]
+        return predictions | {"confidence": probabilities[np.arange(len(predicted)), predicted]}
 
     @cached_property
     def claimed_predictions(self) -> Arrays:
@@ -281,21 +287,37 @@ class StudyAnalysis:
     def calibrated(self) -> bool:
         return self.protocol.calibrate and bool(self.evaluation.trials) and self.gives_probabilities
 
-    def probabilities(self, trial: Result, logits: np.ndarray) -> np.ndarray:
-        """Turn logits (images, classes) into probabilities at a trial's temperature."""
+    @property
+    def _restores_priors(self) -> bool:
+        trials = self.evaluation.trials
+        return (
+            bool(trials)
+            and self.gives_probabilities
+            and self.stored.log_priors(trials[0]) is not None
+        )
+
+    def probabilities(self, trial: Result, logits: np.ndarray, scaled: bool = True) -> np.ndarray:
+        """Turn logits (images, classes) into probabilities. `scaled` applies the temperature."""
         if trial not in self._temperatures:
-            self._temperatures[trial] = trial_temperature(trial, self.stored.results, self.protocol)
-        return np.exp(log_probabilities(trial.recipe.loss, logits, self._temperatures[trial]))
+            self._temperatures[trial] = trial_temperature(
+                trial, self.stored.results, self.protocol, self.stored.restores_priors
+            )
+        temperature = self._temperatures[trial] if scaled else 1
+        log_priors = self.stored.log_priors(trial)
+        return np.exp(log_probabilities(trial.recipe.loss, logits, temperature, log_priors))
 
     @cached_property
     def test_probabilities(self) -> np.ndarray:
         """Shape (images, classes), in the order of `test_predictions`."""
+        return self._test_probabilities(scaled=True)
+
+    def _test_probabilities(self, scaled: bool) -> np.ndarray:
         folds = []
         for trial in self.evaluation.trials:
             logits = trial.scores("test")
             assert logits is not None
             rows = trial.predictions("test")["row"]
-            folds.append({"row": rows, "probabilities": self.probabilities(trial, logits)})
+            folds.append({"row": rows, "probabilities": self.probabilities(trial, logits, scaled)})
         return join_by_row(folds)["probabilities"]
 
     @cached_property
@@ -306,14 +328,17 @@ class StudyAnalysis:
     @cached_property
     def raw_reliability(self) -> Calibration:
         """The calibration before temperature scaling."""
-        return self._measure_calibration(self.evaluation.predictions)
+        predictions = self.evaluation.predictions
+        if self._restores_priors:
+            predictions = self._with_confidence(self._test_probabilities(scaled=False))
+        return self._measure_calibration(predictions)
 
     def _measure_calibration(self, predictions: Arrays) -> Calibration:
         if self.claim:
             predictions = take_images(predictions, self.evaluation.claimed)
         labels, predicted = predictions["label"], predictions["predicted"]
-        # A model with class weights gives probabilities for equally common classes.
-        balanced = bool(self.evaluation.trials[0].recipe.class_weight)
+        # Without the priors, class weights give probabilities for equally common classes.
+        balanced = bool(self.evaluation.trials[0].recipe.class_weight) and not self._restores_priors
         weights = Mistakes.of(labels, predicted, balanced=balanced).weights
         return measure_calibration(predictions["confidence"], predicted == labels, weights)
 

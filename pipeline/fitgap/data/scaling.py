@@ -22,6 +22,10 @@ MAX_MEAN_EXCESS = 0.1
 MAX_NORMALISED_VALUE = 4
 
 
+class OffScaleError(UnreadableImageError):
+    """An image's values cannot be on a model's scale."""
+
+
 @dataclass(frozen=True)
 class Measures:
     """What one deep image contributes to the choice of a scale."""
@@ -168,11 +172,11 @@ def _standard_to_bytes(
     return images.to_uint8(pixels, (0, white))
 
 
-def _off_scale_error(pixels: np.ndarray, advice: str) -> UnreadableImageError:
+def _off_scale_error(pixels: np.ndarray, advice: str) -> OffScaleError:
     colours = images.without_alpha(pixels)
     kind = "8-bit values" if pixels.dtype == np.uint8 else "values"
     found = f"{float(colours.min()):g} to {float(colours.max()):g}"
-    return UnreadableImageError(f"has {kind} of {found}, but {advice}")
+    return OffScaleError(f"has {kind} of {found}, but {advice}")
 
 
 def _is_on_scale(pixels: np.ndarray, scale: PixelScale) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fitgap.config.params import Resize
-from fitgap.data.images import LUMA_WEIGHTS
+from fitgap.data.images import KNEE, LUMA_WEIGHTS, PixelRange
 
 
 def interpolation_matrix(old_length: int, new_length: int, mode: str) -> Tensor:
@@ -27,12 +27,13 @@ def interpolation_matrix(old_length: int, new_length: int, mode: str) -> Tensor:
 
 
 def resize_like_pillow(pixels: Tensor, shape: tuple[int, ...], method: Resize) -> Tensor:
-    """Resizes floats of 0 to 255, (channels, height, width), as `data.images.resize` does.
+    """Resizes floats of 0 to 255, (..., height, width), as `data.images.resize` does.
 
     `shape` starts with the new height and width. The result is within one level of Pillow's.
     """
     # The old size is counted with tensors, so that it stays variable in an exported graph.
-    centres = [torch.ones_like(line).cumsum(0) - 0.5 for line in (pixels[0, :, 0], pixels[0, 0])]
+    plane = pixels[(0,) * (pixels.ndim - 2)]
+    centres = [torch.ones_like(line).cumsum(0) - 0.5 for line in (plane[:, 0], plane[0])]
     old_size = torch.stack([axis_centres[-1] + 0.5 for axis_centres in centres])
     new_size = torch.tensor(shape[:2]).float()
 
@@ -50,10 +51,24 @@ def resize_like_pillow(pixels: Tensor, shape: tuple[int, ...], method: Resize) -
     return _round_to_bytes(row_matrix @ _round_to_bytes(pixels @ column_matrix.T))
 
 
+def scale_to_bytes(values: Tensor, pixel_range: PixelRange, linear_range: PixelRange) -> Tensor:
+    """Maps deep values to floats of 0 to 255, as `data.images.to_uint8` does."""
+    low, high = linear_range
+    knee = KNEE * (high - low)
+
+    def compress(values: Tensor) -> Tensor:
+        inside = values.clamp(low, high)
+        excess = values - inside
+        return inside + excess.sign() * knee * (excess.abs() / knee).log1p()
+
+    ends = compress(torch.tensor(pixel_range, dtype=values.dtype))
+    return _round_to_bytes((compress(values) - ends[0]) * (255 / (ends[1] - ends[0])))
+
+
 def to_grey(pixels: Tensor) -> Tensor:
-    """Turns RGB floats of 0 to 255, (3, height, width), into one channel, as Pillow does."""
+    """Turns RGB floats of 0 to 255, (..., 3, height, width), into one channel, as Pillow does."""
     weights = torch.tensor(LUMA_WEIGHTS)[:, None, None]
-    return _round_to_bytes((pixels * weights).sum(0, keepdim=True))
+    return _round_to_bytes((pixels * weights).sum(-3, keepdim=True))
 
 
 def _pillow_matrix(

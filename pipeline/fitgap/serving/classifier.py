@@ -38,6 +38,8 @@ class Classifier:
         self.takes_images = len(study.input_shape) == 3
         # Format 1 stored no checksum of the encoder, and scaled its images in another way.
         self.is_format_1 = result.trial.encoder is None
+        log_priors = study.log_priors(result)
+        self._log_priors = None if log_priors is None else torch.tensor(log_priors).float()
         self.code = StoredCode(study.code)
         self._input_shape = self.recipe.input_shape(study.input_shape)
 
@@ -80,17 +82,26 @@ class Classifier:
     def predict(self, prepared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the predicted class numbers (n,) and the probabilities (n, classes).
 
-        If the loss gives no probabilities, logits take their place.
+        If the loss gives no probabilities, logits take their place. With `class_weight`, the
+        predicted class need not be the most probable one.
         """
         logits = self._compute_logits(prepared)
         predicted = class_logits(logits).argmax(1)
         if self.recipe.gives_probabilities:
-            by_class = probabilities(self.recipe.loss, logits / self.study.temperature)
+            by_class = self.probabilities(logits)
         elif logits.shape[1] == 1:
             by_class = torch.cat([-logits, logits], 1)
         else:
             by_class = logits
         return predicted.numpy(), by_class.double().numpy()
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Returns calibrated probabilities (n, classes), for classes as common as in training."""
+        by_class = probabilities(self.recipe.loss, logits / self.study.temperature)
+        if self._log_priors is None:
+            return by_class
+        weighted = by_class * self._log_priors.exp()
+        return weighted / weighted.sum(1, keepdim=True)
 
     def _compute_logits(self, prepared: np.ndarray) -> Tensor:
         logits = []
@@ -101,6 +112,11 @@ class Classifier:
                 for inputs in torch.from_numpy(features).split(IMAGES_PER_CALL):
                     logits.append(self.network(self.input_layer(inputs)))
         return torch.cat(logits)
+
+
+def of_labels(by_class: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns from each row of (n, classes) the value of its label."""
+    return np.take_along_axis(by_class, labels[:, None], 1)[:, 0]
 
 
 def _check_encoder_weights(trial: Trial) -> None:

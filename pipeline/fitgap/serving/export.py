@@ -1,8 +1,9 @@
-"""`fitgap export`: a delivered model as one ONNX file, from an image's bytes to probabilities."""
+"""`fitgap export`: a delivered model as one ONNX file, from images' bytes to probabilities."""
 
 import contextlib
 import io
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fitgap.config.params import Preprocessing
 from fitgap.errors import UserError
-from fitgap.models.outputs import probabilities
+from fitgap.models.outputs import class_logits
 from fitgap.models.pretrained import Encoder
-from fitgap.models.resizing import resize_like_pillow, to_grey
+from fitgap.models.resizing import resize_like_pillow, scale_to_bytes, to_grey
 from fitgap.serving.classifier import Classifier
 from fitgap.utils import formatting
 from fitgap.utils.console import quiet_loggers
@@ -23,8 +25,8 @@ if TYPE_CHECKING:
     import onnx
 
 ONNX_OPSET = 18
-# The image that the exporter traces. Its height and width stay variable in the file.
-EXAMPLE_SHAPE = (1, 37, 53, 3)
+# The batch that the exporter traces. All its axes stay variable in the file.
+EXAMPLE_SHAPE = (2, 37, 53, 3)
 
 
 def export(study_folder: Path, file: Path) -> str:
@@ -34,17 +36,42 @@ def export(study_folder: Path, file: Path) -> str:
     classifier = Classifier.load(study_folder)
     _check_exportable(classifier)
     model = _convert_to_onnx(classifier)
+    _accept_grey(model)
     _set_metadata(model, classifier.classes)
-    file.write_bytes(model.SerializeToString())
-
-    message = (
+    # A write that fails must leave the earlier file whole.
+    target = file.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        partial.write_bytes(model.SerializeToString())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    return (
         f"Wrote {file} ({file.stat().st_size / 1e6:,.1f} MB) from the study {study_folder.name}. "
-        "Give `image` an upright image's RGB bytes, shaped (1, height, width, 3)."
+        f"{_describe_input(classifier.study.preparation)} Take each class from the output `label`."
     )
-    pixel_range = classifier.study.preparation.pixel_range
-    if pixel_range:
-        levels = formatting.value(pixel_range)
-        message += f" Map deeper pixels to bytes first, with {levels} as black and white."
+
+
+def _takes_floats(preprocessing: Preprocessing) -> bool:
+    """Returns whether no 8-bit image is on the model's scale, and no straight line leads to it."""
+    scale = preprocessing.scale
+    return bool(scale and scale.linear_range and not scale.byte_range)
+
+
+def _describe_input(preprocessing: Preprocessing) -> str:
+    opening = "Give `image` upright images, shaped (batch, height, width, 1 or 3), as"
+    if _takes_floats(preprocessing):
+        return f"{opening} float32 on the scale of the training images."
+    scale = preprocessing.scale
+    levels = (scale and scale.byte_range) or preprocessing.pixel_range
+    if not levels:
+        return f"{opening} bytes."
+    message = (
+        f"{opening} bytes. Map deeper pixels to bytes first, with {formatting.value(levels)} as "
+        "black and white."
+    )
+    if scale and not scale.byte_range:
+        message += " The bytes of an ordinary image file are not on that scale."
     return message
 
 
@@ -66,21 +93,34 @@ class ExportableClassifier(nn.Module):
             )
         self.input_layer = classifier.input_layer
         self.network = classifier.network
+        self.probabilities = classifier.probabilities
         _merge_parametrisations(self.network)
 
-    def forward(self, image: Tensor) -> Tensor:
-        """Maps RGB bytes (1, height, width, 3) to probabilities (1, classes)."""
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps RGB images (batch, height, width, 3) to probabilities and class numbers."""
         data_shape = self.study.input_shape
-        pixels = image[0].permute(2, 0, 1).float()
+        pixels = self._rescale(image.permute(0, 3, 1, 2).float())
         pixels = resize_like_pillow(pixels, data_shape, self.study.preparation.resize)
         if data_shape[2] == 1:
             pixels = to_grey(pixels)
         input_shape = self.recipe.input_shape(data_shape)
         if input_shape != data_shape:
             pixels = resize_like_pillow(pixels, input_shape, "stretch")
-        batch = pixels.permute(1, 2, 0)[None].byte()
+        batch = pixels.permute(0, 2, 3, 1).byte()
         logits = self.network(self.input_layer(self.features(batch)))
-        return probabilities(self.recipe.loss, logits / self.study.temperature)
+        return self.probabilities(logits), class_logits(logits).argmax(1)
+
+    def _rescale(self, pixels: Tensor) -> Tensor:
+        """Does what `data.scaling.rescale` does to the input, where that changes it."""
+        preprocessing = self.study.preparation
+        scale, pixel_range = preprocessing.scale, preprocessing.pixel_range
+        if not (scale and pixel_range):
+            return pixels
+        if scale.byte_range and scale.byte_range != pixel_range:
+            pixels = pixels * (scale.byte_range[1] / 255)
+        elif not _takes_floats(preprocessing):
+            return pixels
+        return scale_to_bytes(pixels, pixel_range, scale.linear_range or pixel_range)
 
 
 def _merge_parametrisations(network: nn.Module) -> None:
@@ -107,6 +147,7 @@ def _check_exportable(classifier: Classifier) -> None:
 
 def _convert_to_onnx(classifier: Classifier) -> "onnx.ModelProto":
     module = ExportableClassifier(classifier).eval()
+    dtype = torch.float32 if _takes_floats(classifier.study.preparation) else torch.uint8
     with (
         classifier.code.imported(),
         warnings.catch_warnings(action="ignore"),
@@ -116,10 +157,10 @@ def _convert_to_onnx(classifier: Classifier) -> "onnx.ModelProto":
         try:
             program = torch.onnx.export(
                 module,
-                (torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint8),),
+                (torch.zeros(EXAMPLE_SHAPE, dtype=dtype),),
                 input_names=["image"],
-                output_names=["probabilities"],
-                dynamic_shapes=({1: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},),
+                output_names=["probabilities", "label"],
+                dynamic_shapes=(dict.fromkeys(range(3), torch.export.Dim.DYNAMIC),),
                 opset_version=ONNX_OPSET,
                 verbose=False,
             )
@@ -133,11 +174,25 @@ def _convert_to_onnx(classifier: Classifier) -> "onnx.ModelProto":
     return program.model_proto
 
 
+def _accept_grey(model: "onnx.ModelProto") -> None:
+    """Broadcasts the input to three channels. PyTorch cannot trace an axis that is 1 or 3."""
+    from onnx import TensorProto, helper
+
+    graph = model.graph
+    for node in graph.node:
+        node.input[:] = ["rgb_image" if name == "image" else name for name in node.input]
+    graph.initializer.append(helper.make_tensor("rgb_shape", TensorProto.INT64, [1], [3]))
+    graph.node.insert(0, helper.make_node("Expand", ["image", "rgb_shape"], ["rgb_image"]))
+
+
 def _set_metadata(model: "onnx.ModelProto", classes: list[str]) -> None:
     """Names the variable axes and the classes, and removes the exporter's own notes."""
     graph = model.graph
     axes = graph.input[0].type.tensor_type.shape.dim
-    axes[1].dim_param, axes[2].dim_param = "height", "width"
+    for axis, name in zip(axes, ("batch", "height", "width", "channels"), strict=True):
+        axis.dim_param = name
+    for output in graph.output:
+        output.type.tensor_type.shape.dim[0].dim_param = "batch"
     # The notes give each operation's source line, with paths of the exporting machine.
     for part in (*graph.node, *graph.value_info, *graph.initializer, graph):
         del part.metadata_props[:]

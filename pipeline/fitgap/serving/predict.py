@@ -1,6 +1,7 @@
 """Predicting on the user's own machine: `Model` in Python, and the command `fitgap predict`."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -8,15 +9,18 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
+from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.images import UnreadableImageError
-from fitgap.data.sources.collection import list_images
+from fitgap.data.sources import manifest, tables
+from fitgap.data.sources.collection import NO_COLUMN, Listing
 from fitgap.data.sources.decoding import parallel_map
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
-from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier
-from fitgap.serving.requests import as_batch, predict_table, prepare_input
+from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier, of_labels
+from fitgap.serving.requests import as_batch, predict_table, prepare_input, row_index
 from fitgap.utils import escaping
+from fitgap.utils.console import echo
 
 
 class Model:
@@ -34,7 +38,7 @@ class Model:
         """Returns a row for each path, file's bytes, PIL image, array or tensor in `inputs`.
 
         The columns are `label`, `probability`, and `probability_CLASS` for each class. A loss that
-        gives no probabilities has `score` in their place.
+        gives no probabilities has `score` in their place. A Series keeps its index.
         """
         inputs = as_batch(self._classifier, inputs)
         if not hasattr(inputs, "__iter__"):
@@ -47,15 +51,22 @@ class Model:
                 if isinstance(item, str | Path):
                     raise UserError(f"{item}: {reason}.") from None
                 raise UserError(f"Input {index}, counted from 0, {reason}.") from None
-        return predict_table(self._classifier, prepared)
+        return predict_table(self._classifier, prepared, row_index(inputs))
 
 
-def predict(study_folder: Path, paths: Sequence[Path], out: TextIO) -> None:
-    """Writes a CSV row for each image in these files and folders.
+def predict(
+    study_folder: Path,
+    paths: Sequence[Path],
+    out: TextIO,
+    as_json: bool = False,
+    path_column: str | None = None,
+) -> None:
+    """Writes a CSV row, or a line of JSON, for each image in these files, folders and manifests.
 
+    `path_column` is the column that names the images, in a manifest that has it.
     Unreadable files raise an error only at the end, after the others have their rows.
     """
-    files = _find_files(paths)
+    files = _find_files(paths, path_column)
     classifier = Classifier.load(study_folder)
     if not classifier.takes_images:
         raise UserError(
@@ -72,27 +83,76 @@ def predict(study_folder: Path, paths: Sequence[Path], out: TextIO) -> None:
 
     prepared = zip(files, parallel_map(prepare_file, files, "Predicting"), strict=True)
     readable = ((file, pixels) for file, pixels in prepared if pixels is not None)
-    escaping.write_rows(out, [("path", "label", classifier.recipe.output_name)])
+    header = ("path", "label", classifier.recipe.output_name)
+    if not as_json:
+        escaping.write_rows(out, [header])
     while batch := list(itertools.islice(readable, IMAGES_PER_BATCH)):
         predicted, by_class = classifier.predict(np.stack([pixels for _, pixels in batch]))
         names = [str(file) for file, _ in batch]
         labels = [classifier.classes[number] for number in predicted]
-        confidences = by_class.max(1).round(6).tolist()
-        escaping.write_rows(out, zip(names, labels, confidences, strict=True))
+        confidences = of_labels(by_class, predicted).round(6).tolist()
+        rows = zip(names, labels, confidences, strict=True)
+        if as_json:
+            out.writelines(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows)
+        else:
+            escaping.write_rows(out, rows)
 
     if unreadable:
         lines = [f"  {file}: {unreadable[file]}" for file in files if file in unreadable]
         raise UserError("These files cannot be read, and have no row:\n" + "\n".join(lines))
 
 
-def _find_files(paths: Sequence[Path]) -> list[Path]:
+def _find_files(paths: Sequence[Path], path_column: str | None) -> list[Path]:
     missing = [path for path in paths if not path.exists()]
     if missing:
         raise UserError(f"There is no file or folder {join_names(missing)}.")
     files = []
     for path in paths:
-        image_files = [path / name for name in list_images(path)] if path.is_dir() else [path]
+        if path.is_dir():
+            image_files = _list_folder(path)
+        elif path.suffix.lower() in tables.SUFFIXES:
+            image_files = _list_manifest(path, path_column)
+        else:
+            image_files = [path]
         if not image_files:
             raise UserError(f"{path} holds no images.")
         files += image_files
+    return files
+
+
+def _list_folder(folder: Path) -> list[Path]:
+    """Returns the files that are images by their suffix or their content, and names the others."""
+    top = Listing(folder).top
+    others = top.all_other_files()
+    unsuffixed = {name for name in others if images.has_image_header(folder / name)}
+    if skipped := [name for name in others if name not in unsuffixed]:
+        echo(f"These files of {folder} are no images that fitgap reads: {join_names(skipped)}.")
+    return [folder / name for name in sorted([*top.all_images(), *unsuffixed])]
+
+
+def _list_manifest(path: Path, path_column: str | None) -> list[Path]:
+    """Returns the files that a table names, in its order. It needs no labels."""
+    locator = manifest.FileLocator(path.parent)
+
+    def find_files(cells: Sequence[str]) -> list[list[str]]:
+        return locator.find(cells, "")
+
+    files, errors = [], []
+    with tables.explain_bad_rows(str(path)):
+        for rows in tables.read_sheets(path, find_files).values():
+            has_column = any(path_column in row for row in rows[: tables.SAMPLE_ROWS])
+            columns = dict.fromkeys(("label", "split", "group"), NO_COLUMN)
+            if path_column and has_column:
+                columns["path"] = path_column
+            data = DataConfig(source=str(path), columns=columns)
+            try:
+                table = tables.parse_table(rows, data, find_files)
+            except tables.NoImageColumnsError as error:
+                errors.append(error)
+                continue
+            cells = [cell for cell in table.column(table.roles["path"]) if cell]
+            for cell, names in zip(cells, find_files(cells), strict=True):
+                files += [path.parent / name for name in names or [cell]]
+        if errors and not files:
+            raise errors[0]
     return files

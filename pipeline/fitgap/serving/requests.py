@@ -6,6 +6,7 @@ to the MLflow model. Stored MLflow models call `answer` by this module's name, s
 
 import base64
 import binascii
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,12 @@ from PIL import Image, ImageOps
 
 from fitgap.data import images
 from fitgap.data.images import UnreadableImageError
+from fitgap.data.scaling import OffScaleError
 from fitgap.errors import UserError
-from fitgap.serving.classifier import Classifier
+from fitgap.serving.classifier import Classifier, of_labels
+
+# A matrix with longer sides than this, and rows of at least this length, may be flattened images.
+MAX_ASPECT_RATIO, MIN_FLATTENED_LENGTH = 2, 64
 
 
 def answer(classifier: Classifier, request: Any) -> pd.DataFrame:
@@ -25,16 +30,17 @@ def answer(classifier: Classifier, request: Any) -> pd.DataFrame:
 
     An image is a file's bytes, their base64, or its pixels. It is never a path.
     """
+    batch = as_batch(classifier, _unwrap_request(request))
     prepared = []
-    for index, item in enumerate(as_batch(classifier, _unwrap_request(request))):
+    for index, item in enumerate(batch):
         try:
             prepared.append(prepare_input(classifier, _decode_request_item(item)))
         except UnreadableImageError as reason:
             message = f"Input {index}, counted from 0, {reason}."
-            if classifier.takes_images:
+            if classifier.takes_images and not isinstance(reason, OffScaleError):
                 message += " Send an image file's bytes, its base64, or its pixels."
             raise UserError(message) from None
-    return predict_table(classifier, prepared)
+    return predict_table(classifier, prepared, row_index(batch))
 
 
 def _unwrap_request(request: Any) -> Any:
@@ -62,7 +68,18 @@ def _decode_request_item(item: Any) -> bytes | np.ndarray:
 
 
 def as_batch(classifier: Classifier, inputs: Any) -> Any:
-    """Wraps a single image or point in a list. Anything else is returned as it is."""
+    """Wraps a single image or point in a list. A table gives its only column."""
+    if isinstance(inputs, pd.DataFrame):
+        if not classifier.takes_images:
+            return pd.Series(list(inputs.to_numpy()), inputs.index)
+        if len(inputs.columns) != 1:
+            raise UserError(
+                f"The table has {len(inputs.columns):,} columns. Give the one that holds the "
+                "images, or an array shaped (images, height, width)."
+            )
+        inputs = inputs.iloc[:, 0]
+    if isinstance(inputs, pd.Series) and (classifier.takes_images or inputs.dtype == object):
+        return inputs
     shape = tuple(getattr(inputs, "shape", ()))
     if not classifier.takes_images:
         is_single = len(shape) == 1
@@ -72,9 +89,36 @@ def as_batch(classifier: Classifier, inputs: Any) -> Any:
         has_channels_first = shape[0] == channels == 3
         has_channels_last = shape[2] in (1, 3, 4) and shape[1:] != (height, width)
         is_single = has_channels_first or has_channels_last
+    elif len(shape) == 2:
+        _refuse_flattened(shape, classifier.study.input_shape)
+        is_single = True
     else:
-        is_single = len(shape) == 2 or isinstance(inputs, str | Path | bytes | Image.Image)
+        is_single = isinstance(inputs, str | Path | bytes | Image.Image)
     return [inputs] if is_single else inputs
+
+
+def _refuse_flattened(shape: tuple[int, ...], input_shape: tuple[int, ...]) -> None:
+    """Refuses a matrix that may hold an image in each row, instead of being one image."""
+    rows, length = shape
+    height, width, channels = input_shape
+    if shape == (height, width):
+        return
+    candidates = [(height, width), (height, width, channels)]
+    # The images may have been resized for training, so any square counts if no photo is so long.
+    if max(shape) > MAX_ASPECT_RATIO * min(shape) and length >= MIN_FLATTENED_LENGTH:
+        candidates += [(math.isqrt(length),) * 2, (*(math.isqrt(length // 3),) * 2, 3)]
+    for image_shape in candidates:
+        if math.prod(image_shape) == length:
+            raise UserError(
+                f"An array of shape {shape} can be read in two ways.\n"
+                f"If each row is an image, give x.reshape{(rows, *image_shape)}.\n"
+                "If it is one image, give [x]."
+            )
+
+
+def row_index(batch: Any) -> pd.Index | None:
+    """Returns a Series' index, which its predictions need in order to join its table."""
+    return batch.index if isinstance(batch, pd.Series) else None
 
 
 def prepare_input(classifier: Classifier, item: Any) -> np.ndarray:
@@ -110,12 +154,14 @@ def as_array(values: Any) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def predict_table(classifier: Classifier, prepared: list[np.ndarray]) -> pd.DataFrame:
+def predict_table(
+    classifier: Classifier, prepared: list[np.ndarray], index: pd.Index | None
+) -> pd.DataFrame:
     """Returns a row for each input: its label, that label's probability, and every class's."""
     if not prepared:
         raise UserError("There is no input. Send one image or more.")
     predicted, by_class = classifier.predict(np.stack(prepared))
-    table = pd.DataFrame(by_class, columns=classifier.study.class_columns())
+    table = pd.DataFrame(by_class, index, columns=classifier.study.class_columns())
     table.insert(0, "label", [classifier.classes[number] for number in predicted])
-    table.insert(1, classifier.recipe.output_name, by_class.max(1))
+    table.insert(1, classifier.recipe.output_name, of_labels(by_class, predicted))
     return table

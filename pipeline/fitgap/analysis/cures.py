@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from fitgap.config.recipe import DEFAULT_ENCODER, PROBLEM_KEYS, Recipe
+from fitgap.config.recipe import CURE_ENCODER_SIZE, DEFAULT_ENCODER, PROBLEM_KEYS, Recipe
 
 # The names of the cures that other code treats specially.
 DECAY = "weight decay"
@@ -15,7 +15,7 @@ ENCODER = "pretrained encoder"
 DOUBTFUL = "leaving out doubtful labels"
 
 # The image sizes to try the encoder at. The largest one that fits the budget is used.
-ENCODER_SIZES = (112, 84, 56)
+ENCODER_SIZES = (CURE_ENCODER_SIZE, 84, 56)
 # Shifts of two pixels change only small images. Larger ones are cropped instead.
 MAX_SHIFT_SIZE = 64
 MIN_HOG_SIZE = 12

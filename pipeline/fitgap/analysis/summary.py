@@ -272,7 +272,8 @@ class ProjectAnalysis:
         dataset, splits, copies = self.dataset, self.splits, self.copies
         source_cautions = list(dataset.cautions)
         for name, analysis in self.studies.items():
-            cautions = thumbnail_cautions(dataset, name, analysis.settings[0].recipe)
+            recipes = [setting.recipe for setting in analysis.settings]
+            cautions = thumbnail_cautions(dataset, name, *recipes)
             if cautions:
                 # One study's caution is enough, since the remedy is the same for all.
                 source_cautions += cautions

@@ -4,9 +4,6 @@ Each checks params.yaml before it imports PyTorch or MLflow, so a mistake is rep
 """
 
 import importlib
-import io
-import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,18 +45,6 @@ def serve_ui(study: str | None, port: int | None) -> None:
     from fitgap.tracking import ui
 
     ui.serve_ui(params.run.experiment, [first, *others], port)
-
-
-def print_predictions(image_paths: Sequence[Path], study: str | None) -> None:
-    """Prints the delivered model's predictions as CSV."""
-    folder = paths.study_folder(delivered_study(study, load_params()))
-
-    from fitgap.serving.predict import predict
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # File names come out as the bytes that they have on disk, whatever the locale.
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    predict(folder, image_paths, sys.stdout)
 
 
 def export_model(file: Path, study: str | None) -> str:

@@ -196,15 +196,16 @@ class HeldOutScorer:
 
         studies = [model.study for model in self.models]
         classifiers = [Classifier(study) for study in studies]
-        jpeg_sizes = {study.jpeg_size for study in studies}
+        read_options = [(study.jpeg_size, study.all_pages) for study in studies]
         chunks = []
         with sources.open_originals(self.data) as read_pixels:
 
             def prepare(row: int) -> list[np.ndarray]:
                 name = self.dataset.names[row]
                 try:
-                    pixels = {size: read_pixels(name, size) for size in jpeg_sizes}
-                    return [model.prepare(pixels[model.study.jpeg_size]) for model in classifiers]
+                    pixels = {options: read_pixels(name, *options) for options in set(read_options)}
+                    pairs = zip(classifiers, read_options, strict=True)
+                    return [classifier.prepare(pixels[options]) for classifier, options in pairs]
                 except images.UnreadableImageError as reason:
                     raise UserError(f"{name} {reason}, so it cannot be scored.") from None
 

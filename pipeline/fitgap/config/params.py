@@ -109,7 +109,7 @@ class DataConfig(Section):
 
     @property
     def encoder_size(self) -> int | None:
-        """The size to decode for, if every study has an encoder and `image_size` is not set."""
+        """The size to decode for, if a study or a cure has an encoder and `image_size` is unset."""
         return self._encoder_size
 
     def for_encoders(self, size: int) -> Self:

@@ -108,7 +108,9 @@ class ThumbnailCache:
             return pixels
         try:
             original = self._read_original(dataset.names[row], THUMBNAIL_SIZE)
-            return images.to_uint8(original, dataset.preprocessing.pixel_range)
+            scale = dataset.preprocessing.scale
+            linear_range = scale.linear_range if scale else None
+            return images.to_uint8(original, dataset.preprocessing.pixel_range, linear_range)
         except images.UnreadableImageError:
             return pixels
 

@@ -5,7 +5,7 @@ data:
   # images: a folder with a subfolder a class, an archive of one, a CSV manifest or an .npz file.
   source: fashion-mnist-sample
   classes: null       # keep only these, e.g. [shirt, coat]
-  image_size: null    # side in pixels; null keeps a uniform size of up to 64, else uses 64
+  image_size: null    # side in pixels; null chooses it from the images and the studies
 
 split:
   seed: 0

@@ -196,10 +196,14 @@ class SummaryLogger:
         self.study = study
         self.summary = summary
         # The tags that tell one model's run from another's.
+        # All that decides the model's answers, besides its weights.
+        processing: list[object] = [study.preparation.model_dump(), study.temperature]
+        if study.delivered and study.log_priors(study.delivered) is not None:
+            processing.append("priors")
         self.identity = {
             Tag.MODEL: study.delivered.digest if study.delivered else "none",
             Tag.DATA: study.data_digest,
-            Tag.PREPROCESSING: digest(study.preparation.model_dump(), study.temperature),
+            Tag.PREPROCESSING: digest(*processing),
         }
 
     def matches(self, run: Run) -> bool:

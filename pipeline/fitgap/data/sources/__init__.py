@@ -93,16 +93,16 @@ def inspect(data: DataConfig) -> Inspection:
 
 @contextmanager
 def open_originals(data: DataConfig) -> Iterator[Callable[..., np.ndarray]]:
-    """Yield a function `(name, min_size=None)` that returns an image's pixels before resizing.
+    """Yield a function that returns an image's pixels before resizing, by the image's name.
 
-    `min_size` is as in `images.read`.
+    Its further arguments are `min_size` and `all_pages`, as in `images.read`.
     """
     if data.source in NAMED_SOURCES or data.task == "denoised":
         # Denoised copies are made after resizing, so they have no other size.
         image_size = data.image_size if data.task == "denoised" else None
         dataset = read(data.model_copy(update={"image_size": image_size}))
         pixels_by_name = dict(zip(dataset.names, dataset.inputs, strict=True))
-        yield lambda name, min_size=None: pixels_by_name[name]
+        yield lambda name, *_: pixels_by_name[name]
     else:
         with user_images.open_source(_locate(data), data) as collection:
             yield collection.read

@@ -87,11 +87,11 @@ class Collection:
         assert self.root is not None
         return images.read_file(self.root / name)
 
-    def read(self, name: str, min_size: int | None = None) -> np.ndarray:
+    def read(self, name: str, min_size: int | None = None, all_pages: bool = True) -> np.ndarray:
         """Return an entry's pixels as `images.read` does. May raise UnreadableImageError."""
         if self.array_reader:
             return self.array_reader(name)
-        return images.read(self.read_file(name), min_size)
+        return images.read(self.read_file(name), min_size, all_pages)
 
 
 class AmbiguousSourceError(UserError):

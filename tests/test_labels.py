@@ -61,6 +61,8 @@ def labels_of(dataset):
     [
         (["cat", "cat", "Cat", "dog ", "do\u200bg"], ["cat", "cat", "cat", "dog", "dog"]),
         (["1", "1.0", "01", "10", "0.50", "0.5"], ["1", "1", "1", "10", "0.5", "0.5"]),
+        (["1.1", "1.10", "1.2", "10", "100"], ["1.1", "1.10", "1.2", "10", "100"]),
+        (["Aves;Corvus", "Aves;Pica"], ["Aves;Corvus", "Aves;Pica"]),
         (["cat", "cat.", "**cat**", "\x1b[32mdog\x1b[0m"], ["cat", "cat", "cat", "dog"]),
         (["A", "a", "007", "NA", "None"], ["A", "a", "007", "NA", "None"]),
         (["cat", "Unlabeled", "dog", "to_label"], ["cat", "dog"]),

@@ -245,7 +245,8 @@ def test_parquet_files_are_read_as_hugging_face_writes_them(labelled_test):
         Image.fromarray(SMALL.inputs[row, ..., 0]).save(file, "PNG")
         return {"bytes": file.getvalue(), "path": f"{row}.png" if row % 2 else None}
 
-    metadata = {"info": {"features": {"label": {"names": SMALL.classes, "_type": "ClassLabel"}}}}
+    label = {"names": SMALL.classes, "_type": "ClassLabel"}
+    metadata = {"info": {"features": {"label": label, "boxes": [{"dtype": "float32"}]}}}
     Path("in/data").mkdir(parents=True)
     parts = {"train-0-of-2": range(20), "train-1-of-2": range(20, 30), "test-0-of-1": range(30, 42)}
     for name, rows in parts.items():
@@ -549,3 +550,25 @@ def test_a_test_folder_of_one_class_is_kept_unless_it_is_a_dummy():
     assert len(read("in")) == 30
     Path("in/test/0").rename("in/test/1")
     assert len(read("in")) == 42
+
+
+def test_a_listed_class_may_have_a_name_that_usually_means_unlabelled():
+    write_images("{odd}/day{trio}/{row}.png")
+    Path("in/0").rename("in/label")
+    Path("in/1").rename("in/no_label")
+    dataset = read("in", classes=["label", "no_label"])
+    assert np.bincount(dataset.labels).tolist() == [21, 21]
+
+
+def test_a_table_that_the_user_points_to_is_not_overruled_by_folders():
+    write_images("{label}/{row}.png")
+    write_table("in/list.csv", "file,fracture,patient", "{label}/{row}.png,{odd},p{trio}")
+    with pytest.raises(UserError, match=r"both the folders and list\.csv give labels"):
+        read("in", columns={"group": "patient"})
+
+
+def test_a_group_column_that_repeats_the_class_folders_is_no_grouping():
+    write_images("{label}/{row}.png")
+    write_table("in/list.csv", "file,group", "{label}/{row}.png,{label}")
+    assert group_count(read("in")) is None
+    assert group_count(read("in", group=r"(\d)\.png")) == 10

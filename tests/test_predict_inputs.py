@@ -74,7 +74,8 @@ def test_flattened_images_are_not_taken_for_one_image():
         model.predict(DULL.reshape(120, -1))
     with pytest.raises(UserError, match=r"x\.reshape\(50, 28, 28\)"):
         model.predict(np.zeros((50, 784)))
-    for one_image in ([DULL.reshape(120, -1)], DULL[0, ..., 0], np.zeros((768, 1024))):
+    photo, line_of_text = np.zeros((768, 1024)), np.zeros((64, 256))
+    for one_image in ([DULL.reshape(120, -1)], DULL[0, ..., 0], photo, line_of_text):
         assert len(model.predict(one_image)) == 1
 
 

@@ -76,7 +76,7 @@ def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> Score
         leaked |= np.isin(predictions["row"], leaked_rows)
 
     # 3. Leave them out. A built-in data set with its published split keeps a few leaks, so that
-    # its error can be compared with other people's.
+    # its error can be compared with other people's. A search for siblings redraws that split.
     is_benchmark = not copies.dataset.is_user_data and not copies.siblings_searched
     if is_benchmark and leaked.sum() < NOTABLE_LEAK_SHARE * len(leaked):
         claimed = np.ones_like(leaked)

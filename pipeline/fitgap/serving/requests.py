@@ -22,7 +22,7 @@ from fitgap.errors import UserError
 from fitgap.serving.classifier import Classifier, of_labels
 
 # A matrix with longer sides than this, and rows of at least this length, may be flattened images.
-MAX_ASPECT_RATIO, MIN_FLATTENED_LENGTH = 2, 64
+MAX_ASPECT_RATIO, MIN_FLATTENED_LENGTH = 8, 64
 
 
 def answer(classifier: Classifier, request: Any) -> pd.DataFrame:

@@ -134,7 +134,11 @@ class GradientDescent(StackModule):
     """Trains each member by SGD or AdamW."""
 
     def __init__(self, *args: Any, last_epoch: int | None = None, **kwargs: Any) -> None:
-        """`last_epoch` stands in for early stopping in a refit, which has no validation set."""
+        """Training ends at `last_epoch`, if one is given.
+
+        A refit trains the chosen setting again on the train and validation images together. It has
+        no validation set to stop it, so it ends at the epoch where the first training did.
+        """
         super().__init__(*args, **kwargs)
         self.last_epoch = last_epoch or self.recipe.epochs
         self.steps_per_epoch = math.ceil(len(self.splits["train"]) / self.recipe.batch_size)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gzip
-import importlib.util
 import json
 import lzma
 import math
@@ -300,8 +299,7 @@ def collect_parquet(root: Path, names: Sequence[str], data: DataConfig) -> Colle
 
 
 def _open_parquet(path: Path) -> Any:
-    if importlib.util.find_spec("pyarrow") is None:
-        raise UserError(f"{path.name} needs an extra package. Install it: pip install pyarrow")
+    tables.require_pyarrow(path)
     import pyarrow.parquet
 
     try:
@@ -339,10 +337,13 @@ def _parquet_as_manifest(root: Path, name: str, image_column: str) -> tables.Row
     frame = file.read(scalars).to_pandas(ignore_metadata=True)
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for column, feature in metadata.get("info", {}).get("features", {}).items():
-        if column in frame and "names" in feature:
-            frame[column] = frame[column].map(dict(enumerate(feature["names"])))
-        elif column in frame and "names" in feature.get("feature", ()):
-            frame[column] = frame[column].map(np.array(feature["feature"]["names"]).take)
+        if column not in frame:
+            continue
+        match feature:
+            case {"names": names}:
+                frame[column] = frame[column].map(dict(enumerate(names)))
+            case {"feature": {"names": names}} | [{"names": names}]:
+                frame[column] = frame[column].map(np.array(names).take)
     file_names = frame.pop("path").tolist() if "path" in frame else [None] * file.metadata.num_rows
     if "path: " in str(schema.field(image_column).type):
         file_names = file.read([f"{image_column}.path"]).flatten().column(0).to_pylist()

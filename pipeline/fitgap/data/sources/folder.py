@@ -62,6 +62,10 @@ class _Source:
     def files_ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
         return [name for name in self.top.all_other_files() if name.lower().endswith(suffixes)]
 
+    def awaits_labels(self, folder_name: str) -> bool:
+        """Return whether a folder is one such as unsorted/, which data.classes does not list."""
+        return is_unlabelled(folder_name) and folder_name not in (self.data.classes or ())
+
     def keys_to_exclude(self, names: Iterable[str]) -> dict[str, list[str]]:
         """Return the keys of `data` that would also leave out these files or folders."""
         return {"exclude": [*self.data.exclude, *(f"/{glob.escape(name)}" for name in names)]}
@@ -154,24 +158,27 @@ def _suggest_label_patterns(source: _Source) -> None:
 
 def _read_class_folders(source: _Source) -> Collection | None:
     """Read CLASS/, SPLIT/CLASS/ or CLASS/SPLIT/, inside any folders that only wrap them."""
-    top = _unwrap(source.top)
+    top = _unwrap(source.top, source)
     split_folders = _find_split_folders(top, source) or {top: TRAIN}
-    train_folders = [_unwrap(folder) for folder, split in split_folders.items() if split == TRAIN]
+    train_folders = [
+        _unwrap(folder, source) for folder, split in split_folders.items() if split == TRAIN
+    ]
     train_classes = [child.name.casefold() for train in train_folders for child in train.subfolders]
     if len(train_classes) < 2 or not any(train.image_subfolders() for train in train_folders):
         return None
     # As in images/ and unlabelled/, beside the table that has the labels.
-    if sum(not is_unlabelled(name) for name in train_classes) < 2 and _find_tables(source):
+    names = [child.name for train in train_folders for child in train.subfolders]
+    if sum(not source.awaits_labels(name) for name in names) < 2 and _find_tables(source):
         return None
 
     entries, notes, class_folders, bare_splits = [], [], [], {}
     for split_folder, split in split_folders.items():
         # A test folder may hold only one class, which must not be taken for a wrapper.
-        folder = _unwrap(split_folder, stop_at=() if split == TRAIN else train_classes)
+        folder = _unwrap(split_folder, source, stop_at=() if split == TRAIN else train_classes)
         if split is None or not folder.image_subfolders():
             bare_splits[split_folder] = split
             continue
-        children = [child for child in folder.subfolders if not is_unlabelled(child.name)]
+        children = [child for child in folder.subfolders if not source.awaits_labels(child.name)]
         class_folders += children
         if split_folder is top and _have_split_subfolders(children):
             for class_folder in children:
@@ -265,12 +272,12 @@ def _entries_in(folder: Folder, label: str, split: int) -> list[Entry]:
     return [Entry(name, label, split) for name in folder.all_images()]
 
 
-def _unwrap(folder: Folder, stop_at: Sequence[str] = ()) -> Folder:
+def _unwrap(folder: Folder, source: _Source, stop_at: Sequence[str] = ()) -> Folder:
     """Descend while just one subfolder has images, unless its casefolded name is in `stop_at`."""
     while True:
         children = folder.subfolders
         # Beside unlabelled/, a folder such as labelled/ is a wrapper if it has subfolders.
-        labelled = [child for child in children if not is_unlabelled(child.name)]
+        labelled = [child for child in children if not source.awaits_labels(child.name)]
         if len(labelled) < len(children) and any(child.subfolders for child in labelled):
             children = labelled
         inner = [child for child in children if child.has_images()]

@@ -96,7 +96,8 @@ def spelling_key(text: str) -> str:
     text = _DECORATION.sub("", tidy(text)).replace("\u200c", "").replace("\u200d", "")
     if _NUMBER.fullmatch(text):
         digits = f"{Decimal(text.replace(',', '.')):f}"
-        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+        # 1.1 and 1.10 stay apart, as they can be a code's first and tenth parts.
+        return digits.rstrip("0").rstrip(".") if re.search(r"^-?0\.|\.0+$", digits) else digits
     # A and a can be two classes of letters, but Cat and cat are a slip.
     if len(text) == 1:
         return text
@@ -164,7 +165,7 @@ def _drop_filler_splits(entries: list[Entry], notes: list[str]) -> list[Entry]:
         # A person put these in their class's folder, unless it is the 0/ that loaders ask for.
         is_filed = share > 0 and label != "0" and _is_in_class_folder(held_out[0])
         if all(map(is_missing, labels)):
-            reason = "has no labels"
+            reason, advice = "has no labels", ""
         elif (
             len(labels) == 1
             and len(train_counts) > 1
@@ -172,10 +173,11 @@ def _drop_filler_splits(entries: list[Entry], notes: list[str]) -> list[Entry]:
             and not is_filed
         ):
             reason = f"has no labels but the filler {label}"
+            advice = " To test on them, mix in images of another class."
         else:
             continue
         images = count(len(held_out), "image")
-        notes.append(f"The {SPLITS[split]} split {reason}, so it is set aside ({images}).")
+        notes.append(f"The {SPLITS[split]} split {reason}, so it is set aside ({images}).{advice}")
         entries = [entry for entry in entries if entry.split != split]
     return entries
 
@@ -231,6 +233,10 @@ def _drop_repeated_rows(entries: list[Entry], notes: list[str]) -> list[Entry]:
 def _refuse_joined_labels(entries: list[Entry]) -> None:
     """Refuse labels such as cat|dog, which are made of other labels."""
     examples = {entry.label: entry for entry in entries}
+    # Labels that all have equally many parts, such as Aves;Corvidae;Corvus, are a taxonomy.
+    depths = {len(re.split("[|;]", label)) for label in examples}
+    if len(depths) == 1 and depths != {1}:
+        return
     for label, entry in examples.items():
         for separator in (r"\s*[|;]\s*", r"\s*,\s*", " "):
             parts = re.split(separator, label)

@@ -31,7 +31,7 @@ def apply(
     Entries with an empty label take a table's. A table that contradicts the folders is refused.
     """
     if not table_names:
-        if set(data.columns.values()) - {NO_COLUMN}:
+        if _names_columns(data):
             raise UserError("data.columns: the source has no table. Remove it.")
         return collection
     locator = manifest.FileLocator(listing.root, listing.top.all_images())
@@ -61,7 +61,8 @@ def apply(
                     entry = entry._replace(split=row.split)
                     used.add("splits")
                 entries[row.name] = entry
-            group_column = group_column or table.group_column
+            if "group" not in data.columns:
+                group_column = group_column or table.roles.get("group")
             if used:
                 notes.append(f"{name} gives {' and '.join(sorted(used))} for the images.")
             elif not (labels or data.label or name.lower().endswith(".txt")):
@@ -72,6 +73,11 @@ def apply(
         for old in collection.entries
     ]
     return dataclasses.replace(collection, entries=merged, notes=notes, group_column=group_column)
+
+
+def _names_columns(data: DataConfig) -> bool:
+    """Return whether data.columns names a column, and so says that a table matters."""
+    return bool(set(data.columns.values()) - {NO_COLUMN})
 
 
 def _read(
@@ -99,8 +105,8 @@ def _read(
         # Going on without a table of groups or labels would give a wrong result.
         with (root / name).open("rb") as file:
             header = file.readline().replace(b"\0", b"")
-        is_text = name.lower().endswith((".csv", ".tsv"))
-        if is_text and not data.columns and not _USEFUL_COLUMN.search(header):
+        is_text = name.lower().endswith((".csv", ".tsv", ".jsonl"))
+        if is_text and not _names_columns(data) and not _USEFUL_COLUMN.search(header):
             notes.append(f"{name} is not used. {error}")
             return []
         raise UserError(
@@ -168,9 +174,8 @@ def _match_labels(
     are_numbered = len(stems) == 1 and stems != {""}
     # Any column may hold 0 and 1, but no other holds the names of the classes.
     names_classes = not all(map(str.isdecimal, by_name))
-    if not (
-        names_classes or are_numbered or tables.has_label_name(column) or _LABELS_FILE.search(name)
-    ):
+    is_named = tables.has_label_name(column) or _LABELS_FILE.search(name)
+    if not (names_classes or are_numbered or is_named or _names_columns(data)):
         return {}
     image, label = conflicts[0]
     raise AmbiguousSourceError(

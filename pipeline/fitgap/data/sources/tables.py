@@ -1,6 +1,7 @@
 """Reads a table's file as rows of text, and works out its header and the role of each column."""
 
 import csv
+import importlib.util
 import io
 import json
 import re
@@ -120,6 +121,7 @@ def read_sheets(path: Path, find_files: FileFinder | None = None) -> dict[str, R
         if suffix == ".jsonl":
             return {"": frame_to_rows(pd.read_json(path, lines=True, dtype=False), header=True)}
         if suffix == ".parquet":
+            require_pyarrow(path)
             return {"": frame_to_rows(pd.read_parquet(path), header=True)}
         if suffix in exports.SUFFIXES:
             frame = pd.DataFrame(exports.read_records(path), dtype=object)
@@ -129,6 +131,11 @@ def read_sheets(path: Path, find_files: FileFinder | None = None) -> dict[str, R
         # A folder's .json and .xml files are mostly about something else.
         kind = NoImageColumnsError if suffix in exports.SUFFIXES else BadRowError
         raise kind(1, f"starts a table that cannot be read: {str(error).strip()}") from None
+
+
+def require_pyarrow(path: Path) -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise UserError(f"{path.name} needs an extra package. Install it: pip install pyarrow")
 
 
 def frame_to_rows(frame: Any, header: bool) -> Rows:

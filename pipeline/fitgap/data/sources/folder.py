@@ -167,8 +167,10 @@ def _read_class_folders(source: _Source) -> Collection | None:
     if len(train_classes) < 2 or not any(train.image_subfolders() for train in train_folders):
         return None
     # As in images/ and unlabelled/, beside the table that has the labels.
-    names = [child.name for train in train_folders for child in train.subfolders]
-    if sum(not source.awaits_labels(name) for name in names) < 2 and _find_tables(source):
+    awaiting = [
+        source.awaits_labels(child.name) for train in train_folders for child in train.subfolders
+    ]
+    if awaiting.count(False) < 2 and _find_tables(source):
         return None
 
     entries, notes, class_folders, bare_splits = [], [], [], {}

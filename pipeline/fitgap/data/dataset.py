@@ -34,7 +34,7 @@ MIN_NOTABLE_SIZE_RATIO = 1.5
 
 # The arrays that trials can learn from, and so those that the digest covers.
 _DIGEST_ARRAYS = ("inputs", "labels", "identities", "source_splits", "groups", "soft_labels")
-_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected")
+_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected", "times")
 _JSON_FIELDS = (
     "title",
     "classes",
@@ -90,6 +90,8 @@ class Dataset:
     # Only for a user's images, (n, 4): the original height and width, then the file's size and its
     # first two bytes as a number. The last two are 0 for images that came as arrays.
     file_info: np.ndarray | None = None
+    # From a time column: numbers that order the images, equal for equal times. NaN if unknown.
+    times: np.ndarray | None = None
     # Sentences on how the source was read.
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)

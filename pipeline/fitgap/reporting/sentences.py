@@ -1,0 +1,40 @@
+"""Fills in the sentences that fitgap writes about results.
+
+They stand whole in templates/sentences/, where they can be read and edited as prose. Each file has
+one topic, and each of its macros is one sentence or paragraph of plain text.
+"""
+
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from fitgap.errors import join_names
+from fitgap.utils import formatting
+
+FILTERS = {
+    "count": formatting.count,
+    "names": join_names,
+    "number": formatting.number,
+    "p_value": formatting.p_value,
+    "percent": formatting.percent,
+    "points": formatting.points,
+    "thousands": "{:,.0f}".format,
+    "value": formatting.value,
+}
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("fitgap.reporting", "templates/sentences")
+    environment = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined)
+    environment.filters.update(FILTERS)
+    return environment
+
+
+def say(name: str, /, **values: Any) -> str:
+    """Return a macro's text on one line: "cautions.leaks" is `leaks` in cautions.jinja."""
+    topic, macro = name.split(".")
+    module = _environment().get_template(f"{topic}.jinja").module
+    lines = (line.strip() for line in getattr(module, macro)(**values).splitlines())
+    return " ".join(line for line in lines if line)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fitgap.analysis.comparison import Comparison, decide
+from fitgap.analysis.promotion import Comparison, decide
 from fitgap.analysis.uncertainty import Mistakes
 from fitgap.commands.gate import gate
 from fitgap.commands.project import delivered_study

@@ -1,17 +1,17 @@
-"""Models against each other: the studies of one project, and a candidate against a champion."""
+"""The studies of one project against each other."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from fitgap.analysis.claim import take_images
 from fitgap.analysis.selection import Scorer, Setting, selection_role
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.uncertainty import DECIMALS, ROUNDING_ERROR, Mistakes, PairedTest, paired_test
+from fitgap.analysis.uncertainty import DECIMALS, Mistakes, PairedTest, paired_test
 from fitgap.results import Result, StudyResults
 
 # With more studies than this, each is compared only with the first.
@@ -149,48 +149,3 @@ def compare_on_test(analyses: Sequence[StudyAnalysis]) -> tuple[StudyPair, ...]:
         )
         results.append(pair)
     return tuple(results)
-
-
-# The gate's rule. docs/methods/gate.md gives the reasons.
-
-Outcome = Literal["promoted", "kept", "regression", "not gated"]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The errors of a candidate and of its rival on the same images."""
-
-    images: int
-    candidate: float
-    rival: float
-    # Of the difference between the two errors.
-    standard_error: float
-    p_value: float
-    significantly_worse: bool
-    # The number of groups. None where the images are independent.
-    groups: int | None = None
-
-    @classmethod
-    def between(cls, candidate: Mistakes, rival: Mistakes) -> Self:
-        test = paired_test(candidate, rival)
-        return cls(
-            images=len(candidate.rows),
-            candidate=candidate.error,
-            rival=rival.error,
-            standard_error=candidate.paired_standard_error(rival),
-            p_value=test.p_value,
-            significantly_worse=test.significant and test.difference > 0,
-            groups=None if candidate.groups is None else len(np.unique(candidate.groups)),
-        )
-
-    def is_won(self, margin: float) -> bool:
-        """Return whether the candidate is better by more than `margin` standard errors."""
-        # Strictly more, since one lucky image lies at exactly one standard error.
-        return self.rival - self.candidate > margin * self.standard_error + ROUNDING_ERROR
-
-
-def decide(validation: Comparison, test: Comparison | None, margin: float) -> Outcome:
-    """Decide on validation. The test images can only veto, so that gating does not tune on them."""
-    if test and test.significantly_worse:
-        return "regression"
-    return "promoted" if validation.is_won(margin) else "kept"

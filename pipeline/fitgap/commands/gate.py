@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fitgap.analysis.comparison import Comparison, Outcome, decide
+from fitgap.analysis.promotion import Comparison, Outcome, decide
 from fitgap.commands.project import delivered_study
 from fitgap.commands.scoring import HeldOutScorer
 from fitgap.commands.verdict import GateVerdict, changed_data, changed_settings, remove_verdict

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap.analysis.comparison import Comparison
+from fitgap.analysis.promotion import Comparison
 from fitgap.analysis.uncertainty import Mistakes
 from fitgap.config.params import DataConfig
 from fitgap.data import images, sources

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fitgap.analysis.comparison import Comparison, Outcome
+from fitgap.analysis.promotion import Comparison, Outcome
 from fitgap.config import paths
 from fitgap.data.dataset import SPLITS
 from fitgap.results import StudyResults

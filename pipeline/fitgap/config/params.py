@@ -19,7 +19,7 @@ from fitgap.errors import did_you_mean
 
 MAX_TRIALS = 50_000
 BEST: Final = "best"
-COLUMN_ROLES = ("path", "label", "split", "group")
+COLUMN_ROLES = ("path", "label", "split", "group", "time")
 
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Text = Annotated[str, Field(min_length=1)]

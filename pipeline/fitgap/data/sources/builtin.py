@@ -236,6 +236,7 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         names=[*source.names, *(f"{name} (denoised)" for name in source.names)],
         # A copy shares its original's key, so the pair stays in one split.
         groups=np.tile(source.split_keys, 2),
+        times=None if source.times is None else np.tile(source.times, 2),
         soft_labels=None,
         file_info=None,
         thumbnails=None,

@@ -52,6 +52,8 @@ class Entry(NamedTuple):
     group: str | None = None
     # Each class's probability.
     soft_label: dict[str, float] | None = None
+    # The cell of a time column, as it is written.
+    time: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Collection:
     notes: list[str] = field(default_factory=list)
     # The column that gave the groups, if it was recognised by its name and not asked for.
     group_column: str | None = None
+    # The column that gave the times.
+    time_column: str | None = None
 
     @property
     def has_files(self) -> bool:

@@ -288,7 +288,8 @@ def collect_parquet(root: Path, names: Sequence[str], data: DataConfig) -> Colle
             table = tables.parse_table(rows, manifest_config, find_files=lambda cells: [])
             split = split_in_path(name) if len(names) > 1 else None
             entries = manifest.parse_entries(table, data, split)
-        parts.append(Collection(entries, group_column=table.group_column))
+        time_column = table.roles.get("time")
+        parts.append(Collection(entries, group_column=table.group_column, time_column=time_column))
         notes += table.notes
     entry_names = [entry.name for part in parts for entry in part.entries]
     return dataclasses.replace(

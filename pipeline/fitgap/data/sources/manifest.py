@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fitgap.config.params import DataConfig
 from fitgap.data.dataset import TRAIN
-from fitgap.data.sources import exports, labels, tables
+from fitgap.data.sources import exports, labels, tables, times
 from fitgap.data.sources.collection import (
     SPLIT_WORDS,
     AmbiguousSourceError,
@@ -54,6 +54,7 @@ def join(
         declared_classes=frozenset(entries[0].soft_label or ()) if entries else frozenset(),
         notes=[note for part in parts for note in part.notes] + notes,
         group_column=next((part.group_column for part in parts if part.group_column), None),
+        time_column=next((part.time_column for part in parts if part.time_column), None),
     )
 
 
@@ -67,7 +68,7 @@ def read_table(
 
     `name` is its path from the locator's root. `split` is for rows that do not give their own.
     """
-    entries, notes, group_column = [], [], None
+    entries, notes, group_column, time_column = [], [], None, None
     with tables.explain_bad_rows(name):
         sheets = parse_sheets(path, name, locator, data)
         sheet_splits = {
@@ -82,9 +83,10 @@ def read_table(
             table_entries = parse_entries(table, data, sheet_splits[sheet])
             entries += locate(table_entries, table, name, locator, data, sheet_splits[sheet])
             group_column = group_column or table.group_column
+            time_column = time_column or table.roles.get("time")
             if table.notes:
                 notes.append(f"{name}: {' '.join(table.notes)}")
-    return Collection(entries, notes=notes, group_column=group_column)
+    return Collection(entries, notes=notes, group_column=group_column, time_column=time_column)
 
 
 def locate(
@@ -168,12 +170,16 @@ def parse_row(table: Table, number: int, data: DataConfig, split: int | None) ->
     else:
         # Sorted, so that a tie does not depend on the order of the columns.
         label = max(sorted(soft_label), key=lambda name: soft_label[name], default="")
+    time = values.get("time")
+    if time and table.clock_column:
+        time = times.join_clock(time, cells[table.clock_column])
     return Entry(
         name=values["path"],
         label=normalize_name(label),
         split=TRAIN if split is None else split,
         group=values.get("group"),
         soft_label=soft_label or None,
+        time=time,
     )
 
 

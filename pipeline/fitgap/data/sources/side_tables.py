@@ -1,4 +1,4 @@
-"""Tables beside images that are labelled already: they add groups, splits and missing labels."""
+"""Tables beside images that are labelled already: they add groups, splits, times and labels."""
 
 import dataclasses
 import re
@@ -20,7 +20,9 @@ from fitgap.data.sources.labels import is_missing, is_unlabelled, spelling_key
 from fitgap.errors import UserError
 
 _LABELS_FILE = re.compile("label|annot|truth", re.IGNORECASE)
-_USEFUL_COLUMN = re.compile(f"label|class|group|{tables.GROUP_WORDS}".encode(), re.IGNORECASE)
+_USEFUL_COLUMN = re.compile(
+    rf"label|class|group|{tables.GROUP_WORDS}|\b(date|time)".encode(), re.IGNORECASE
+)
 
 
 def apply(
@@ -39,6 +41,7 @@ def apply(
     classes = frozenset(map(spelling_key, {entry.label for entry in collection.entries} - {""}))
     has_splits = any(entry.split != TRAIN for entry in collection.entries)
     notes, group_column = list(collection.notes), collection.group_column
+    time_column = collection.time_column
     for name in table_names:
         for table, rows in _read(listing.root, name, locator, data, classes, notes):
             rows = [row for row in rows if row.name in entries]
@@ -57,6 +60,10 @@ def apply(
                 if row.group:
                     entry = entry._replace(group=row.group)
                     used.add("groups")
+                if row.time and not entry.time:
+                    entry = entry._replace(time=row.time)
+                    time_column = time_column or table.roles["time"]
+                    used.add("times")
                 if "split" in table.roles and not has_splits:
                     entry = entry._replace(split=row.split)
                     used.add("splits")
@@ -72,7 +79,9 @@ def apply(
         entries[old.name]._replace(label=old.label or entries[old.name].label)
         for old in collection.entries
     ]
-    return dataclasses.replace(collection, entries=merged, notes=notes, group_column=group_column)
+    return dataclasses.replace(
+        collection, entries=merged, notes=notes, group_column=group_column, time_column=time_column
+    )
 
 
 def _names_columns(data: DataConfig) -> bool:
@@ -175,7 +184,8 @@ def _match_labels(
     # Any column may hold 0 and 1, but no other holds the names of the classes.
     names_classes = not all(map(str.isdecimal, by_name))
     is_named = tables.has_label_name(column) or _LABELS_FILE.search(name)
-    if not (names_classes or are_numbered or is_named or _names_columns(data)):
+    is_asked_for = any(data.columns[role] != NO_COLUMN for role in data.columns.keys() - {"time"})
+    if not (names_classes or are_numbered or is_named or is_asked_for):
         return {}
     image, label = conflicts[0]
     raise AmbiguousSourceError(

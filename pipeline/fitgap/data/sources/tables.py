@@ -17,7 +17,7 @@ import numpy as np
 
 from fitgap.config.params import DataConfig
 from fitgap.data import images
-from fitgap.data.sources import exports
+from fitgap.data.sources import exports, times
 from fitgap.data.sources.collection import (
     LAST_FOLDER,
     NO_COLUMN,
@@ -119,14 +119,18 @@ def read_sheets(path: Path, find_files: FileFinder | None = None) -> dict[str, R
             )
             return {name: frame_to_rows(frame, header=False) for name, frame in sheets.items()}
         if suffix == ".jsonl":
-            return {"": frame_to_rows(pd.read_json(path, lines=True, dtype=False), header=True)}
+            frame = pd.DataFrame(_parse_json_lines(_decode_lines(path.read_bytes())), dtype=object)
+            return {"": frame_to_rows(frame, header=True)}
         if suffix == ".parquet":
             require_pyarrow(path)
-            return {"": frame_to_rows(pd.read_parquet(path), header=True)}
+            frame = pd.read_parquet(path)
+            # An index with a name, such as path or date, was a column once.
+            is_unnamed = not set(frame.index.names) - {None, *frame.columns}
+            return {"": frame_to_rows(frame.reset_index(drop=is_unnamed), header=True)}
         if suffix in exports.SUFFIXES:
             frame = pd.DataFrame(exports.read_records(path), dtype=object)
             return {"": frame_to_rows(frame, header=True)}
-        return {"": _parse_text(path.read_bytes(), find_files)}
+        return {"": _parse_text(_decode_lines(path.read_bytes()), find_files)}
     except (ValueError, KeyError, zipfile.BadZipFile, ElementTree.ParseError, csv.Error) as error:
         # A folder's .json and .xml files are mostly about something else.
         kind = NoImageColumnsError if suffix in exports.SUFFIXES else BadRowError
@@ -157,10 +161,7 @@ def frame_to_rows(frame: Any, header: bool) -> Rows:
     return [list(map(to_text, row)) for row in rows]
 
 
-def _parse_text(content: bytes, find_files: FileFinder | None) -> Rows:
-    """Parse a table whose cells are separated by tabs, semicolons, commas or spaces."""
-    import pandas as pd
-
+def _decode_lines(content: bytes) -> list[str]:
     try:
         # detect_encoding reads a byte-order mark, and otherwise says UTF-8.
         text = content.decode(json.detect_encoding(content))
@@ -168,7 +169,28 @@ def _parse_text(content: bytes, find_files: FileFinder | None) -> Rows:
         number = len(content[: error.start + 1].splitlines())
         cause = "is not UTF-8, so its accents are ambiguous. Save as CSV UTF-8"
         raise BadRowError(number, cause) from None
-    lines = io.StringIO(text, newline=None).readlines()
+    return io.StringIO(text, newline=None).readlines()
+
+
+def _parse_json_lines(lines: list[str]) -> list[exports.Record]:
+    """Parse a record from each line. pandas would convert dates, and guess at 01/02/2024."""
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line.strip() or "{}")
+        except json.JSONDecodeError as error:
+            raise BadRowError(number, f"is not valid JSON: {error.msg}") from None
+        if not isinstance(record, dict):
+            raise BadRowError(number, 'should be an object, such as {"path": "1.jpg", "label": 0}')
+        if record:
+            records.append(record)
+    return records
+
+
+def _parse_text(lines: list[str], find_files: FileFinder | None) -> Rows:
+    """Parse a table whose cells are separated by tabs, semicolons, commas or spaces."""
+    import pandas as pd
+
     sample = [line for line in lines if line.strip()][:SAMPLE_ROWS]
     delimiter = _choose_delimiter(sample, find_files)
     if delimiter is None:
@@ -263,12 +285,14 @@ class Table:
     header: list[str]
     # By row number. Each row has a cell for every column.
     rows: dict[int, list[str]]
-    # From path, label, split or group to the name of the column that holds it.
+    # From path, label, split, group or time to the name of the column that holds it.
     roles: dict[str, str] = field(default_factory=dict)
     # The classes that each have a column of probabilities.
     probability_columns: list[str] = field(default_factory=list)
     # The column that has the role of group, if only its name suggests that.
     group_column: str | None = None
+    # The time of day, if the column with the role of time holds only dates.
+    clock_column: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def column(self, name: str) -> list[str]:
@@ -281,7 +305,8 @@ class Table:
     @property
     def free_columns(self) -> list[str]:
         """The columns that have no role yet."""
-        return [name for name in self.header if name and name not in self.roles.values()]
+        taken = {*self.roles.values(), self.clock_column}
+        return [name for name in self.header if name and name not in taken]
 
     @property
     def is_from_label_studio(self) -> bool:
@@ -309,6 +334,11 @@ def parse_table(
 
     if is_open("split"):
         _assign_role(table, "split", _find_split_columns(table, has_header), data)
+    if is_open("time") and (column := _find_time_column(table, has_header)):
+        table.roles["time"] = column
+    if column := table.roles.get("time"):
+        columns = {name: table.column(name) for name in (column, *table.free_columns)}
+        table.clock_column = times.find_clock_column(column, columns)
     if classes is not None:
         if is_open("label") and (column := _find_column_of_classes(table, classes)):
             table.roles["label"] = column
@@ -444,14 +474,32 @@ def _find_split_columns(table: Table, has_header: bool) -> list[str]:
     ]
 
 
+def _find_time_column(table: Table, has_header: bool) -> str | None:
+    free = table.free_columns
+    if not has_header:
+        return next((name for name in free if times.are_dates(table.column(name))), None)
+    columns = {name: table.column(name) for name in free if _is_about_time(table, name)}
+    return times.find_column(columns, table.header)
+
+
+def _is_about_time(table: Table, name: str) -> bool:
+    if times.is_time_header(name):
+        # Among columns of probabilities, date is a fruit.
+        return not (
+            _are_probabilities(table, table.free_columns)
+            and all(map(_PROBABILITY.fullmatch, table.column(name)))
+        )
+    return not _is_alias(name, "label") and times.are_dates(table.sample(name))
+
+
 def _assign_labels(table: Table, data: DataConfig) -> None:
     """Find the column of labels, or the columns of class probabilities, or both."""
     free = table.free_columns
     if table.is_from_label_studio:
         free = [name for name in free if name not in exports.LABEL_STUDIO_COLUMNS]
-    # No identifier is a label unasked, or a probability.
-    ids = [name for name in free if _is_group_id(name)]
-    free = [name for name in free if name not in ids]
+    # No identifier or time is a label unasked, or a probability.
+    unlikely = [name for name in free if _is_group_id(name) or _is_about_time(table, name)]
+    free = [name for name in free if name not in unlikely]
     if "label" in table.roles:
         # Beside labels, other columns are ignored, unless there is one for each label.
         labels = set(map(tidy, table.column(table.roles["label"])))
@@ -460,10 +508,14 @@ def _assign_labels(table: Table, data: DataConfig) -> None:
     elif _are_probabilities(table, free):
         table.probability_columns = free
     else:
-        names = narrow_down(free or ids, lambda name: _is_alias(name, "label"))
-        if len(names) == 1 and not could_be_label(table, names[0]):
-            options: dict[str, dict[str, Any]] = {}
-            options[f"If it is {names[0]}"] = {"columns": data.columns | {"label": names[0]}}
+        if "time" in table.roles:
+            unlikely.append(table.roles["time"])
+        names = narrow_down(free or unlikely, lambda name: _is_alias(name, "label"))
+        if names and (not free or (len(names) == 1 and not could_be_label(table, names[0]))):
+            options: dict[str, dict[str, Any]] = {
+                f"If it is {name}": {"columns": data.columns | {"label": name}}
+                for name in names[:6]
+            }
             if len({cell.rpartition("/")[0] for cell in table.column(table.roles["path"])}) > 1:
                 options["If it is each image's folder"] = {"label": LAST_FOLDER}
             raise NoLabelColumnError("no column of the table is evidently the label", options)
@@ -475,6 +527,8 @@ def could_be_label(table: Table, name: str) -> bool:
     if _is_alias(name, "label"):
         return True
     if _METADATA_COLUMN.fullmatch(_simplify(name)) or _is_group_id(name):
+        return False
+    if _is_about_time(table, name):
         return False
     # Measurements and free text seldom repeat.
     return len(set(table.column(name))) <= max(MIN_NAMED_GROUPS, len(table.rows) / 2)
@@ -524,9 +578,9 @@ def _find_group_column(table: Table) -> str | None:
         )
         return are_numbered or len(values) >= MIN_NAMED_GROUPS
 
-    sizes = {
-        name: len(set(table.column(name))) for name in filter(names_groups, table.free_columns)
-    }
+    # A column such as session can both order the images and group them.
+    columns = [*table.free_columns, table.roles.get("time", "")]
+    sizes = {name: len(set(table.column(name))) for name in filter(names_groups, columns)}
     names = narrow_down(
         list(sizes),
         lambda name: 1 < sizes[name] < len(table.rows),

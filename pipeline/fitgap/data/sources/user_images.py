@@ -19,7 +19,7 @@ from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.dataset import INPUTS_FILE, TRAIN, Dataset, require_classes
 from fitgap.data.identity import hash_key
-from fitgap.data.sources import cautions, containers, folder, labels, manifest, tables
+from fitgap.data.sources import cautions, containers, folder, labels, manifest, tables, times
 from fitgap.data.sources.collection import (
     Collection,
     Entry,
@@ -118,6 +118,8 @@ class Selection:
     notes: list[str]
     # The first kind of mask that was set aside.
     masks: cautions.Masks | None
+    # From each cell of the time column to its number. Empty if there is no such column.
+    times: dict[str, float]
 
 
 def check(source: Path, data: DataConfig) -> list[str]:
@@ -169,7 +171,8 @@ def select(collection: Collection, data: DataConfig) -> Selection:
         # What was merged or set aside may be the cause.
         raise UserError("\n".join([str(error), *notes])) from None
     labels.refuse_parted_groups(entries, collection.group_column, data)
-    return Selection(entries, classes, notes, first_masks)
+    numbers, time_notes = times.read_times(entries, collection.time_column, data)
+    return Selection(entries, classes, notes + time_notes, first_masks, numbers)
 
 
 def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
@@ -248,7 +251,10 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
 
         # Rows are ordered by content, so that renaming or repacking the files changes no result.
         arrays = _build_arrays(entries, classes, decoder)
-        sort_keys = ("groups", "labels", "identities", "source_splits")
+        if selection.times:
+            numbers = [selection.times.get(entry.time or "", np.nan) for entry in entries]
+            arrays["times"] = np.array(numbers, np.float64)
+        sort_keys = ("times", "groups", "labels", "identities", "source_splits")
         order = np.lexsort([arrays[key] for key in sort_keys if key in arrays])
         names = [entries[row].name for row in order]
         if into:
@@ -348,9 +354,11 @@ def fingerprint(source: Path, data: DataConfig) -> str:
 def _fingerprint_entries(
     entries: list[Entry], checksums: Iterable[str | None], classes: list[str], notes: list[str]
 ) -> str:
+    # The time counts only where there is one, so that stored fingerprints stay valid.
+    rows = (entry if entry.time else entry[:-1] for entry in entries)
     digests = [
-        digest(entry, checksum) if checksum else digest(entry)
-        for entry, checksum in zip(entries, checksums, strict=True)
+        digest(row, checksum) if checksum else digest(row)
+        for row, checksum in zip(rows, checksums, strict=True)
     ]
     return digest(classes, digests, *notes)
 

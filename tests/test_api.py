@@ -66,7 +66,7 @@ def test_a_study_gives_its_tables_verdict_report_and_model_and_leaves_no_file():
     assert list(result.trials.weight_decay) == SWEEP["weight_decay"]
     assert result.trials[result.trials.selected].test_error.item() == test_error
     assert error_rate(result.model, X_TEST) == test_error
-    assert f"Claim {100 * test_error:.1f}% test error" in result.verdict
+    assert f"expect {100 * test_error:.1f}% error" in result.verdict
     assert "<img" in result.report.read_text()
 
 

@@ -8,8 +8,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from fitgap.analysis.cures import CURES, DECAY, DOUBTFUL, apply_cure
-from fitgap.analysis.diagnosis import diagnose, find_classes_to_label, measure_overfitting_cost
-from fitgap.analysis.evidence import CureEffect, Evidence, SettingStats, forecast_errors, prescribe
+from fitgap.analysis.diagnosis import diagnose, find_classes_to_label
+from fitgap.analysis.evidence import Evidence, SettingStats, forecast_errors, prescribe
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Mistakes, estimate_change
 from fitgap.config.params import SplitConfig
@@ -174,7 +174,9 @@ def test_what_the_budget_does_not_reach_is_called_untried(monkeypatch):
     analysis = train(fashion(), cures=True, **SWEEP)
     study = summarize_study(analysis)
     assert analysis.stored.cures == ()
-    assert describe_verdict(study).next_step.key == "no_cure"
+    verdict = describe_verdict(study)
+    assert verdict.with_keys(("no_cure",))[0].headline == "No other cure could be tried"
+    assert verdict.next_step.key == "edge_of_range"
     text = " ".join(describe_untried_cures(study.untried, project_has_encoder=False))
     assert "needs a download" in text
     assert "cost of the study: augmentation, dropout" in text
@@ -212,24 +214,6 @@ def test_leaving_out_wrong_labels_is_measured_without_a_look_at_validation(monke
         logged_error = logged[row["trial"]]["validation_error"]
         assert logged_error == pytest.approx(float(row["validation_error"]))
     assert {row["role"] for row in project.trials()} == {"holdout"}
-
-
-@pytest.mark.parametrize(
-    ("after", "kind"),
-    [
-        (setting(0.05, 0.08), "curable"),
-        (setting(0.09, 0.12), "harmless"),
-        # Nothing closed the gap.
-        (setting(0.0, 0.12), "cannot_tell"),
-        (setting(0.09, 0.12, validation_images=50), "cannot_tell"),
-    ],
-)
-def test_a_gap_is_costly_harmless_or_unknown(after, kind):
-    before = setting(0, 0.12, len(after.validation.rows))
-    effect = CureEffect(DECAY, before, after, estimate_change(after.validation, before.validation))
-    evidence = Evidence(after, with_error(0.5), {"a": 1, "b": 1}, 2000, weakest=before)
-    assert measure_overfitting_cost(replace(evidence, effects=(effect,))).kind == kind
-    assert measure_overfitting_cost(evidence).kind == "cannot_tell"
 
 
 def test_a_large_but_unproven_gain_from_more_data_is_not_called_small():
@@ -272,11 +256,11 @@ def test_the_classes_with_the_most_error_per_image_are_labelled_first():
 
 def test_two_studies_of_one_model_make_one_statement_about_more_data():
     dataset = fashion(size=28)
-    plain = train(dataset, name="plain")
+    smaller = train(dataset, name="smaller", sweep={"train_size": [20, 100]})
     with_curve = train(dataset, name="curve", sweep={"train_size": [20, None]})
-    assert verdict_of(plain).more_data
+    assert verdict_of(smaller).more_data
     assert verdict_of(with_curve).more_data
-    studies = analyse_together(plain, with_curve).summary.studies
-    assert describe_verdict(studies["plain"]).more_data is None
+    studies = analyse_together(smaller, with_curve).summary.studies
+    assert describe_verdict(studies["smaller"]).more_data is None
     assert "with twice as many" in describe_verdict(studies["curve"]).more_data.text
     assert with_curve.label(with_curve.chosen.recipe) == "train_size all"

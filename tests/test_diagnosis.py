@@ -1,8 +1,11 @@
 """Each rule of the diagnosis fires on a case built for it, and none fires on a healthy study."""
 
 import json
+import re
 from dataclasses import asdict, replace
+from importlib import resources
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,18 +14,20 @@ from ruamel.yaml import YAML
 
 from fitgap.analysis.diagnosis import check_shift, diagnose
 from fitgap.analysis.evidence import Evidence, SettingStats
-from fitgap.analysis.findings import Finding
+from fitgap.analysis.findings import Action, Finding
 from fitgap.analysis.summary import summarize_study
-from fitgap.analysis.uncertainty import Mistakes, estimate_error
+from fitgap.analysis.uncertainty import Mistakes, estimate_change, estimate_error
+from fitgap.analysis.verdict import DecayComparison, Fit, judge_overfitting
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import parse_study
 from fitgap.config.recipe import Recipe
 from fitgap.reporting.findings import describe_finding
-from fitgap.reporting.verdict import describe_verdict
+from fitgap.reporting.verdict import choose_next_step, describe_verdict
+from fitgap.utils.formatting import percent, points
 from support import fashion, generated, train
 
 # All that the words for a finding read of its study.
-STUDY = SimpleNamespace(name="study", metric_name="error", cross_validated=False)
+STUDY = SimpleNamespace(name="study", metric_name="error")
 FINDING_FROM_JSON = TypeAdapter(Finding)
 
 
@@ -53,10 +58,10 @@ FALLING_LOSS = (0.5, 0.4, 0.3, 0.2)
 # What differs from HEALTHY, and the keys of the findings that follow.
 CASES = [
     ({}, []),
-    ({"chosen": setting(0.0, 0.1)}, ["overfits", "more_data_would_help"]),
-    ({"chosen": setting(0.3, 0.31)}, ["underfits", "more_data_would_not_help"]),
+    ({"chosen": setting(0.0, 0.1)}, ["overfits"]),
+    ({"chosen": setting(0.3, 0.31)}, ["underfits"]),
     ({"chosen": setting(0.3, 0.31), "bayes_error": 0.29}, []),
-    ({"chosen": setting(0.2, 0.25)}, ["underfits", "overfits", "more_data_would_help"]),
+    ({"chosen": setting(0.2, 0.25)}, ["underfits", "overfits"]),
     ({"baseline": make_mistakes(0.051)}, ["no_better_than_baseline"]),
     (
         {
@@ -88,7 +93,7 @@ CASES = [
     ({"class_counts": {"cat": 7000, "dog": 1000}}, ["uneven_classes"]),
     # A model that ignores wrong labels has a high train error. One that memorises them does not.
     ({"chosen": replace(NOISY, train_error=0.22)}, []),
-    ({"chosen": NOISY}, ["overfits", "more_data_would_help"]),
+    ({"chosen": NOISY}, ["overfits"]),
 ]
 
 
@@ -123,7 +128,7 @@ def test_the_edge_and_the_epoch_of_the_lowest_loss_are_named():
         chosen=setting(curve=RISING_LOSS), swept={"weight_decay": [0, 0.01]}
     )
     assert edge.change == "sweep: {weight_decay: [0, 0.01, 0.1]}"
-    assert rise.headline == "Validation loss turned upward at epoch 2"
+    assert rise.headline == "Overfitting set in after epoch 2"
 
 
 def test_overfitting_at_the_strongest_decay_is_first_advised_to_widen_the_sweep():
@@ -157,23 +162,128 @@ def test_a_shift_needs_a_large_difference_on_enough_images(
     assert any(check_shift(validation, test)) is is_shift
 
 
+def compare(weak, strong, images=5000, churn=0.03):
+    """Compares two decays, each given as (train error, test error), on the same test images."""
+    # Two models differ on more images than their errors do: `churn` more in each direction.
+    weak_mistakes = make_mistakes(weak[1], images)
+    strong_mistakes = make_mistakes(strong[1], images)
+    strong_mistakes = replace(
+        strong_mistakes, wrong=np.roll(strong_mistakes.wrong, round(churn * images))
+    )
+    return DecayComparison(
+        Fit(0, weak[0], estimate_error(weak_mistakes)),
+        Fit(0.01, strong[0], estimate_error(strong_mistakes)),
+        estimate_change(strong_mistakes, weak_mistakes),
+    )
+
+
+@pytest.mark.parametrize(
+    ("decay", "outcome"),
+    [
+        (compare((0, 0.23), (0.1, 0.21)), "decay_helps"),
+        (compare((0, 0.23), (0.2, 0.21)), "decay_cures"),
+        (compare((0, 0.13), (0.05, 0.13)), "decay_does_not_help"),
+        (compare((0, 0.13), (0.05, 0.15)), "decay_does_not_help"),
+        (compare((0.11, 0.13), (0.12, 0.13)), "no_overfitting"),
+        # Significant, but no more than training again could give.
+        (compare((0, 0.13), (0.05, 0.124), churn=0), "decay_does_not_help"),
+        # The same gain is a fifth of a small error.
+        (compare((0, 0.04), (0, 0.032), churn=0), "decay_helps"),
+        # Too few images to show the gain, and then too few to show the gap.
+        (compare((0, 0.23), (0.05, 0.2), images=100), "decay_does_not_help"),
+        (compare((0.1, 0.15), (0.1, 0.15), images=40), "no_overfitting"),
+    ],
+)
+def test_the_outcome_follows_the_gap_and_what_decay_did(decay, outcome):
+    assert judge_overfitting(decay.strong, decay, cure_helps=False) == outcome
+
+
+def test_memorised_wrong_labels_are_overfitting_even_with_no_gap():
+    fit = Fit(0, 0.12, estimate_error(make_mistakes(0.12)), noise_floor=0.2)
+    assert judge_overfitting(fit, None, cure_helps=False) == "overfits"
+    assert judge_overfitting(fit, None, cure_helps=True) == "cure_helps"
+    assert judge_overfitting(replace(fit, train_error=0.3), None, False) == "no_overfitting"
+
+
+@pytest.mark.parametrize("gap_left", [0.01, 0.029, 0.031, 0.06])
+def test_the_next_step_does_not_turn_on_the_gap_that_decay_leaves(gap_left):
+    findings = describe_findings(
+        chosen=setting(0.06 - gap_left, 0.06, curve=FALLING_LOSS),
+        weakest=setting(0, 0.2, weight_decay=0),
+        swept=SWEPT,
+    )
+    assert choose_next_step(findings).change == "cures: true"
+
+
+def test_every_finding_and_action_has_its_words():
+    folder = resources.files("fitgap.reporting") / "templates/sentences"
+
+    def macros(topic):
+        return set(re.findall(r"macro (\w+)", (folder / f"{topic}.jinja").read_text()))
+
+    types = {finding.__name__ for finding in get_args(Finding)}
+    assert types == macros("headlines") == macros("findings") - {"_settings"}
+    assert set(get_args(Action)) <= macros("advice")
+
+
 def test_real_studies_get_the_right_verdict():
     healthy = verdict_of(train(generated("gaussians", 6000), dimensions=4))
     assert (healthy.headline, healthy.findings) == ("No clear overfitting", [])
-    assert verdict_of(train(fashion(size=28))).headline.startswith("Overfits; cannot tell")
-    assert verdict_of(train(generated("circle", 2000))).headline == "No better than the baseline"
+    assert "fitgap predict" in healthy.next_paragraph
+    assert verdict_of(train(fashion(size=28))).headline == "Overfits"
+    assert verdict_of(train(generated("circle", 2000))).headline == "No better than guessing"
     underfit = verdict_of(train(fashion(train=1400), weight_decay=30))
-    advice = "Try weaker decay (untried). In params.yaml, under studies.study"
-    assert (underfit.headline, underfit.next_step.advice) == ("Underfits", advice)
+    assert underfit.headline == "Underfits"
+    assert underfit.next_paragraph.startswith("Next: Try weaker weight decays")
+
+
+def test_the_verdict_gives_the_gap_the_decay_the_claim_and_the_next_step_in_order():
+    dataset = fashion(None, train=1500, test=3000, size=14)
+    analysis = train(dataset, train_size=600, sweep={"weight_decay": [1e-5, 0.03, 10]})
+    study = summarize_study(analysis)
+    weak, chosen, _ = study.by_decay
+    gap, decay, claim, step = describe_verdict(study).paragraphs
+    train_error, test_error = percent(chosen.train_error), percent(chosen.test_error)
+
+    assert gap.startswith("Overfits, and weight decay helps. ")
+    assert f"{train_error} of its 600 training images wrong, and {test_error} of new" in gap
+    assert f"test error from {percent(weak.test_error)} to {test_error}" in decay
+    gaps = re.findall(r"(?:difference,|gap is|gap to) ([\d.]+ points)", gap + decay)
+    own_gap = points(study.performance.gap)
+    assert gaps == [own_gap, points(weak.test_error - weak.train_error), own_gap]
+    assert f"expect {test_error} error (95% interval {percent(study.claim.error.low)} to" in claim
+    assert step.endswith("under studies.study in params.yaml, then run dvc repro:\n    cures: true")
+
+
+def test_with_wrong_labels_the_verdict_explains_the_noise_and_gives_no_negative_gap():
+    dataset = fashion(("trouser", "bag"), size=28)
+    analysis = train(dataset, label_noise=0.3, sweep={"weight_decay": [1e-4, 3]})
+    verdict = verdict_of(analysis)
+    assert verdict.headline == "Weight decay cures the overfitting"
+    wrong = percent(analysis.noise_floor(analysis.delivered))
+    assert f"a 30% chance of a wrong label, and {wrong} got one" in verdict.gap
+    assert "there is no gap" in verdict.gap
+    assert "Weight decay 3 closes the gap" in verdict.decay
+
+
+@pytest.mark.parametrize("split", [{}, {"test": 0}])
+def test_after_a_refit_the_sweeps_errors_are_not_given_beside_the_delivered_ones(split):
+    dataset = fashion(test=0, size=28)
+    analysis = train(dataset, split, folds=3, refit=True, sweep={"weight_decay": [1e-5, 0.3]})
+    verdict = verdict_of(analysis)
+    assert f"its {len(analysis.splits.non_test)} training images" in verdict.gap
+    assert "from 1e-5 to 0.3 narrows the gap by" in verdict.decay
+    assert "%" not in verdict.decay.replace("95% interval", "")
 
 
 def test_the_verdict_says_when_a_refit_used_more_than_train_size():
     verdict = verdict_of(train(fashion(), train_size=20, refit=True))
-    assert "smaller training set than the claim" in verdict.cautions
-    expected = "are for 20 training images. The delivered model was refitted on all 400"
-    assert expected in " ".join(verdict.paragraphs)
+    assert "compared on fewer images" in verdict.cautions
+    expected = "learned from 20 images, and then the chosen one was trained again on all 400"
+    assert expected in " ".join(verdict.paragraphs_with_findings)
 
 
 def test_more_data_is_judged_against_a_clearly_smaller_set():
-    verdict = verdict_of(train(fashion(), sweep={"train_size": [12, 310, None]}))
-    assert "From 12 to 317 training images" in " ".join(verdict.paragraphs)
+    analysis = train(fashion(), sweep={"train_size": [12, 310, None]})
+    sizes = re.findall(r"learning from (\d+)", verdict_of(analysis).more_data.text)
+    assert sizes == ["12", str(len(analysis.splits.train))]

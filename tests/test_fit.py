@@ -194,7 +194,7 @@ def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
     assert f"The weights of {DEFAULT_ENCODER} could not be loaded" in process.stderr
     project = Project(Path("photos-study"))
     summary = json.loads((project.root / "reports/summary.json").read_text())
-    assert f"Claim {summary['error']:.1%} test error" in process.stdout
+    assert f"expect {summary['error']:.1%} error" in process.stdout
     assert "cd photos-study && fitgap predict" in process.stdout.splitlines()[-1]
 
     convnet_files = project.files("models/convnet")

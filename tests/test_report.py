@@ -123,7 +123,7 @@ def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
     for name in ("report.html", "README.md"):
         text = (folder / name).read_text()
         assert "Too few validation images" in text
-        assert re.search(r"Validate on every image \(untried\).{0,60}folds: 5", text)
+        assert re.search(r"Let every image take a turn as a validation image.{0,160}folds: 5", text)
 
 
 @pytest.mark.slow

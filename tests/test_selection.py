@@ -70,6 +70,8 @@ def test_shuffling_the_test_labels_changes_no_selection_weight_or_advice(keys):
     *findings, shift = summarize_study(shuffled).verdict.findings
     original_findings = summarize_study(original).verdict.findings
     assert findings == [finding for finding in original_findings if finding.key != shift.key]
+    steps = [describe_verdict(summarize_study(run)).next_paragraph for run in (original, shuffled)]
+    assert steps[0] == steps[1]
     assert (shift.key, shift.advice) == ("test_unlike_training", None)
 
 

@@ -1,7 +1,7 @@
 """The rules that say what is wrong with a study, and what to try next.
 
 A rule reads `Evidence` and yields findings. To add one, give it a type in `findings`, a function
-in `RULES`, and words in `reporting.findings`. docs/methods/diagnosis.md lists the rules.
+in `RULES`, and words in reporting/templates/sentences. docs/methods/diagnosis.md lists the rules.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from fitgap.analysis import findings
 from fitgap.analysis.cures import DECAY
 from fitgap.analysis.evidence import Evidence, SettingStats
-from fitgap.analysis.findings import Advice, Finding, OverfittingCost, Verdict
+from fitgap.analysis.findings import Advice, Finding
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import (
     Estimate,
@@ -39,44 +39,20 @@ UNEVEN_RATIO = 3
 # Half the width of an interval that is too wide for a useful claim.
 WIDE_MARGIN = 0.05
 SHIFT_STANDARD_ERRORS = 3
-# A gap is harmless if a cure leaves at most this share of it,
-MAX_GAP_LEFT = 1 / 2
-# and yet lowers the error by at most this share of it.
-MAX_HARMLESS_GAIN = 1 / 4
 
 DECAY_SWEEP = {"sweep": {"weight_decay": [1e-4, 0.001, 0.01, 0.1, 1]}}
-
-
-def reach_verdict(analysis: StudyAnalysis, evidence: Evidence | None) -> Verdict:
-    """Diagnose a study. `evidence` is None if every setting diverged."""
-    if evidence is None:
-        failed = [setting.recipe for setting in analysis.settings if setting.id in analysis.barred]
-        advice = _advise_lower_learning_rate(min(recipe.learning_rate for recipe in failed))
-        labels = tuple(analysis.label(recipe) for recipe in failed)
-        return Verdict("diverged", (findings.Diverged(labels, advice=advice),))
-
-    results = diagnose(evidence)
-    # A refit on many more images is expected to do better than the validated setting did.
-    if analysis.claim and analysis.chosen and not analysis.nested and not evidence.refit_images:
-        results += check_shift(analysis.chosen.estimate("validation"), analysis.claim.error)
-
-    faults = (finding for finding in results if isinstance(finding, findings.FitFinding))
-    main_fault = next(faults, None)
-    if main_fault is None:
-        return Verdict("healthy", tuple(results))
-    if main_fault.key == "too_few_to_validate":
-        return Verdict("cannot_tell", tuple(results))
-    if main_fault.key == "no_better_than_baseline":
-        return Verdict("no_better_than_baseline", tuple(results))
-    if main_fault.key == "underfits":
-        return Verdict("underfits", tuple(results))
-    cost = measure_overfitting_cost(evidence)
-    return Verdict(cost.kind, tuple(results), cost)
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
     """Apply every rule, and return the findings with the most important first."""
     return [finding for rule in RULES for finding in rule(evidence)]
+
+
+def diagnose_total_divergence(analysis: StudyAnalysis) -> Finding:
+    """Return the one finding about a study whose every setting diverged."""
+    failed = [setting.recipe for setting in analysis.settings if setting.id in analysis.barred]
+    advice = _advise_lower_learning_rate(min(recipe.learning_rate for recipe in failed))
+    return findings.Diverged(tuple(analysis.label(recipe) for recipe in failed), advice=advice)
 
 
 def overfits(evidence: Evidence, stats: SettingStats) -> bool:
@@ -92,34 +68,6 @@ def underfits(evidence: Evidence) -> bool:
         train_error = min(train_error, evidence.weakest.train_error)
     excess = train_error - (evidence.bayes_error or 0)
     return excess >= HIGH_TRAIN_ERROR and excess > evidence.validation_gap(evidence.chosen)
-
-
-def measure_overfitting_cost(evidence: Evidence) -> OverfittingCost:
-    """Decide whether a gap costs error, is harmless, or cannot be judged from these images."""
-    effects = [effect for effect in evidence.effects if effect.regularises]
-    cures = tuple(effect.cure for effect in effects)
-    images = len(evidence.chosen.validation.rows)
-    if not effects:
-        return OverfittingCost("nothing_tried", cures, 0.0, images)
-
-    helping = [effect for effect in effects if effect.change.verdict == "helps"]
-    for effect in helping:
-        if effect.cure == DECAY:
-            return OverfittingCost("decay_helps", cures, -effect.change.high, images)
-    if helping:
-        best = min(helping, key=lambda effect: effect.change.value)
-        return OverfittingCost("cure_helps", cures, -best.change.high, images)
-
-    uncured = [evidence.chosen, evidence.weakest]
-    tried = [*uncured, evidence.strongest, *(effect.after for effect in effects)]
-    widest_gap = max(evidence.validation_gap(stats) for stats in uncured if stats)
-    narrowest_gap = min(evidence.validation_gap(stats) for stats in tried if stats)
-    max_gain = -min(effect.change.low for effect in effects)
-    if narrowest_gap > MAX_GAP_LEFT * widest_gap:
-        return OverfittingCost("gap_stays", cures, max_gain, images)
-    if max_gain <= min(NOTABLE_GAP, MAX_HARMLESS_GAIN * widest_gap):
-        return OverfittingCost("harmless", cures, max(0.0, max_gain), images)
-    return OverfittingCost("too_few_images", cures, max_gain, images)
 
 
 # The rules
@@ -146,7 +94,6 @@ def check_baseline(evidence: Evidence) -> Iterator[Finding]:
         images=len(chosen.validation.rows),
         error=chosen.validation.error,
         majority_error=majority_error,
-        p_value=test.p_value,
         advice=advice,
     )
 
@@ -159,28 +106,25 @@ def check_fit(evidence: Evidence) -> Iterator[Finding]:
         yield findings.Underfits(
             train_error_clean=chosen.train_error_clean,
             bayes_error=evidence.bayes_error,
-            has_label_noise=bool(chosen.recipe.label_noise),
             advice=_advise_more_capacity(evidence),
         )
+
+    decays = evidence.swept.get("weight_decay")
+    at_edge = decays and chosen.recipe.weight_decay == max(decays)
+    # Underfitting is the larger fault, and a winner at the edge gets advice of its own. Otherwise
+    # both findings advise the same, since a good decay often leaves a gap right at the threshold.
+    advice = None if is_underfit or at_edge else _advise_more_regularisation(evidence)
     if overfits(evidence, chosen):
-        decays = evidence.swept.get("weight_decay")
-        at_edge = decays and chosen.recipe.weight_decay == max(decays)
-        # Underfitting is the larger fault, and a winner at the edge gets advice of its own.
-        advice = None if is_underfit or at_edge else _advise_more_regularisation(evidence)
-        yield findings.Overfits(_measure_gap(evidence, chosen), advice=advice)
+        yield _report_overfitting("overfits", chosen, advice)
     elif weakest and overfits(evidence, weakest):
-        gap = _measure_gap(evidence, weakest)
-        yield findings.OverfitsWithoutDecay(gap, chosen.recipe.weight_decay)
+        yield _report_overfitting("overfits_without_decay", weakest, advice)
 
 
-def _measure_gap(evidence: Evidence, stats: SettingStats) -> findings.ValidationGap:
-    return findings.ValidationGap(
-        weight_decay=stats.recipe.weight_decay,
-        train_error=stats.train_error,
-        validation_error=stats.validation.error,
-        size=evidence.validation_gap(stats),
-        has_label_noise=bool(stats.recipe.label_noise),
-    )
+def _report_overfitting(
+    key: findings.OverfitsKey, stats: SettingStats, advice: Advice | None
+) -> findings.Overfits:
+    decay = stats.recipe.weight_decay
+    return findings.Overfits(key, decay, stats.train_error, stats.validation.error, advice=advice)
 
 
 def check_decay(evidence: Evidence) -> Iterator[Finding]:
@@ -210,7 +154,6 @@ def check_decay(evidence: Evidence) -> Iterator[Finding]:
         chosen_error=chosen.validation.error,
         weakest_loss=weakest.validation_loss,
         chosen_loss=chosen.validation_loss,
-        p_value=change.p_value,
     )
 
 
@@ -303,20 +246,13 @@ def check_divergence(evidence: Evidence) -> Iterator[Finding]:
 
 def check_more_data(evidence: Evidence) -> Iterator[Finding]:
     """Check whether more labelled images would lower the error."""
-    images = evidence.chosen.train_images
     if evidence.refit_images:
         advice = Advice("match_refit", {"train_size": None})
-        yield findings.RefitUsedMoreImages(images, evidence.refit_images, advice=advice)
+        yield findings.RefitUsedMoreImages(
+            evidence.chosen.train_images, evidence.refit_images, advice=advice
+        )
     elif evidence.learning_curve:
         yield _read_learning_curve(evidence)
-    elif overfits(evidence, evidence.chosen):
-        yield findings.MoreDataUntried(
-            "more_data_would_help", images, advice=_advise_cures(evidence)
-        )
-    elif underfits(evidence):
-        yield findings.MoreDataUntried(
-            "more_data_would_not_help", images, advice=_advise_cures(evidence)
-        )
 
 
 def _read_learning_curve(evidence: Evidence) -> findings.MoreDataMeasured:
@@ -337,7 +273,6 @@ def _read_learning_curve(evidence: Evidence) -> findings.MoreDataMeasured:
         images_after=chosen.train_images,
         error_before=smallest.validation.error,
         error_after=chosen.validation.error,
-        p_value=test.p_value,
         forecasts=tuple(evidence.forecasts),
         label_first=label_first,
         advice=advice,
@@ -372,7 +307,13 @@ def check_class_balance(evidence: Evidence) -> Iterator[Finding]:
     common = max(counts, key=lambda name: counts[name])
     if not evidence.balanced and counts[common] >= UNEVEN_RATIO * counts[rare]:
         advice = Advice("balance_classes", {"metric": "balanced_error", "class_weight": "balanced"})
-        yield findings.UnevenClasses(common, counts[common], rare, counts[rare], advice=advice)
+        yield findings.UnevenClasses(
+            common,
+            rare,
+            counts[common] / sum(counts.values()),
+            counts[rare] / sum(counts.values()),
+            advice=advice,
+        )
 
 
 def check_test_size(evidence: Evidence) -> Iterator[Finding]:
@@ -390,8 +331,6 @@ def check_test_size(evidence: Evidence) -> Iterator[Finding]:
             size=evidence.test_size,
             grouped=validation.groups is not None,
             nested=evidence.nested,
-            error=validation.error,
-            margin=expected.width / 2,
             advice=advice,
         )
 
@@ -438,7 +377,7 @@ RULES: Sequence[Callable[[Evidence], Iterator[Finding]]] = (
 def check_shift(validation: Estimate, test: Estimate) -> Iterator[Finding]:
     """Check whether the test and validation errors differ by more than chance.
 
-    This is the only rule that reads a test result, so it gives no advice and no verdict uses it.
+    This is the only rule that reads a test result, so it gives no advice.
     """
     # An interval is about four standard errors wide, and is not zero even with no mistakes.
     standard_error = math.hypot(validation.width / 4, test.width / 4)
@@ -453,10 +392,6 @@ def check_shift(validation: Estimate, test: Estimate) -> Iterator[Finding]:
 def _advise_lower_learning_rate(learning_rate: float) -> Advice:
     lower = _round_to_two_digits(learning_rate / 10)
     return Advice("lower_learning_rate", {"learning_rate": lower})
-
-
-def _advise_cures(evidence: Evidence) -> Advice | None:
-    return None if evidence.cures_tried else Advice("try_cures", {"cures": True})
 
 
 def _advise_more_capacity(evidence: Evidence) -> Advice | None:
@@ -478,7 +413,7 @@ def _advise_more_capacity(evidence: Evidence) -> Advice | None:
 
 def _advise_more_regularisation(evidence: Evidence) -> Advice | None:
     if "weight_decay" in evidence.swept:
-        return _advise_cures(evidence)
+        return None if evidence.cures_tried else Advice("try_cures", {"cures": True})
     if evidence.chosen.recipe.fine_tunes:
         return Advice("sweep_decay", {"sweep": {"weight_decay": "auto"}})
     return Advice("sweep_decay", DECAY_SWEEP)

@@ -109,9 +109,8 @@ class Evidence:
     searched: tuple[str, ...] = ()
     # The number of settings that the chosen one was picked from.
     contenders: int = 1
-    # The chosen setting with the sweep's weakest decay, if decay is swept, and with its strongest.
+    # The chosen setting with the sweep's weakest decay, if decay is swept.
     weakest: SettingStats | None = None
-    strongest: SettingStats | None = None
     # The winners on clearly fewer training images, the fewest first.
     with_less_data: tuple[SettingStats, ...] = ()
     # The labels of the other settings that failed.
@@ -132,9 +131,9 @@ class Evidence:
     def validation_gap(self, stats: SettingStats) -> float:
         """Return validation error minus train error, which is how a diagnosis sees overfitting.
 
-        It stands in for "the gap" of the outputs, which is test error minus train error. Only the
-        training labels get label_noise, so the validation error is first raised to what it would
-        be against equally noisy labels.
+        No reader is shown it: "the gap" is always test error minus train error. Only the training
+        labels get label_noise, so the validation error is first raised to what it would be against
+        equally noisy labels.
         """
         noise, error = stats.noise_floor, stats.validation.error
         # The chance that a wrong prediction matches a wrong label.
@@ -159,7 +158,7 @@ def gather_evidence(analysis: StudyAnalysis) -> Evidence | None:
     if chosen is None:
         return None
 
-    # One setting can play several parts, such as the chosen one and the strongest.
+    # One setting can play several parts, such as the chosen one and the weakest.
     @cache
     def stats_of(setting: Setting) -> SettingStats:
         return _measure_setting(analysis, setting)
@@ -179,7 +178,6 @@ def gather_evidence(analysis: StudyAnalysis) -> Evidence | None:
         refit_images = len(analysis.splits.non_test)
 
     swept = {key: analysis.values(key) for key in analysis.swept}
-    decays = [other for other in analysis.decay_line(chosen) if other.id not in analysis.barred]
     with_less_data = _winners_with_less_data(analysis, stats_of(chosen).train_images)
     diverged, unconverged = [], []
     for setting in analysis.settings:
@@ -210,7 +208,6 @@ def gather_evidence(analysis: StudyAnalysis) -> Evidence | None:
         searched=analysis.stored.searched,
         contenders=analysis.contenders,
         weakest=stats_of(analysis.weakest) if analysis.weakest else None,
-        strongest=stats_of(decays[-1]),
         with_less_data=tuple(stats_of(setting) for setting in with_less_data),
         diverged=tuple(diverged),
         unconverged=tuple(unconverged),

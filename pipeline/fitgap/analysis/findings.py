@@ -4,7 +4,7 @@
 are by the study's metric. A finding's `key` is its name in reports/verdicts.json.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fitgap.analysis.evidence import Forecast, Prescription
@@ -30,6 +30,7 @@ Action = Literal[
     "widen_model",
     "widen_sweep",
 ]
+OverfitsKey = Literal["overfits", "overfits_without_decay"]
 DecayKey = Literal["decay_helps_error", "decay_helps_loss", "decay_helps_nothing"]
 MoreDataKey = Literal["more_data_would_help", "more_data_would_not_help", "more_data_unknown"]
 
@@ -59,41 +60,23 @@ class NotAboveBaseline(_Finding):
     images: int
     error: float
     majority_error: float
-    p_value: float
 
 
 @dataclass(frozen=True)
 class Underfits(_Finding):
     train_error_clean: float
     bayes_error: float | None
-    has_label_noise: bool
     key: Literal["underfits"] = "underfits"
 
 
 @dataclass(frozen=True)
-class ValidationGap:
-    """One setting's train and validation errors, and `Evidence.validation_gap` between them."""
+class Overfits(_Finding):
+    """The chosen decay overfits on validation or, with the second key, only the weakest does."""
 
+    key: OverfitsKey
     weight_decay: float
     train_error: float
     validation_error: float
-    size: float
-    has_label_noise: bool
-
-
-@dataclass(frozen=True)
-class Overfits(_Finding):
-    gap: ValidationGap
-    key: Literal["overfits"] = "overfits"
-
-
-@dataclass(frozen=True)
-class OverfitsWithoutDecay(_Finding):
-    """The weakest decay overfits, and the chosen one does not."""
-
-    gap: ValidationGap
-    chosen_decay: float
-    key: Literal["overfits_without_decay"] = "overfits_without_decay"
 
 
 # The sweep
@@ -117,7 +100,6 @@ class DecayEffect(_Finding):
     chosen_error: float
     weakest_loss: float
     chosen_loss: float
-    p_value: float
 
 
 @dataclass(frozen=True)
@@ -195,25 +177,17 @@ class MoreDataMeasured(_Finding):
     images_after: int
     error_before: float
     error_after: float
-    p_value: float
     forecasts: tuple[Forecast, ...]
     label_first: ClassesToLabel | None
 
 
 @dataclass(frozen=True)
-class MoreDataUntried(_Finding):
-    """There is no learning curve, so the key is a guess from the fit."""
-
-    key: Literal["more_data_would_help", "more_data_would_not_help"]
-    train_images: int
-
-
-@dataclass(frozen=True)
 class UnevenClasses(_Finding):
     common_class: str
-    common_images: int
     rare_class: str
-    rare_images: int
+    # Their shares of the train split.
+    common_share: float
+    rare_share: float
     key: Literal["uneven_classes"] = "uneven_classes"
 
 
@@ -223,9 +197,6 @@ class SmallTestSet(_Finding):
     size: int
     grouped: bool
     nested: bool
-    # The validation error, and half the width of the interval that such a test error would have.
-    error: float
-    margin: float
     key: Literal["test_set_too_small"] = "test_set_too_small"
 
 
@@ -263,10 +234,10 @@ class NoCureHelps(_Finding):
     key: Literal["no_cure"] = "no_cure"
 
 
-FitFinding = NotAboveBaseline | Underfits | Overfits | OverfitsWithoutDecay
-MoreDataFinding = MoreDataMeasured | MoreDataUntried
 Finding = (
-    FitFinding
+    NotAboveBaseline
+    | Underfits
+    | Overfits
     | WeakestDecayChosen
     | DecayEffect
     | EdgeOfRange
@@ -275,58 +246,10 @@ Finding = (
     | SolverStoppedEarly
     | Diverged
     | RefitUsedMoreImages
-    | MoreDataFinding
+    | MoreDataMeasured
     | UnevenClasses
     | SmallTestSet
     | DistributionShift
     | BestCure
     | NoCureHelps
 )
-
-VerdictKind = Literal[
-    "healthy",
-    "harmless",
-    "curable",
-    "cannot_tell",
-    "underfits",
-    "no_better_than_baseline",
-    "diverged",
-]
-
-
-@dataclass(frozen=True)
-class OverfittingCost:
-    """What the regularising cures show about the error that overfitting costs."""
-
-    outcome: Literal[
-        "decay_helps", "cure_helps", "harmless", "nothing_tried", "gap_stays", "too_few_images"
-    ]
-    # The regularising cures that were tried.
-    cures: tuple[str, ...]
-    # The smallest plausible gain if something helps, and otherwise the largest.
-    gain: float
-    validation_images: int
-
-    @property
-    def kind(self) -> VerdictKind:
-        if self.outcome in ("decay_helps", "cure_helps"):
-            return "curable"
-        return "harmless" if self.outcome == "harmless" else "cannot_tell"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The conclusion about a study's fit, and all of its findings."""
-
-    kind: VerdictKind
-    findings: tuple[Finding, ...]
-    # None unless overfitting is the study's main fault.
-    overfitting_cost: OverfittingCost | None = None
-
-    @property
-    def has_more_data_finding(self) -> bool:
-        return any(isinstance(finding, MoreDataFinding) for finding in self.findings)
-
-    def without_more_data_finding(self) -> "Verdict":
-        others = [finding for finding in self.findings if not isinstance(finding, MoreDataFinding)]
-        return replace(self, findings=tuple(others))

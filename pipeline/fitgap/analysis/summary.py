@@ -15,12 +15,11 @@ from fitgap.analysis import data_checks
 from fitgap.analysis.claim import Claim
 from fitgap.analysis.comparison import StudyPair, StudyRanking, compare_on_test
 from fitgap.analysis.data_checks import LabelSummary, Shortcut, SiblingSummary
-from fitgap.analysis.diagnosis import reach_verdict
 from fitgap.analysis.evidence import Evidence, UntriedCures, find_untried_cures, gather_evidence
-from fitgap.analysis.findings import Verdict
 from fitgap.analysis.performance import Performance, error_ignoring_siblings, measure_performance
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import DECIMALS
+from fitgap.analysis.verdict import Verdict, reach_verdict
 from fitgap.config.params import BEST, Params
 from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.data import splitting
@@ -250,15 +249,14 @@ class ProjectAnalysis:
     def _drop_repeated_data_findings(
         self, studies: dict[str, StudySummary]
     ) -> dict[str, StudySummary]:
-        """Among studies of the same model, keep only the best-founded finding about more data."""
-        # A measured learning curve counts most, and then the number of training images.
-        by_model: dict[str, dict[str, tuple[bool, int]]] = defaultdict(dict)
+        """Among studies of the same model, keep only the forecast from the most images."""
+        by_model: dict[str, dict[str, int]] = defaultdict(dict)
         for name, study in studies.items():
             evidence = self.evidence[name]
             if evidence and study.verdict.has_more_data_finding:
                 chosen = evidence.chosen
                 model = chosen.recipe.effective_settings() | {"weight_decay": 0, "train_size": 0}
-                by_model[repr(model)][name] = (bool(evidence.learning_curve), chosen.train_images)
+                by_model[repr(model)][name] = chosen.train_images
 
         studies = dict(studies)
         for support in by_model.values():

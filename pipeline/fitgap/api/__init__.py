@@ -8,6 +8,7 @@ import html
 import io
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,14 @@ class Found:
         return self.verdict
 
     def _repr_html_(self) -> str:
-        headline, *lines = map(html.escape, self.verdict.splitlines())
+        # An indented line is to be pasted, and belongs to the paragraph before it.
+        paragraphs = re.split(r"\n(?! )", html.escape(self.verdict))
+        headline, *lines = (text.replace("\n", "<br>") for text in paragraphs)
         opening = " ".join(lines[:2])
         details = "".join(f"<li>{line}</li>" for line in lines[2:])
         figure = f"data:image/png;base64,{base64.b64encode(self._figure_png).decode()}"
         return (
-            f"<p><b>{headline}</b> {opening}</p>"
+            f"<p>{headline} {opening}</p>"
             f'<img alt="Train against test error" width="520" src="{figure}">'
             f"<ul>{details}</ul>"
         )
@@ -185,7 +188,7 @@ def _gather_results(params: Params) -> Found:
     return Found(
         study=delivered.name,
         claim=delivered.claim,
-        verdict="\n".join([*describe_verdict(delivered).paragraphs, *cautions]),
+        verdict="\n".join([*describe_verdict(delivered).paragraphs_with_findings, *cautions]),
         metrics=metrics_row(delivered),
         trials=_to_frame(trial_rows(summary, studies)),
         report=reports / "report.html",

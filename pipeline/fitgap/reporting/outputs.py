@@ -20,7 +20,7 @@ from fitgap.analysis.uncertainty import DECIMALS, Estimate
 from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.data.split_record import format_key
 from fitgap.reporting.cautions import list_cautions
-from fitgap.reporting.findings import doubtful_file_name
+from fitgap.reporting.findings import describe_finding, doubtful_file_name
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import Result, StudyResults
 from fitgap.utils import formatting
@@ -186,8 +186,8 @@ def verdict_record(study: StudySummary) -> Row:
         "markdown": verdict.markdown,
         "claim": verdict.claim_sentence,
         "next": asdict(verdict.next_step) if verdict.next_step else None,
-        "paragraphs": verdict.paragraphs,
-        "findings": [asdict(finding) for finding in verdict.findings],
+        "paragraphs": verdict.paragraphs_with_findings,
+        "findings": [asdict(describe_finding(found, study)) for found in study.verdict.findings],
         "selected": list(study.selected),
         "delivered": study.delivered_trial,
         "by_decay": decay_rows(study),

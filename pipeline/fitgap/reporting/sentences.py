@@ -19,6 +19,7 @@ FILTERS = {
     "p_value": formatting.p_value,
     "percent": formatting.percent,
     "points": formatting.points,
+    "signed": formatting.signed,
     "thousands": "{:,.0f}".format,
     "value": formatting.value,
 }

@@ -1,17 +1,15 @@
-"""A study's verdict and its claim, in words."""
+"""A study's verdict in words. The sentences are in templates/sentences/verdict.jinja."""
 
 from dataclasses import dataclass
-from typing import assert_never
 
+from fitgap.analysis import findings
 from fitgap.analysis.cures import ENCODER
 from fitgap.analysis.evidence import UntriedCures
-from fitgap.analysis.findings import OverfittingCost, Verdict
 from fitgap.analysis.summary import StudySummary
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE
-from fitgap.errors import join_names
-from fitgap.reporting.findings import BASELINE_HEADLINES, FindingText, describe_finding
+from fitgap.reporting.findings import FindingText, describe_finding
+from fitgap.reporting.sentences import say
 from fitgap.utils.escaping import markdown_text
-from fitgap.utils.formatting import count, percent, points
 
 # The keys of findings, grouped by the part of the report that shows them.
 BASELINE_KEYS = ("too_few_to_validate", "no_better_than_baseline")
@@ -27,27 +25,31 @@ CAUTION_KEYS = (
     "refit_outgrew_train_size",
 )
 
-UNKNOWN_COST = "Overfits; cannot tell at what cost"
-
 
 @dataclass(frozen=True)
 class VerdictText:
-    """The parts of a verdict. A part that does not apply is an empty string."""
+    """A verdict as plain text. A part that does not apply is an empty string."""
 
+    # A few words, to fit a table's cell.
     headline: str
-    # Why the headline says what it does about the cost of overfitting.
-    reason: str
-    # Whether the study needs no action.
+    # Whether the delivered model fits well.
     healthy: bool
-    # The train and validation errors.
-    errors: str
-    # The setting to use.
+
+    # The four paragraphs: how large the gap is, what decay did, what error to expect, and what to
+    # do next. In the last, any lines after the first are to be pasted into params.yaml.
+    gap: str
+    decay: str
+    claim_sentence: str
+    next_paragraph: str
+
+    # For a card or a table: "weight_decay 0.1", "7.0% test error", "95% interval 5.1% to 9.4%".
     use: str
-    # As in "7.0% test error" and "95% interval 5.1% to 9.4%".
     claim: str
     interval: str
-    # The lower figure that leaks or siblings would have given.
-    flattering: str
+
+    # The finding behind `next_paragraph`. None if nothing needs changing.
+    next_step: FindingText | None
+    # The findings that say more than `gap` and `decay` do.
     findings: list[FindingText]
 
     def with_keys(self, keys: tuple[str, ...]) -> list[FindingText]:
@@ -58,159 +60,134 @@ class VerdictText:
         return next(iter(self.with_keys(MORE_DATA_KEYS)), None)
 
     @property
-    def next_step(self) -> FindingText | None:
-        """What the cures showed if they were tried, and otherwise the first advice."""
-        with_advice = [finding for finding in self.findings if finding.change]
-        return next(iter(self.with_keys(CURE_KEYS) + with_advice), None)
-
-    @property
     def cautions(self) -> str:
         """The headlines of the findings that weaken the claim."""
         return " ".join(f"{finding.headline}." for finding in self.with_keys(CAUTION_KEYS))
 
     @property
-    def claim_sentence(self) -> str:
-        if not self.claim:
-            return self.flattering
-        return f"Claim {self.claim} ({self.interval}). {self.flattering}".strip()
+    def paragraphs(self) -> list[str]:
+        """The verdict, which opens with its headline."""
+        opening = f"{self.headline}. {self.gap}".strip()
+        parts = [opening, self.decay, self.claim_sentence, self.next_paragraph]
+        return [part for part in parts if part]
 
     @property
-    def paragraphs(self) -> list[str]:
-        """The whole verdict as plain text."""
-        paragraphs = [f"{self.headline}. {self.reason}".strip()]
-        if self.use:
-            paragraphs.append(f"Use {self.use}.")
-        if self.claim_sentence:
-            paragraphs.append(self.claim_sentence)
-        for finding in self.findings:
-            paragraph = f"{finding.headline}. {finding.text}"
-            if finding.change:
-                keys = finding.change.replace("sweep:\n  ", "sweep.").splitlines()
-                paragraph += f" {finding.advice}: {', '.join(keys)}"
-            paragraphs.append(paragraph)
-        return paragraphs
+    def paragraphs_with_findings(self) -> list[str]:
+        """The verdict, and then a paragraph for each of the other findings."""
+        return self.paragraphs + [
+            f"{finding.headline}. {finding.text} {finding.instructions}".strip()
+            for finding in self.findings
+            if finding != self.next_step
+        ]
 
     @property
     def markdown(self) -> str:
-        return "\n\n".join(markdown_text(paragraph) for paragraph in self.paragraphs)
+        blocks = []
+        for paragraph in self.paragraphs_with_findings:
+            prose, _, lines_to_paste = paragraph.partition("\n")
+            # Their indent makes them a code block.
+            blocks += [markdown_text(prose), lines_to_paste]
+        return "\n\n".join(block for block in blocks if block)
 
 
 def describe_verdict(study: StudySummary) -> VerdictText:
     """Put a study's verdict, claim and findings into words."""
     verdict = study.verdict
-    if verdict.overfitting_cost:
-        headline, reason = _describe_overfitting_cost(verdict.overfitting_cost)
-    else:
-        headline, reason = _describe_fit(verdict), ""
+    described = [describe_finding(finding, study) for finding in verdict.findings]
+    # The others judge the fit on validation, for the advice. Shown beside the verdict, which
+    # reports it on the test images, they would give each of its quantities a second value.
+    shown = [finding for finding in described if finding.key not in FIT_KEYS + DECAY_KEYS]
+    next_step = choose_next_step(described)
 
     claim = interval = ""
     if study.claim:
-        error = study.claim.error
-        source = "cross-validated" if study.claim.cross_validated else "test"
-        claim = f"{percent(error.value)} {source} {study.metric_name}"
-        interval = f"95% interval {percent(error.low)} to {percent(error.high)}"
-
+        claim = say("verdict.short_claim", claim=study.claim, metric=study.metric_name)
+        interval = say("verdict.short_interval", error=study.claim.error)
     return VerdictText(
-        headline=headline,
-        reason=reason,
-        healthy=verdict.kind in ("healthy", "harmless"),
-        errors=_describe_errors(study),
+        headline=say("verdict.headline", outcome=verdict.outcome),
+        healthy=verdict.outcome in ("no_overfitting", "decay_cures"),
+        gap=_describe_gap(study),
+        decay=_describe_decay(study),
+        claim_sentence=_describe_claim(study),
+        next_paragraph=_describe_next_step(study, next_step, next_step in shown),
         use=study.chosen_label or "",
         claim=claim,
         interval=interval,
-        flattering=_describe_flattering_error(study),
-        findings=[describe_finding(finding, study) for finding in verdict.findings],
+        next_step=next_step,
+        findings=shown,
     )
 
 
-def _describe_fit(verdict: Verdict) -> str:
-    """Return the headline for a study whose main fault, if it has one, is not overfitting."""
-    if verdict.kind == "diverged":
-        return "No model: training diverged"
-    keys = [finding.key for finding in verdict.findings]
-    for key in BASELINE_KEYS:
-        if key in keys:
-            return BASELINE_HEADLINES[key]
-    if verdict.kind == "underfits":
-        return "Underfits more than it overfits" if "overfits" in keys else "Underfits"
-    return "No clear overfitting"
+def choose_next_step(described: list[FindingText]) -> FindingText | None:
+    """Return a cure that was seen to help, or else the first advice, or else that none helps."""
+    cure = [finding for finding in described if finding.key == "cure"]
+    advice = [finding for finding in described if finding.change]
+    no_cure = [finding for finding in described if finding.key == "no_cure"]
+    return next(iter(cure + advice + no_cure), None)
 
 
-def _describe_overfitting_cost(cost: OverfittingCost) -> tuple[str, str]:
-    """Return the headline and its reason."""
-    cures, gain = join_names(cost.cures), points(cost.gain)
-    match cost.outcome:
-        case "decay_helps":
-            return "Overfits, and weight decay helps", (
-                f"So overfitting costs at least {gain}, which weight decay wins back."
-            )
-        case "cure_helps":
-            return "Overfits, and a cure helps", (
-                f"So overfitting costs at least {gain}, which a cure wins back."
-            )
-        case "harmless":
-            return "Overfits, but harmlessly", (
-                f"What was tried ({cures}) can close most of the gap, but wins back {gain} of "
-                "error at most."
-            )
-        case "nothing_tried":
-            return UNKNOWN_COST, "No cure was tried, so none can show a cost."
-        case "gap_stays":
-            return UNKNOWN_COST, f"Nothing that was tried ({cures}) comes near closing the gap."
-        case "too_few_images":
-            images = count(cost.validation_images, "validation image")
-            return UNKNOWN_COST, (
-                f"No cure measurably helps, but {images} cannot rule out a gain of {gain}."
-            )
-        case _:
-            assert_never(cost.outcome)
+def _describe_gap(study: StudySummary) -> str:
+    verdict = study.verdict
+    sentences = []
+    if verdict.fit:
+        macro = "gap_with_label_noise" if verdict.label_noise else "gap"
+        balanced = study.metric == "balanced_error"
+        sentences.append(say(f"verdict.{macro}", verdict=verdict, balanced=balanced))
+    for finding in verdict.findings:
+        if finding.key != verdict.outcome:
+            continue
+        if isinstance(finding, findings.NotAboveBaseline):
+            sentences.append(describe_finding(finding, study).text)
+        elif isinstance(finding, findings.Underfits):
+            sentences.append(say("verdict.underfitting", bayes_error=finding.bayes_error))
+    return " ".join(sentences)
 
 
-def _describe_errors(study: StudySummary) -> str:
-    if study.verdict.kind == "diverged":
+def _describe_decay(study: StudySummary) -> str:
+    verdict, decay = study.verdict, study.verdict.decay
+    if verdict.fit is None:
         return ""
-    train = percent(study.train_error)
-    if study.train_error_clean is not None:
-        train += f" ({percent(study.train_error_clean)} by the true labels)"
-    return f"Train {study.metric_name} {train}, validation {percent(study.validation_error)}."
+    if decay is None:
+        return say("verdict.one_decay", weight_decay=verdict.fit.weight_decay)
+    macro = "decay" if decay.is_of_delivered else "decay_in_the_sweep"
+    lowers_loss = any(finding.key == "decay_helps_loss" for finding in verdict.findings)
+    return say(f"verdict.{macro}", decay=decay, metric=study.metric_name, lowers_loss=lowers_loss)
 
 
-def _describe_flattering_error(study: StudySummary) -> str:
-    if study.performance and study.claim is None:
-        return "There is no error to claim: every test image repeats one that the model has seen."
-    if study.performance and study.claim and study.claim.leaked_left_out:
-        with_leaks = study.performance.error_by(study.metric)
-        return (
-            f"That is without {count(study.claim.leaked_left_out, 'leaked image')}; the flattering "
-            f"figure with them is {percent(with_leaks.value)}."
-        )
-    if study.error_ignoring_siblings is not None:
-        return f"With siblings ignored it would seem {percent(study.error_ignoring_siblings)}."
-    return ""
+def _describe_claim(study: StudySummary) -> str:
+    if study.claim:
+        return say("verdict.claim", study=study)
+    return say("verdict.no_claim") if study.performance else ""
+
+
+def _describe_next_step(study: StudySummary, step: FindingText | None, give_reason: bool) -> str:
+    reason = step.text if step and give_reason else ""
+    if step and step.change:
+        opening = say("verdict.next_change", reason=reason)
+        return f"{opening} {step.instructions}"
+    keys = {finding.key for finding in study.verdict.findings}
+    if "more_data_would_help" in keys:
+        return say("verdict.next_add_images", reason=reason)
+    if keys & {*BASELINE_KEYS, "underfits"}:
+        return say("verdict.next_look_at_mistakes", reason=reason)
+    return say("verdict.next_use_model", reason=reason)
 
 
 def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> list[str]:
     """Return a sentence for each reason why cures were not tried."""
-    reasons = dict(untried.skipped)
-    reasons |= dict.fromkeys(untried.diverged, "its training diverged")
-    reasons |= dict.fromkeys(untried.not_requested, "the study does not have cures: true")
-    if project_has_encoder:
-        reasons.pop(ENCODER, None)
-
+    sentences = []
     cures_by_reason: dict[str, list[str]] = {}
-    for cure, reason in reasons.items():
-        cures_by_reason.setdefault(reason, []).append(cure)
-    sentences = [
-        f"Untried, since {reason}: {join_names(cures)}."
-        for reason, cures in cures_by_reason.items()
-    ]
-    if ENCODER in reasons:
-        sentences.append(
-            "On photos a pretrained encoder often matters most, and fitgap fit tries one."
-        )
+    for cure, reason in untried.skipped.items():
+        if not (cure == ENCODER and project_has_encoder):
+            cures_by_reason.setdefault(reason, []).append(cure)
+    for reason, cures in cures_by_reason.items():
+        sentences.append(say("verdict.cures_skipped", cures=cures, reason=reason))
+    if untried.diverged:
+        sentences.append(say("verdict.cures_diverged", cures=untried.diverged))
+    if untried.not_requested:
+        sentences.append(say("verdict.cures_not_requested"))
+    if not project_has_encoder and ENCODER in (*untried.skipped, *untried.not_requested):
+        sentences.append(say("verdict.encoder_untried"))
     if untried.larger_images:
-        sentences.append(
-            "Untried, since the images would be decoded again: more detail, with "
-            f"{DEFAULT_ENCODER_SIZE} for both data.image_size and the study's encoder_size."
-        )
+        sentences.append(say("verdict.larger_images_untried", size=DEFAULT_ENCODER_SIZE))
     return sentences

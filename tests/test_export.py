@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -93,3 +95,31 @@ def test_what_cannot_be_exported_is_refused_with_its_cause(keys, message):
     with pytest.raises(UserError, match=message):
         export(stored.delivered.folder.parent, Path("model.onnx"))
     assert not Path("model.onnx").exists()
+
+
+def test_weights_beyond_the_size_limit_go_into_a_second_file(monkeypatch):
+    dataset = fashion(size=28)
+    folder = train(dataset, weight_decay=1).stored.delivered.folder.parent
+    limit, serialize = 8000, onnx.ModelProto.SerializeToString
+    export(folder, Path("whole.onnx"))
+    weight_bytes = sum(len(tensor.raw_data) for tensor in onnx.load("whole.onnx").graph.initializer)
+    assert weight_bytes > limit
+
+    def serialize_within_limit(model):
+        assert sum(len(tensor.raw_data) for tensor in model.graph.initializer) <= limit
+        return serialize(model)
+
+    monkeypatch.setattr("fitgap.serving.export.MAX_INLINE_WEIGHT_BYTES", limit)
+    monkeypatch.setattr(onnx.ModelProto, "SerializeToString", serialize_within_limit)
+    Path("large.onnx.data").write_bytes(b"an earlier export")
+    assert "large.onnx.data, which must stay beside it" in export(folder, Path("large.onnx"))
+    onnxruntime.disable_telemetry_events()
+    Path("moved").mkdir()
+    for name in ("large.onnx", "large.onnx.data"):
+        Path(name).rename(Path("moved", name))
+    whole, large = (
+        onnxruntime.InferenceSession(name).run(None, {"image": dataset.inputs[:20]})[0]
+        for name in ("whole.onnx", "moved/large.onnx")
+    )
+    np.testing.assert_array_equal(large, whole)
+    assert not Path("whole.onnx.data").exists()

@@ -1,9 +1,9 @@
-"""`fitgap export`: a delivered model as one ONNX file, from images' bytes to probabilities."""
+"""`fitgap export`: a delivered model as an ONNX file, from images' bytes to probabilities."""
 
 import contextlib
 import io
 import json
-import os
+import tempfile
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 ONNX_OPSET = 18
 # The batch that the exporter traces. All its axes stay variable in the file.
 EXAMPLE_SHAPE = (2, 37, 53, 3)
+# An ONNX file cannot exceed 2 GiB, and the graph needs some of that.
+MAX_INLINE_WEIGHT_BYTES = 2 * 10**9
+# Smaller tensors stay in the file, because runtimes read shapes and axes from them.
+MIN_EXTERNAL_TENSOR_BYTES = 1024
 
 
 def export(study_folder: Path, file: Path) -> str:
@@ -38,18 +42,47 @@ def export(study_folder: Path, file: Path) -> str:
     model = _convert_to_onnx(classifier)
     _accept_grey(model)
     _set_metadata(model, classifier.classes)
-    # A write that fails must leave the earlier file whole.
-    target = file.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        partial.write_bytes(model.SerializeToString())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    weights_file = _save(model, file.resolve())
+    size = sum(path.stat().st_size for path in (file, weights_file) if path)
+    message = f"Wrote {file} ({size / 1e6:,.1f} MB) from the study {study_folder.name}. "
+    if weights_file:
+        message += f"Its weights are in {weights_file.name}, which must stay beside it. "
     return (
-        f"Wrote {file} ({file.stat().st_size / 1e6:,.1f} MB) from the study {study_folder.name}. "
-        f"{_describe_input(classifier.study.preparation)} Take each class from the output `label`."
+        f"{message}{_describe_input(classifier.study.preparation)} Take each class from the output "
+        "`label`."
     )
+
+
+def _save(model: "onnx.ModelProto", file: Path) -> Path | None:
+    """Writes the model. Returns the file of its weights, if they are too large for ONNX's own."""
+    weight_bytes = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+    is_large = weight_bytes > MAX_INLINE_WEIGHT_BYTES
+    weights_file = file.with_name(f"{file.name}.data")
+    # A write that fails must leave the earlier files whole.
+    with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.parent) as scratch:
+        if is_large:
+            _move_weights_out(model, Path(scratch, weights_file.name))
+        Path(scratch, file.name).write_bytes(model.SerializeToString())
+        if is_large:
+            Path(scratch, weights_file.name).replace(weights_file)
+        Path(scratch, file.name).replace(file)
+    return weights_file if is_large else None
+
+
+def _move_weights_out(model: "onnx.ModelProto", weights_file: Path) -> None:
+    """Turns the weights into ONNX's external data.
+
+    onnx.save can do so too, but refuses if the working folder has a file of that name already.
+    """
+    from onnx.external_data_helper import set_external_data
+
+    with weights_file.open("wb") as stream:
+        for tensor in model.graph.initializer:
+            content = tensor.raw_data
+            if len(content) >= MIN_EXTERNAL_TENSOR_BYTES:
+                set_external_data(tensor, weights_file.name, stream.tell(), len(content))
+                stream.write(content)
+                tensor.ClearField("raw_data")
 
 
 def _takes_floats(preprocessing: Preprocessing) -> bool:

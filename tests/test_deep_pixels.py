@@ -66,7 +66,7 @@ def test_a_few_odd_images_cost_the_others_neither_their_detail_nor_their_identit
     assert set(before.identities) < set(after.identities)
     assert after.cautions == []
     clipped = read("scans", pixel_range=[900, 1400])
-    assert "set data.pixel_range to [0, 65535]" in clipped.cautions[0].text
+    assert "set it to [0, 65535]" in clipped.cautions[0].text
 
 
 def test_the_report_says_what_cropping_loses():

@@ -279,7 +279,9 @@ def test_patterns_choose_the_files(keys):
 
 def test_a_pattern_that_matches_nothing_is_named():
     write_images("{label}/{row}.png")
-    assert read("in", exclude=["*.pgn"]).notes == ["These patterns match no image: *.pgn."]
+    assert read("in", exclude=["*.pgn"]).notes == [
+        "Nothing matches *.pgn in data.include or data.exclude."
+    ]
 
 
 def test_links_back_into_the_source_are_not_followed():

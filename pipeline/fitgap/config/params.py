@@ -2,10 +2,12 @@
 
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
@@ -24,6 +26,11 @@ COLUMN_ROLES = ("path", "label", "split", "group", "time")
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Text = Annotated[str, Field(min_length=1)]
 Resize = Literal["stretch", "pad", "crop"]
+
+
+def _as_typed(name: str) -> str:
+    """Gives one spelling to names that look alike: pasted spaces and accents can differ."""
+    return unicodedata.normalize("NFC", name).replace("\u00a0", " ")
 
 
 def _int_to_text(name: Any) -> Any:
@@ -98,7 +105,9 @@ class DataConfig(Section):
     # A regular expression that takes an image's label from its path.
     label: Text | None = None
     # Of two classes, the one to detect. None means the second.
-    positive: Annotated[Text, BeforeValidator(_int_to_text)] | None = None
+    positive: Annotated[Text, BeforeValidator(_int_to_text), AfterValidator(_as_typed)] | None = (
+        None
+    )
     # The path of a CSV file of `path,label` that corrects labels.
     corrections: Text | None = None
     # The recall of the positive class that the report's threshold aims at.
@@ -202,6 +211,11 @@ class RunConfig(Section):
     @classmethod
     def _auto_to_none(cls, workers: Any) -> Any:
         return None if workers == "auto" else workers
+
+    @field_validator("experiment")
+    @classmethod
+    def _respell_experiment(cls, name: str | None) -> str | None:
+        return name and _as_typed(name)
 
 
 class Protocol(Section):

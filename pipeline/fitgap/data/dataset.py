@@ -97,6 +97,8 @@ class Dataset:
     cautions: list[Caution] = field(default_factory=list)
     # The fingerprint of the source as it was read. It is not stored.
     fingerprint: str = ""
+    # The names of listed images that are masks, unlabelled or of other classes. Not stored either.
+    set_aside: frozenset[str] = frozenset()
     # Grey (n, size, size, 1) for the sibling search, where `inputs` are small, cropped or padded.
     thumbnails: np.ndarray | None = None
     # With data.corrections, (n, 2): each image's label and split as the source gives them.
@@ -258,8 +260,8 @@ def thumbnail_cautions(dataset: Dataset, study: str, *recipes: Recipe) -> list[C
     if useful_size < MIN_NOTABLE_SIZE_RATIO * input_size:
         return []
     text = (
-        f"The encoder of {study} is shown {input_size}-pixel thumbnails, enlarged, though the "
-        f"images have about {photo_size:,.0f} pixels a side. To show it their detail, write in "
+        f"The images have about {photo_size:,.0f} pixels a side, but are shrunk to {input_size} "
+        f"before the pretrained network of {study} sees them. To keep their detail, write in "
         f"params.yaml, under data:\n  image_size: {useful_size}"
     )
     return [Caution("thumbnails", text)]

@@ -120,7 +120,7 @@ def _is_flat(entry: Entry, collection: Collection) -> bool:
 def describe_masks(masks: Masks, data: DataConfig) -> str:
     examples = join_names((entry.name for entry in masks.entries), 2)
     return (
-        f"Images that look like masks are set aside, as they can give the answer away: "
+        f"Images that look like segmentation masks are set aside, as they can give the label away: "
         f"{len(masks.entries):,} ({examples}). To keep them, write in params.yaml, under data:\n"
         + format_params({"include": [*(data.include or ["*"]), masks.pattern]})
     )
@@ -130,8 +130,9 @@ def blank_cautions(blank_names: list[str]) -> list[Caution]:
     if not blank_names:
         return []
     text = (
-        f"Blank images, all of one colour: {len(blank_names):,} ({join_names(blank_names, 3)}). "
-        "They may be masks or failed captures. Remove them, or leave them out with data.exclude."
+        f"Some images are blank, with one colour all over: {len(blank_names):,} "
+        f"({join_names(blank_names, 3)}). They are kept, as a blank picture can be a true example. "
+        "If they are failed captures, remove them or list them in data.exclude."
     )
     return [Caution("blank", text)]
 
@@ -168,8 +169,8 @@ def clip_cautions(image_ranges: np.ndarray, pixel_range: images.PixelRange) -> l
         return []
     full_range = [float(min(low, image_ranges.min())), float(max(high, image_ranges.max()))]
     text = (
-        f"Images that lose their darkest or brightest parts, outside {value(low)} to "
-        f"{value(high)}: {is_clipped.sum():,}. To keep those, set data.pixel_range to "
-        f"{value(full_range)}."
+        f"data.pixel_range cuts off the darkest or brightest parts of "
+        f"{count(int(is_clipped.sum()), 'image')}, whose values go outside {value(low)} to "
+        f"{value(high)}. To keep those parts, remove the key or set it to {value(full_range)}."
     )
     return [Caution("clipped", text)]

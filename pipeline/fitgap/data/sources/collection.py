@@ -194,7 +194,9 @@ def is_wanted(name: str, data: DataConfig) -> bool:
     return not matches(name, data.exclude) and (not data.include or matches(name, data.include))
 
 
-def describe_filters(names: Sequence[str], data: DataConfig) -> list[str]:
+def describe_filters(
+    names: Sequence[str], data: DataConfig, other_files: Sequence[str] = ()
+) -> list[str]:
     """Return notes on what data.include and data.exclude do to all the source's images."""
     patterns = (*data.include, *data.exclude)
     if not patterns:
@@ -202,11 +204,12 @@ def describe_filters(names: Sequence[str], data: DataConfig) -> list[str]:
     notes = []
     if left_out := sum(not is_wanted(name, data) for name in names):
         notes.append(f"Images left out by data.include or data.exclude: {left_out:,}.")
+    files = [*names, *other_files]
     unused = [
-        pattern for pattern in patterns if not any(matches(name, [pattern]) for name in names)
+        pattern for pattern in patterns if not any(matches(name, [pattern]) for name in files)
     ]
     if unused:
-        notes.append(f"These patterns match no image: {join_names(unused)}.")
+        notes.append(f"Nothing matches {join_names(unused)} in data.include or data.exclude.")
     return notes
 
 

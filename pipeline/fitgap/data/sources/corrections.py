@@ -34,9 +34,14 @@ def find_corrections_file(name: str) -> Path:
 
 def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
     """Yield each row's number, image name and label. Other columns are ignored."""
-    rows = next(iter(tables.read_sheets(path).values()))
-    for header_number, row in enumerate(rows[: tables.SAMPLE_ROWS], 1):
-        header = [tidy(cell).lower() for cell in row]
+    # A workbook may have a sheet of notes before its table.
+    candidates = (
+        (rows, number)
+        for rows in tables.read_sheets(path).values()
+        for number, _ in enumerate(rows[: tables.SAMPLE_ROWS], 1)
+    )
+    for rows, header_number in candidates:
+        header = [tidy(cell).lower() for cell in rows[header_number - 1]]
         if "path" not in header or "label" not in header:
             continue
         for number, cells in enumerate(rows[header_number:], header_number + 1):
@@ -64,6 +69,7 @@ def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:
     labels, splits = np.array(dataset.labels), np.array(dataset.source_splits)
     corrections: dict[str, str] = {}
     unused = []
+    left_out = set(map(normalize_name, (*dataset.skipped, *dataset.set_aside)))
     with tables.explain_bad_rows(data.corrections):
         for number, name, label in _read_rows(find_corrections_file(data.corrections)):
             if label not in class_indices:
@@ -72,8 +78,8 @@ def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:
                 raise BadRowError(number, f"gives {name} another label than an earlier row does")
             if name not in rows_by_name:
                 may_be_left_out = (
-                    data.classes
-                    or name in dataset.skipped
+                    (data.classes and not dataset.is_user_data)
+                    or name in left_out
                     or not is_wanted(name, data)
                     or any(map(is_unlabelled, name.split("/")[:-1]))
                 )
@@ -102,7 +108,7 @@ def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:
         f"{(splits == DROPPED).sum():,}."
     )
     if unused:
-        note += f" These are not among the images that are read: {join_names(unused, 3)}."
+        note += f" It also names images that are left out: {join_names(unused, 3)}."
     return dataclasses.replace(
         dataset,
         labels=labels,

@@ -77,7 +77,7 @@ def collect(root: Path, data: DataConfig) -> Collection:
     top, notes = listing.top, []
     if data.include or data.exclude:
         top = listing.top.apply_filters(data) or Folder("")
-        notes = describe_filters(listing.top.all_images(), data)
+        notes = describe_filters(listing.top.all_images(), data, listing.top.all_other_files())
     if listing.loops:
         notes.append(f"Links back into the source are not followed: {join_names(listing.loops)}.")
     source = _Source(listing, top, data)
@@ -210,7 +210,9 @@ def _read_class_folders(source: _Source) -> Collection | None:
     for folder in bare_splits:
         names = set(folder.all_images())
         if rest := names - seen:
-            what = "has no labels, so it is" if rest == names else "has images with no label,"
+            what = "has no labels, so it is"
+            if rest != names:
+                what = "has some images with no label, and those are"
             notes.append(f"{folder.path} {what} set aside ({count(len(rest), 'image')}).")
         seen |= names
     strays = [Entry(name, "") for name in source.top.all_images() if name not in seen]
@@ -395,8 +397,8 @@ def _read_manifests(source: _Source) -> Collection | None:
     notes = [f"The labels are those of {join_names(parts)}.", *collection.notes]
     listed = {entry.name for entry in collection.entries}
     if unlisted := [name for name in source.top.all_images() if name not in listed]:
-        images = count(len(unlisted), "image")
-        notes.append(f"No row names {images}, set aside: {join_names(unlisted, 2)}.")
+        images, examples = count(len(unlisted), "image"), join_names(unlisted, 2)
+        notes.append(f"The table does not list {images}, which fitgap sets aside: {examples}.")
     collection = dataclasses.replace(collection, notes=notes)
     if not unlabelled_tables:
         return collection

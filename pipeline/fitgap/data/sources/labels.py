@@ -46,6 +46,8 @@ _DECORATION = re.compile(
     r"</?(b|i|em|strong)>|&nbsp;|^\*\*(?=\w.*\*\*$)|(?<=\w\w)\*\*$|(?<=\w\w)\.$"
 )
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,\d\d?)?")
+# As numpy.savetxt and spreadsheets write numbers. 1e5, with no sign, may be a code.
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d")
 _GAP_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])")
 # Roboflow names each augmented copy of photo.jpg as photo_jpg.rf.HASH.jpg.
 _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]+\.\w+$")
@@ -94,6 +96,7 @@ def tidy(text: str) -> str:
 def spelling_key(text: str) -> str:
     """Return the same text for all the ways to write one name or number."""
     text = _DECORATION.sub("", tidy(text)).replace("\u200c", "").replace("\u200d", "")
+    text = _without_exponent(text)
     if _NUMBER.fullmatch(text):
         digits = f"{Decimal(text.replace(',', '.')):f}"
         # 1.1 and 1.10 stay apart, as they can be a code's first and tenth parts.
@@ -102,6 +105,10 @@ def spelling_key(text: str) -> str:
     if len(text) == 1:
         return text
     return _GAP_BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", text).casefold())
+
+
+def _without_exponent(text: str) -> str:
+    return f"{Decimal(text).normalize():f}" if _EXPONENT.fullmatch(text) else text
 
 
 def is_unlabelled(name: str) -> bool:
@@ -118,7 +125,7 @@ def _choose_spellings(names: Iterable[str], listed: Sequence[str] = ()) -> dict[
     counts = Counter(names)
     chosen = {spelling_key(name): name for name in listed}
     for name in sorted(counts, key=lambda name: (-counts[name], len(name), name.swapcase())):
-        chosen.setdefault(spelling_key(name), tidy(name))
+        chosen.setdefault(spelling_key(name), _without_exponent(tidy(name)))
     return {
         name: tidy(name) if tidy(name) in listed else chosen[spelling_key(name)] for name in counts
     }
@@ -172,8 +179,8 @@ def _drop_filler_splits(entries: list[Entry], notes: list[str]) -> list[Entry]:
             and chance < MAX_FILLER_CHANCE
             and not is_filed
         ):
-            reason = f"has no labels but the filler {label}"
-            advice = " To test on them, mix in images of another class."
+            reason = f"gives every image the label {label}, which looks like a placeholder"
+            advice = " If the labels are real, add images of another class to that split."
         else:
             continue
         images = count(len(held_out), "image")
@@ -194,6 +201,11 @@ def _refuse_missing_labels(entries: list[Entry], listed: list[str]) -> None:
     # Beside 0, 1, 2 and so on, -1 is scikit-learn's mark for no label.
     if {"-1", "0", "2"} <= set(labels) and "-2" not in labels:
         doubtful.append("-1")
+    # One cell of text among numbers, such as inf or "2?", is a slip.
+    counts = Counter(entry.label for entry in entries)
+    words = [label for label in labels if not _NUMBER.fullmatch(label) and label not in doubtful]
+    if len(labels) - len(doubtful) - len(words) > 1 and all(counts[word] == 1 for word in words):
+        doubtful += words
     if doubtful and not listed:
         names = [entry.name for entry in entries if entry.label in doubtful]
         others = [label for label in labels if label not in doubtful]
@@ -319,7 +331,9 @@ def refuse_parted_groups(entries: Sequence[Entry], column: str | None, data: Dat
     if not column or data.group:
         raise UserError(
             f"data.source: its own split parts these groups: {join_names(parted)}. Move each "
-            "group to one split, or give no split and let fitgap draw one."
+            "group to one split. To have fitgap draw a split that keeps them together, write in "
+            "params.yaml, under data:\n"
+            + format_params({"columns": data.columns | {"split": NO_COLUMN}})
         )
     raise AmbiguousSourceError(
         f"its own split parts images with the same {column}: {join_names(parted, 3)}",

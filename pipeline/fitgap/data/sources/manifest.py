@@ -152,7 +152,9 @@ def parse_row(table: Table, number: int, data: DataConfig, split: int | None) ->
     values = {role: cells[column] for role, column in table.roles.items()}
     for role in ("path", "split", "group"):
         if values.get(role) == "" and table.roles[role] != table.group_column:
-            raise BadRowError(number, f"has no {role}. Fill it in, or remove the row")
+            content = join_names(filter(None, table.rows[number]), 4)
+            cause = f"has no {role}, only {content}. Fill it in, or remove the row"
+            raise BadRowError(number, cause)
     if "split" in values:
         split = SPLIT_WORDS.get(labels.spelling_key(values["split"]))
         if split is None:

@@ -19,10 +19,9 @@ from fitgap.data.sources.collection import (
 from fitgap.data.sources.labels import is_missing, is_unlabelled, spelling_key
 from fitgap.errors import UserError
 
+MAX_HEADER_LINES, MAX_HEADER_BYTES = 10, 2**16
 _LABELS_FILE = re.compile("label|annot|truth", re.IGNORECASE)
-_USEFUL_COLUMN = re.compile(
-    rf"label|class|group|{tables.GROUP_WORDS}|\b(date|time)".encode(), re.IGNORECASE
-)
+_USEFUL_COLUMN = re.compile(rf"label|class|group|{tables.GROUP_WORDS}|\b(date|time)", re.IGNORECASE)
 
 
 def apply(
@@ -73,7 +72,10 @@ def apply(
             if used:
                 notes.append(f"{name} gives {' and '.join(sorted(used))} for the images.")
             elif not (labels or data.label or name.lower().endswith(".txt")):
-                notes.append(f"{name} is not used. data.columns can name its labels or groups.")
+                notes.append(
+                    f"{name} lists the images, but is not used. If it has their labels, groups or "
+                    "times, name those columns in data.columns."
+                )
     # An image that a manifest lists twice keeps both rows, which may disagree.
     merged = [
         entries[old.name]._replace(label=old.label or entries[old.name].label)
@@ -108,20 +110,34 @@ def _read(
     except tables.NotAManifestError:
         return []
     except UserError as error:
+        # Going on without a table of groups, times or labels would give a wrong result.
+        lines = _first_lines(root / name)
+        useful_lines = list(filter(_USEFUL_COLUMN.search, lines))
         # A text file is usually prose.
-        if name.lower().endswith(".txt"):
+        if name.lower().endswith(".txt") and not any(map(_is_header, useful_lines)):
             return []
-        # Going on without a table of groups or labels would give a wrong result.
-        with (root / name).open("rb") as file:
-            header = file.readline().replace(b"\0", b"")
         is_text = name.lower().endswith((".csv", ".tsv", ".jsonl"))
-        if is_text and not _names_columns(data) and not _USEFUL_COLUMN.search(header):
+        headers = [line for line in useful_lines if line == lines[0] or _is_header(line)]
+        if is_text and not _names_columns(data) and not headers:
             notes.append(f"{name} is not used. {error}")
             return []
         raise UserError(
             f"{error}\nIf the folders say all that is needed, add /{name} to data.exclude."
         ) from None
     return sheets
+
+
+def _first_lines(path: Path) -> list[str]:
+    """Return enough lines to hold a header below its title, whatever the file's encoding."""
+    with path.open("rb") as file:
+        content = file.read(MAX_HEADER_BYTES)
+    return content.replace(b"\0", b"").decode("ascii", "ignore").splitlines()[:MAX_HEADER_LINES]
+
+
+def _is_header(line: str) -> bool:
+    """Return whether a line has a cell such as path or file_name, and is no sentence."""
+    cells = re.split("[,;\t]", line) if re.search("[,;\t]", line) else line.split()[:1]
+    return not line.endswith(".") and any(tables.has_path_name(cell.strip('" ')) for cell in cells)
 
 
 def _refuse_folders_of_groups(

@@ -7,7 +7,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from fitgap.data.sources.labels import spelling_key, tidy
 from fitgap.errors import UserError, did_you_mean, join_names
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl", ".parquet", *exports.SUFFIXES)
+_RECORD_SUFFIXES = (".jsonl", ".json", ".parquet")
 # The header is looked for, and a column is judged, in this many rows.
 SAMPLE_ROWS = 50
 # For each role, other names that such a column often has, as `_simplify` leaves them. A column
@@ -55,6 +56,7 @@ _METADATA_COLUMN = re.compile(
     "(patient)?age(years|approx)?|width|height|(file)?size|weight|date|time(stamp)?|year|id|index"
     "|fold|notes?|comments?|url"
 )
+_TOTAL = re.compile("((grand )?totals?|sum):?", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _PROBABILITY = re.compile(r"0?[.,]\d+|[01]([.,]0*)?|\d([.,]\d+)?e-\d+", re.IGNORECASE)
 _PATH_AND_REST = re.compile(
@@ -72,6 +74,7 @@ class BadRowError(Exception):
     def __init__(self, number: int, cause: str) -> None:
         """`number` counts from 1, as a spreadsheet does. `cause` follows the words "row 3"."""
         super().__init__(f"row {number} {cause}")
+        self.number, self.cause = number, cause
 
 
 class NoImageColumnsError(BadRowError):
@@ -93,6 +96,9 @@ def explain_bad_rows(table_name: str) -> Iterator[None]:
         yield
     except BadRowError as error:
         message = f"{table_name}: {error}"
+        if table_name.lower().endswith(_RECORD_SUFFIXES):
+            # The header that we count as row 1 is no part of such a file.
+            message = f"{table_name}: record {max(1, error.number - 1)} {error.cause}"
         if not message.endswith("?"):
             message += "."
         if isinstance(error, NoImageColumnsError):
@@ -169,21 +175,25 @@ def _decode_lines(content: bytes) -> list[str]:
         number = len(content[: error.start + 1].splitlines())
         cause = "is not UTF-8, so its accents are ambiguous. Save as CSV UTF-8"
         raise BadRowError(number, cause) from None
-    return io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(text, newline=None).readlines()
+    # A table that was copied from a chat or a README can bring its code fence.
+    return ["\n" if line.startswith("```") else line for line in lines]
 
 
 def _parse_json_lines(lines: list[str]) -> list[exports.Record]:
     """Parse a record from each line. pandas would convert dates, and guess at 01/02/2024."""
     records = []
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line.strip() or "{}")
-        except json.JSONDecodeError as error:
-            raise BadRowError(number, f"is not valid JSON: {error.msg}") from None
+    for number, line in enumerate(filter(str.strip, lines), 2):
+        record = None
+        with suppress(json.JSONDecodeError):
+            record = json.loads(line)
         if not isinstance(record, dict):
-            raise BadRowError(number, 'should be an object, such as {"path": "1.jpg", "label": 0}')
-        if record:
-            records.append(record)
+            raise BadRowError(
+                number,
+                f"is not a JSON object: {line.strip()[:200]}\nWrite one object on each line, such "
+                'as {"path": "1.jpg", "label": "cat"}',
+            )
+        records.append(record)
     return records
 
 
@@ -328,6 +338,7 @@ def parse_table(
         _assign_role(table, "path", _find_path_columns(table, find_files), data)
     if "path" not in table.roles:
         raise NoImageColumnsError(start + 1, "starts a table in which no column names the images")
+    _drop_totals(table, find_files)
 
     def is_open(role: str) -> bool:
         return role not in table.roles and data.columns.get(role) != NO_COLUMN
@@ -362,6 +373,8 @@ def _is_alias(name: str, role: str) -> bool:
 def _find_start(rows: Rows, data: DataConfig, find_files: FileFinder) -> tuple[int, bool]:
     """Return the index of the table's first row, below any title, and whether it is a header."""
     filled = [index for index, row in enumerate(rows[:SAMPLE_ROWS]) if any(row)]
+    if not any(map(any, rows)):
+        raise NoImageColumnsError(1, "is missing, as the table is empty")
     path_column = _simplify(data.columns.get("path", "path"))
     if not path_column.isdigit():
         for index in filled:
@@ -372,6 +385,8 @@ def _find_start(rows: Rows, data: DataConfig, find_files: FileFinder) -> tuple[i
         return any(cell and find_files([cell])[0] for cell in row)
 
     first_image = next((index for index in filled if names_a_file(rows[index])), None)
+    if first_image is None and len(filled) == 1 and any(map(has_path_name, rows[filled[0]])):
+        raise NoImageColumnsError(filled[0] + 1, "is the last, and no row names an image")
     if first_image is None:
         raise NoImageColumnsError(
             filled[0] + 1 if filled else 1,
@@ -409,6 +424,15 @@ def _build_table(rows: Rows, start: int, has_header: bool) -> Table:
     if not body:
         raise BadRowError(len(rows), "is the last, and no row names an image")
     return Table(header, body)
+
+
+def _drop_totals(table: Table, find_files: FileFinder) -> None:
+    """Remove a last row in which a spreadsheet adds up the others."""
+    number, row = next(reversed(table.rows.items()))
+    first, path = next(filter(None, row)), row[table.header.index(table.roles["path"])]
+    is_total = _TOTAL.fullmatch(first) and path in ("", first)
+    if is_total and len(table.rows) > 1 and not any(find_files([first])):
+        del table.rows[number]
 
 
 def _assign_named_roles(table: Table, data: DataConfig) -> None:
@@ -589,6 +613,10 @@ def _find_group_column(table: Table) -> str | None:
         _is_group_id,
     )
     return min(names, key=lambda name: sizes[name], default=None)
+
+
+def has_path_name(name: str) -> bool:
+    return _simplify(name) == "path" or _is_alias(name, "path")
 
 
 def has_label_name(name: str) -> bool:

@@ -1,6 +1,7 @@
 """A table's time column: which column it is, and how its cells become numbers that order images."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -119,6 +120,11 @@ def _are_times(cells: list[str], could_be_duration: bool) -> bool:
     return times > len(sample) / 2
 
 
+def _tidy_digits(cell: str) -> str:
+    """Tidy a cell, and narrow the wide digits and signs of East Asian keyboards."""
+    return unicodedata.normalize("NFKC", tidy(cell))
+
+
 def _is_given(cell: str) -> bool:
     return not (is_missing(cell) or _NO_TIME.fullmatch(tidy(cell)))
 
@@ -126,7 +132,7 @@ def _is_given(cell: str) -> bool:
 def _sample(cells: Iterable[str]) -> list[str]:
     sample = []
     for cell in filter(_is_given, dict.fromkeys(cells)):
-        sample.append(tidy(cell))
+        sample.append(_tidy_digits(cell))
         if len(sample) == SAMPLE_VALUES:
             break
     return sample
@@ -146,7 +152,7 @@ def read_times(
         return {}, []
     image_by_cell = {entry.time: entry.name for entry in reversed(entries) if entry.time}
     cells = sorted(filter(_is_given, image_by_cell))
-    texts = list(map(tidy, cells))
+    texts = list(map(_tidy_digits, cells))
     turn_off = "To do without the column, write in params.yaml, under data:\n" + format_params(
         {"columns": data.columns | {"time": NO_COLUMN}}
     )

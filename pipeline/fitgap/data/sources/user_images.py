@@ -286,6 +286,7 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         names=names,
         ignored=collection.ignored,
         skipped=list(unreadable),
+        set_aside=frozenset(entry.name for entry in collection.entries).difference(names),
         preprocessing=decoder.preprocessing,
         notes=notes,
         cautions=data_cautions,

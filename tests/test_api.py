@@ -77,7 +77,11 @@ def test_a_result_agrees_with_the_reports_files():
     assert result.metrics == read_json(reports / "metrics.json")[result.study]
     paragraphs = read_json(reports / "verdicts.json")["studies"][result.study]["paragraphs"]
     cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
-    assert result.verdict == "\n".join(paragraphs + cautions)
+    assert result.verdict.startswith("\n".join(paragraphs[:3]))
+    assert result.verdict.endswith("\n".join(cautions))
+    # Only the advice differs: a caller of `study` has arguments, and no params.yaml.
+    assert "dvc repro" in paragraphs[3]
+    assert "Call fitgap.study again" in result.verdict.splitlines()[3]
 
     error = result.claim.error
     claimed = [result.metrics[f"claimed_error{suffix}"] for suffix in ("", "_low", "_high")]

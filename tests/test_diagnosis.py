@@ -116,6 +116,15 @@ def test_a_case_gives_its_findings_with_numbers_and_valid_advice(changes, expect
         parse_study("advised", {"model": "convnet"} | advised)
 
 
+def test_advice_in_python_sets_the_same_keys():
+    for changes, _ in CASES:
+        for finding in diagnose(replace(HEALTHY, **changes)):
+            in_python = describe_finding(finding, STUDY, in_python=True)
+            in_yaml = YAML(typ="safe").load(describe_finding(finding, STUDY).change) or {}
+            assert eval(f"dict({in_python.change})") == in_yaml
+            assert "params.yaml" not in in_python.advice
+
+
 def test_every_finding_survives_the_summarys_cache():
     for changes, _ in CASES:
         for finding in diagnose(replace(HEALTHY, **changes)):

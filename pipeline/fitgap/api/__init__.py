@@ -130,7 +130,7 @@ def study(
         report_stage.run(params)
         if folder is not None:
             project.run_track_stage(root)
-        return _gather_results(params)
+        return _gather_results(params, in_python=True)
 
 
 def fit(
@@ -174,8 +174,8 @@ def _find_study_folder(folder: Path, name: str | None) -> Path:
     return folder / paths.MODELS / delivered_study(name, load_params(folder / paths.PARAMS), folder)
 
 
-def _gather_results(params: Params) -> Found:
-    """Returns the results of the current project's delivered study."""
+def _gather_results(params: Params, in_python: bool = False) -> Found:
+    """Returns the delivered study's results. `in_python` gives advice as arguments of `study`."""
     summary = report_stage.load_summary(params)
     delivered = summary.delivered
     studies = load_studies(params)
@@ -188,7 +188,9 @@ def _gather_results(params: Params) -> Found:
     return Found(
         study=delivered.name,
         claim=delivered.claim,
-        verdict="\n".join([*describe_verdict(delivered).paragraphs_with_findings, *cautions]),
+        verdict="\n".join(
+            [*describe_verdict(delivered, in_python).paragraphs_with_findings, *cautions]
+        ),
         metrics=metrics_row(delivered),
         trials=_to_frame(trial_rows(summary, studies)),
         report=reports / "report.html",

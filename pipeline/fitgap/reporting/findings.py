@@ -13,7 +13,7 @@ from typing import Any
 from fitgap.analysis import findings
 from fitgap.analysis.cures import DOUBTFUL
 from fitgap.analysis.evidence import Prescription
-from fitgap.analysis.findings import Advice, Finding
+from fitgap.analysis.findings import Finding
 from fitgap.analysis.summary import StudySummary
 from fitgap.analysis.uncertainty import Estimate
 from fitgap.reporting.sentences import say
@@ -48,8 +48,8 @@ class FindingText:
         return f"{self.advice}:\n{textwrap.indent(self.change, STUDY_INDENT)}"
 
 
-def describe_finding(finding: Finding, study: StudySummary) -> FindingText:
-    """Put a finding and its advice into words."""
+def describe_finding(finding: Finding, study: StudySummary, in_python: bool = False) -> FindingText:
+    """Put a finding into words. With `in_python`, its advice is for a caller of `fitgap.study`."""
     macro = type(finding).__name__
     described = FindingText(
         key=finding.key,
@@ -57,27 +57,28 @@ def describe_finding(finding: Finding, study: StudySummary) -> FindingText:
         text=say(f"findings.{macro}", finding=finding, metric=study.metric_name),
     )
     if isinstance(finding, findings.BestCure):
-        return _add_prescription(described, finding, study.name)
-    if finding.advice:
-        advice = _describe_advice(finding.advice, study.name)
-        return replace(described, advice=advice, change=format_keys(finding.advice.keys))
-    return described
+        return _add_prescription(described, finding, study.name, in_python)
+    if finding.advice is None:
+        return described
+    action, keys = finding.advice.action, finding.advice.keys
+    place = say("advice.set_keys", study=study.name, has_split="split" in keys, in_python=in_python)
+    advice = f"{say(f'advice.{action}')} {place}"
+    return replace(described, advice=advice, change=format_keys(keys, in_python))
 
 
-def _describe_advice(advice: Advice, study: str) -> str:
-    place = "set_split_and_keys" if "split" in advice.keys else "set_keys"
-    return " ".join([say(f"advice.{advice.action}"), say(f"advice.{place}", study=study)])
-
-
-def _add_prescription(text: FindingText, finding: findings.BestCure, study: str) -> FindingText:
+def _add_prescription(
+    text: FindingText, finding: findings.BestCure, study: str, in_python: bool
+) -> FindingText:
     if finding.cure == DOUBTFUL:
-        file = doubtful_file_name(study)
-        advice = say("advice.drop_doubtful", images=finding.doubtful_images, file=file)
-        return replace(text, advice=advice, change=f"corrections: {file}", untried=False)
-    prescription = finding.prescription
-    advice = say("advice.replace_study", study=study, fixed_keys=prescription.no_longer_swept)
-    lines = format_prescription(prescription)
-    return replace(text, advice=advice, change=lines, untried=False, replaces=True)
+        file, images = doubtful_file_name(study), finding.doubtful_images
+        advice = say("advice.drop_doubtful", images=images, file=file, in_python=in_python)
+        keys: dict[str, Any] = {"corrections": file}
+        change = format_keys({"data": keys} if in_python else keys, in_python)
+        return replace(text, advice=advice, change=change, untried=False)
+    fixed_keys = finding.prescription.no_longer_swept
+    advice = say("advice.replace_study", study=study, fixed_keys=fixed_keys, in_python=in_python)
+    change = format_prescription(finding.prescription, in_python)
+    return replace(text, advice=advice, change=change, untried=False, replaces=True)
 
 
 def doubtful_file_name(study: str) -> str:
@@ -92,13 +93,16 @@ def format_estimate(estimate: Estimate | None) -> str:
     return f"{percent(estimate.value)} ({percent(estimate.low)} to {percent(estimate.high)})"
 
 
-def format_prescription(prescription: Prescription) -> str:
+def format_prescription(prescription: Prescription, in_python: bool = False) -> str:
     """Return all the lines that stand under the study's name in params.yaml."""
-    return format_keys(prescription.keys | {"sweep": {"weight_decay": prescription.decays}})
+    sweep = {"sweep": {"weight_decay": list(prescription.decays)}}
+    return format_keys(prescription.keys | sweep, in_python)
 
 
-def format_keys(keys: dict[str, Any]) -> str:
-    """Write keys as YAML, one per line."""
+def format_keys(keys: dict[str, Any], in_python: bool = False) -> str:
+    """Write keys one per line, as YAML or as keyword arguments."""
+    if in_python:
+        return ",\n".join(f"{key}={value!r}" for key, value in keys.items())
     return "\n".join(f"{key}: {_format_yaml(value)}" for key, value in keys.items())
 
 

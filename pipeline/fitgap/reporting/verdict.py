@@ -90,14 +90,15 @@ class VerdictText:
         return "\n\n".join(block for block in blocks if block)
 
 
-def describe_verdict(study: StudySummary) -> VerdictText:
-    """Put a study's verdict, claim and findings into words."""
+def describe_verdict(study: StudySummary, in_python: bool = False) -> VerdictText:
+    """Put a verdict into words. With `in_python`, its advice is for a caller of `fitgap.study`."""
     verdict = study.verdict
-    described = [describe_finding(finding, study) for finding in verdict.findings]
+    described = [describe_finding(finding, study, in_python) for finding in verdict.findings]
     # The others judge the fit on validation, for the advice. Shown beside the verdict, which
     # reports it on the test images, they would give each of its quantities a second value.
     shown = [finding for finding in described if finding.key not in FIT_KEYS + DECAY_KEYS]
     next_step = choose_next_step(described)
+    reason = next_step.text if next_step and next_step in shown else ""
 
     claim = interval = ""
     if study.claim:
@@ -109,7 +110,7 @@ def describe_verdict(study: StudySummary) -> VerdictText:
         gap=_describe_gap(study),
         decay=_describe_decay(study),
         claim_sentence=_describe_claim(study),
-        next_paragraph=_describe_next_step(study, next_step, next_step in shown),
+        next_paragraph=_describe_next_step(study, next_step, reason, in_python),
         use=study.chosen_label or "",
         claim=claim,
         interval=interval,
@@ -160,17 +161,18 @@ def _describe_claim(study: StudySummary) -> str:
     return say("verdict.no_claim") if study.performance else ""
 
 
-def _describe_next_step(study: StudySummary, step: FindingText | None, give_reason: bool) -> str:
-    reason = step.text if step and give_reason else ""
+def _describe_next_step(
+    study: StudySummary, step: FindingText | None, reason: str, in_python: bool
+) -> str:
     if step and step.change:
         opening = say("verdict.next_change", reason=reason)
         return f"{opening} {step.instructions}"
     keys = {finding.key for finding in study.verdict.findings}
     if "more_data_would_help" in keys:
-        return say("verdict.next_add_images", reason=reason)
+        return say("verdict.next_add_images", reason=reason, in_python=in_python)
     if keys & {*BASELINE_KEYS, "underfits"}:
-        return say("verdict.next_look_at_mistakes", reason=reason)
-    return say("verdict.next_use_model", reason=reason)
+        return say("verdict.next_look_at_mistakes", reason=reason, in_python=in_python)
+    return say("verdict.next_use_model", reason=reason, in_python=in_python)
 
 
 def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> list[str]:

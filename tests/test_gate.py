@@ -1,13 +1,17 @@
 """The gate and the registry, on a real MLflow store."""
 
+import contextlib
 import dataclasses
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from fitgap.analysis.promotion import Comparison, decide
@@ -15,11 +19,15 @@ from fitgap.analysis.uncertainty import Mistakes
 from fitgap.commands.gate import gate
 from fitgap.commands.project import delivered_study
 from fitgap.config.parsing import load_params
+from fitgap.data import images
+from fitgap.data.partition import Partition
+from fitgap.data.perceptual_hash import NO_MATCH, hash_images, match_hashes
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
+from fitgap.stages.report import load_summary
 from fitgap.tracking.registry import Registry
 from projects import run_stages
-from support import fashion, write_folder
+from support import fashion, read, save, scene, write_folder
 
 DATA = {"source": "photos", "image_size": 8}
 GOOD = {"weight_decay": 0.01}
@@ -46,10 +54,28 @@ def open_registry():
     return Registry("fitgap", "a")
 
 
-def compare(candidate_is_wrong, rival_is_wrong):
+@contextlib.contextmanager
+def earlier_release():
+    """Stores studies without perceptual hashes, and registers them without stand-ins."""
+    with (
+        mock.patch("fitgap.training.study.hash_images", return_value={}),
+        mock.patch.object(StudyResults, "stand_ins", []),
+    ):
+        yield
+
+
+def save_again(files):
+    """Replaces each file by a larger JPEG with another name."""
+    for path in list(files):
+        Image.open(path).resize((24, 24)).save(path.with_name(f"new-{path.stem}.jpg"), quality=90)
+        path.unlink()
+
+
+def compare(candidate_is_wrong, rival_is_wrong, groups=None):
     labels = np.zeros(len(rival_is_wrong), int)
     return Comparison.between(
-        Mistakes.of(labels, candidate_is_wrong), Mistakes.of(labels, rival_is_wrong)
+        Mistakes.of(labels, candidate_is_wrong, groups=groups),
+        Mistakes.of(labels, rival_is_wrong, groups=groups),
     )
 
 
@@ -69,6 +95,37 @@ def test_validation_decides_and_the_test_set_only_vetoes():
     assert decide(tie, win, 1) == "kept"
     assert decide(win, compare(one_wrong, all_right), 1) == "promoted"
     assert decide(win, compare(all_wrong, all_right), 1) == "regression"
+
+
+@pytest.mark.parametrize("num_groups", [2, 3, 5])
+def test_few_groups_veto_a_worse_model_but_seldom_an_equal_one(num_groups):
+    rng = np.random.default_rng(0)
+    groups = np.arange(300) % num_groups
+    assert compare(np.arange(300) < 150, np.zeros(300), groups).significantly_worse
+    false_alarms = 0
+    for _ in range(400):
+        # Each model has its own luck with each group.
+        candidate, rival = rng.random((2, 300)) < rng.uniform(0, 0.6, (2, num_groups))[:, groups]
+        false_alarms += compare(candidate, rival, groups).p_value < 0.05
+    assert false_alarms <= 28
+
+
+def test_perceptual_hashes_find_pictures_that_were_saved_again_and_no_others():
+    for seed in range(60):
+        picture = scene(seed, 120)
+        if seed < 40:
+            save(picture, f"before/{seed % 2}/{seed}.png")
+        save(picture.resize((70, 50)), f"after/{seed % 2}/{seed}.jpg", quality=60)
+    before, after = read("before", image_size=64), read("after", image_size=8, resize="crop")
+    hashes = hash_images(before)["hash"]
+    assert hashes.shape == (40, 18)
+    matches = match_hashes(after, np.arange(60), hashes)
+    found = {
+        Path(name).stem: Path(before.names[match]).stem
+        for name, match in zip(after.names, matches, strict=True)
+        if match != NO_MATCH
+    }
+    assert found == {str(seed): str(seed) for seed in range(40)}
 
 
 @pytest.mark.slow
@@ -131,9 +188,9 @@ def test_promotion_rollback_and_regression(photos):
 @pytest.mark.slow
 def test_images_that_either_model_was_trained_on_are_left_out(photos):
     train_study(GOOD)
-    first = gate_study()
+    gate_study()
 
-    train_study(GOOD, split={"seed": 1})
+    train_study(GOOD, tracked=False, split={"seed": 1})
     verdict = gate_study(dry_run=True)
     champion = open_registry().download("1", Path("champion")).delivered
     candidate = StudyResults.load(Path("models/a")).delivered
@@ -142,33 +199,95 @@ def test_images_that_either_model_was_trained_on_are_left_out(photos):
     )
     assert verdict.left_out == seen_by_champion.sum() > 20
 
-    train_study(GOOD | {"refit": True})
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folds", [None, 3])
+def test_after_a_refit_the_trials_that_validated_each_setting_decide(photos, folds):
+    protocol = {"refit": True, "folds": folds, "metric": "balanced_error"}
+    train_study({"weight_decay": 30} | protocol)
+    poor = load_summary(load_params()).delivered
+    gate_study()
+    train_study(GOOD | protocol, tracked=False)
+    good = load_summary(load_params()).delivered
     verdict = gate_study(dry_run=True)
-    assert verdict.left_out == first.validation.images
-    assert verdict.validation == verdict.test
-    assert "both decide and veto" in verdict.markdown()
+    assert (verdict.outcome, verdict.decided_on, verdict.left_out) == ("promoted", "validation", 0)
+    assert verdict.validation.rival == pytest.approx(poor.validation_error)
+    assert verdict.validation.candidate == pytest.approx(good.validation_error)
+    assert verdict.test.rival == pytest.approx(poor.claim.error.value)
+    assert verdict.test.candidate == pytest.approx(good.claim.error.value)
+    assert set(re.findall(r"(\w+) error", verdict.markdown().lower())) == {"balanced", "standard"}
 
 
 @pytest.mark.slow
-def test_verdict_says_where_its_evidence_is_weak(photos):
-    train_study(GOOD)
-    first = gate_study()
-    assert first.vanished == 0
-    few_groups = dataclasses.replace(first, test=dataclasses.replace(first.test, groups=5))
-    assert "5 groups, too few ever to veto" in few_groups.markdown()
+def test_a_refitted_champion_of_an_earlier_release_is_gated_on_halves_of_the_test_set(photos):
+    with earlier_release():
+        train_study({"weight_decay": 30, "refit": True})
+        gate_study()
+    good = train_study(GOOD | {"refit": True}, tracked=False).metrics()["a"]
+    verdict = gate_study(dry_run=True)
+    assert (verdict.outcome, verdict.decided_on) == ("promoted", "half of test")
+    assert (verdict.validation.images, verdict.test.images) == (75, 75)
+    halves = verdict.validation.candidate, verdict.test.candidate
+    assert np.mean(halves) == pytest.approx(good["claimed_error"])
+    assert "saved again" not in verdict.markdown()
 
-    for path in photos.glob("train/*/*.png"):
-        Image.open(path).resize((20, 20)).save(path)
+    save_again(photos.glob("test/*/*0.png"))
+    for path in sorted(photos.glob("train/*/*.png"))[:5]:
+        path.unlink()
+    train_study(GOOD | {"refit": True}, tracked=False)
+    assert "up to 5 of the images above flatter" in gate_study(dry_run=True).markdown()
+
+
+@pytest.mark.slow
+def test_a_champion_of_first_pages_knows_its_tiffs(photos):
+    for path in list(photos.rglob("*.png")):
+        page = np.asarray(Image.open(path)).astype(np.uint16) * 257
+        tifffile.imwrite(path.with_suffix(".tif"), np.stack([page, page.T]))
+        path.unlink()
+    read_tiff = images._read_tiff
+    with (
+        earlier_release(),
+        mock.patch.object(images, "_read_tiff", lambda content, _: read_tiff(content, False)),
+        mock.patch(
+            "fitgap.training.study.StudyResults",
+            lambda **fields: StudyResults(**fields, all_pages=False),
+        ),
+    ):
+        train_study(GOOD)
+        first = gate_study()
     train_study(GOOD, tracked=False)
-    after_resizing = gate_study(dry_run=True)
-    assert after_resizing.vanished == 600 - first.validation.images
-    assert "flatter the champion" in after_resizing.markdown()
+    verdict = gate_study(dry_run=True)
+    assert (verdict.vanished, verdict.left_out > 50) == (0, True)
+    # The second pages can make a test image the sibling of a training image.
+    left_out = first.test.images - verdict.test.images
+    assert verdict.test.rival == pytest.approx(first.test.candidate, abs=left_out / 150 + 1e-9)
 
+
+@pytest.mark.slow
+def test_training_images_that_were_saved_again_are_left_out(photos):
+    train_study(GOOD)
+    gate_study()
+    champion = StudyResults.load(Path("models/a")).delivered
+    names = Partition.load().dataset.names
+    trained_on = {Path(names[row]).stem for row in champion.predictions("train")["row"]}
+
+    save_again(photos.glob("train/*/*.png"))
+    train_study(GOOD, tracked=False)
+    verdict = gate_study(dry_run=True)
+    partition = Partition.load()
+    validated = [Path(partition.dataset.names[row]).stem for row in partition.splits.validation]
+    seen = [stem for stem in validated if stem.removeprefix("new-") in trained_on]
+    assert (verdict.vanished, verdict.possible_copies) == (0, 0)
+    assert verdict.left_out == len(seen) > 50
+
+
+@pytest.mark.slow
+def test_one_group_cannot_decide(photos):
     for path in photos.glob("train/*/*0.png"):
         folder = photos / "val" / path.parent.name
         folder.mkdir(parents=True, exist_ok=True)
         path.rename(folder / path.name)
-    train_study(GOOD, tracked=False, group=r"^val|\d+")
+    train_study(GOOD, group=r"^val|\d+")
     assert "all of one group" in gate_study().reason
 
 

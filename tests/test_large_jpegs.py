@@ -42,6 +42,8 @@ def test_a_champion_from_before_jpegs_were_reduced_still_has_its_images_left_out
         Image.open(path).resize((128, 128)).save(path.with_suffix(".jpg"))
         path.unlink()
     sections = {"data": {"source": "photos", "image_size": 8}, "studies": {"a": {}}}
+    # That release stored no perceptual hashes.
+    monkeypatch.setattr("fitgap.training.study.hash_images", lambda dataset: {})
     run_stages(**sections)
     assert gate(load_params(), "a", margin=1).outcome == "promoted"
 

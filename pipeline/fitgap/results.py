@@ -2,6 +2,7 @@
 
     models/STUDY/
         study.json                  lists the trials, and names the delivered one
+        image-hashes.safetensors    a perceptual hash of each of the user's images
         code/                       the user's own modules, as they were at training
         TRIAL_ID/
             trial.json              the recipe, role, status and final measures
@@ -37,6 +38,7 @@ from fitgap.utils.files import digest, file_digest, read_json, verify_checksum, 
 FORMAT_VERSION = 2
 STUDY_FILE = "study.json"
 CODE_FOLDER = "code"
+IMAGE_HASHES_FILE = "image-hashes.safetensors"
 TRIAL_FILE = "trial.json"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_FILE = "history.csv"
@@ -121,6 +123,8 @@ class _StudyFile(TypedDict):
     untried: NotRequired[dict[str, str]]
     all_pages: NotRequired[bool]
     restores_priors: NotRequired[bool]
+    # The checksum of the file of image hashes, if there is one.
+    image_hashes: NotRequired[str]
     delivered: str | None
     # The checksum of each file in code/.
     code: dict[str, str]
@@ -356,9 +360,11 @@ class StudyResults:
     all_pages: bool = True
     # Likewise, one without this key gives probabilities for equal classes: see `log_priors`.
     restores_priors: bool = True
+    # From `perceptual_hash.hash_images`. Empty for a built-in source, and in earlier releases.
+    image_hashes: Arrays = field(default_factory=dict, compare=False, repr=False)
 
     def save(self, folder: Path) -> None:
-        """Writes study.json and code/ into a folder that already holds the trials."""
+        """Writes the study's own files into a folder that already holds the trials."""
         for name, source in self.code.items():
             path = folder / CODE_FOLDER / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -382,6 +388,9 @@ class StudyResults:
             delivered=self.delivered.trial.id if self.delivered else None,
             code={name: file_digest(folder / CODE_FOLDER / name) for name in self.code},
         )
+        if self.image_hashes:
+            (folder / IMAGE_HASHES_FILE).write_bytes(save(self.image_hashes))
+            content["image_hashes"] = file_digest(folder / IMAGE_HASHES_FILE)
         _write_versioned(folder / STUDY_FILE, content)
 
     @classmethod
@@ -393,6 +402,10 @@ class StudyResults:
             content["trials"] = [delivered_id] if delivered_id else []
             content["checks"], content["cures"] = [], []
         _verify_files(folder / CODE_FOLDER, content["code"])
+        image_hashes = {}
+        if "image_hashes" in content:
+            _verify_files(folder, {IMAGE_HASHES_FILE: content["image_hashes"]})
+            image_hashes = load_file(folder / IMAGE_HASHES_FILE)
         results = {trial_id: Result.load(folder / trial_id) for trial_id in content["trials"]}
         return cls(
             name=content["name"],
@@ -412,6 +425,7 @@ class StudyResults:
             untried=content.get("untried", {}),
             all_pages=content.get("all_pages", False),
             restores_priors=content.get("restores_priors", False),
+            image_hashes=image_hashes,
         )
 
     def require_delivered(self) -> Result:
@@ -451,9 +465,27 @@ class StudyResults:
         folds = {result.trial.outer_fold for result in self.results} - {None}
         return trained if len(trained) == len(folds) else []
 
+    @property
+    def stand_ins(self) -> list[Result]:
+        """The trials that the gate asks about images that the delivered model was trained on.
+
+        They are the outer folds or, if it had no validation images, as after a refit, the trials
+        that validated its setting.
+        """
+        if self.outer_folds or not self.delivered or self.delivered.predictions("validation"):
+            return self.outer_folds
+        delivered = self.delivered.trial
+        role = "fold" if self.protocol.cross_validates else "holdout"
+        return [
+            result
+            for result in self.results
+            if (result.trial.role, result.trial.setting) == (role, delivered.setting)
+            and result.trial.seed == delivered.seed
+        ]
+
     def export_model(self, folder: Path) -> None:
-        """Copies the study with only its delivered trial and, for the gate, its outer folds."""
-        results = [self.require_delivered(), *self.outer_folds]
+        """Copies the study with only its delivered trial and, for the gate, its stand-ins."""
+        results = [self.require_delivered(), *self.stand_ins]
         for result in results:
             # copyfile drops permissions: files that are linked to DVC's cache are read-only.
             shutil.copytree(result.folder, folder / result.trial.id, copy_function=shutil.copyfile)

@@ -1,11 +1,15 @@
 """The gate's rule: a candidate against a champion. docs/methods/gate.md gives the reasons."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+import scipy
 
-from fitgap.analysis.uncertainty import ROUNDING_ERROR, Mistakes, paired_test
+from fitgap.analysis.uncertainty import ROUNDING_ERROR, SIGNIFICANCE, Mistakes, paired_test
+
+# With fewer groups, a sign-flip test cannot reach p < 0.05.
+MIN_GROUPS_TO_FLIP = 6
 
 Outcome = Literal["promoted", "kept", "regression", "not gated"]
 
@@ -26,21 +30,38 @@ class Comparison:
 
     @classmethod
     def between(cls, candidate: Mistakes, rival: Mistakes) -> Self:
-        test = paired_test(candidate, rival)
+        groups = None if candidate.groups is None else len(np.unique(candidate.groups))
+        if groups is None or groups >= MIN_GROUPS_TO_FLIP:
+            p_value = paired_test(candidate, rival).p_value
+        else:
+            p_value = _p_value_of_few_groups(candidate, rival, groups)
         return cls(
             images=len(candidate.rows),
             candidate=candidate.error,
             rival=rival.error,
             standard_error=candidate.paired_standard_error(rival),
-            p_value=test.p_value,
-            significantly_worse=test.significant and test.difference > 0,
-            groups=None if candidate.groups is None else len(np.unique(candidate.groups)),
+            p_value=p_value,
+            significantly_worse=p_value < SIGNIFICANCE and candidate.error > rival.error,
+            groups=groups,
         )
 
     def is_won(self, margin: float) -> bool:
         """Return whether the candidate is better by more than `margin` standard errors."""
         # Strictly more, since one lucky image lies at exactly one standard error.
         return self.rival - self.candidate > margin * self.standard_error + ROUNDING_ERROR
+
+
+def _p_value_of_few_groups(candidate: Mistakes, rival: Mistakes, groups: int) -> float:
+    """Return the larger p-value of a t-test over the groups and a paired test over the images.
+
+    The second keeps a few groups that happen to agree from looking certain.
+    """
+    over_images = paired_test(replace(candidate, groups=None), replace(rival, groups=None)).p_value
+    if groups == 1:
+        return over_images
+    standard_error = max(candidate.paired_standard_error(rival), ROUNDING_ERROR)
+    t = abs(candidate.error - rival.error) / standard_error
+    return max(over_images, 2 * float(scipy.special.stdtr(groups - 1, -t)))
 
 
 def decide(validation: Comparison, test: Comparison | None, margin: float) -> Outcome:

@@ -9,10 +9,17 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from fitgap.analysis.claim import Claim
 from fitgap.analysis.promotion import Comparison, Outcome, decide
 from fitgap.commands.project import delivered_study
 from fitgap.commands.scoring import HeldOutScorer
-from fitgap.commands.verdict import GateVerdict, changed_data, changed_settings, remove_verdict
+from fitgap.commands.verdict import (
+    IMAGE_NAMES,
+    GateVerdict,
+    changed_data,
+    changed_settings,
+    remove_verdict,
+)
 from fitgap.config import paths
 from fitgap.config.params import BEST, Params
 from fitgap.config.parsing import load_params, resolve_study_name
@@ -29,8 +36,8 @@ NOTHING_HELD_OUT = (
     "compare on. Add new images."
 )
 ONE_GROUP = (
-    "The validation images are all of one group, so luck cannot be told from a gain. Add groups, "
-    "or raise split.validation."
+    "The images that would decide are all of one group, so luck cannot be told from a gain. Add "
+    "groups, or raise split.validation."
 )
 
 
@@ -149,6 +156,7 @@ def _judge(
 ) -> GateVerdict:
     """Reaches the verdict, and changes nothing in the registry."""
     version = registry.champion()
+    claim = _load_claim(params, candidate.name)
     verdict = GateVerdict(
         study=candidate.name,
         registered_model=registry.name,
@@ -158,7 +166,7 @@ def _judge(
         reason="",
         previous_version=version,
         version=version,
-        claimed_error=_claimed_error(params, candidate.name),
+        claimed_error=claim.error.value if claim else None,
     )
 
     # The cases that need no scoring.
@@ -207,17 +215,18 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         outcome = "regression"
     rival = "champion" if scorer.champion else "majority class"
 
-    def format_errors(split: str, comparison: Comparison) -> str:
+    def format_errors(images: str, comparison: Comparison) -> str:
         return (
-            f"The {split} {verdict.metric.replace('_', ' ')} is {percent(comparison.candidate)}, "
+            f"The {verdict.metric_name} on {images} is {percent(comparison.candidate)}, "
             f"against {percent(comparison.rival)} for the {rival}"
         )
 
+    deciding_images, vetoing_images = IMAGE_NAMES[scorer.decided_on]
     if test and test.significantly_worse:
         p_value = formatting.p_value(test.p_value)
-        reason = f"{format_errors('test', test)}: significantly higher ({p_value})."
+        reason = f"{format_errors(vetoing_images, test)}: significantly higher ({p_value})."
     else:
-        errors = format_errors(scorer.deciding_split, validation)
+        errors = format_errors(deciding_images, validation)
         lower = "lower" if outcome == "promoted" else "not lower"
         required = formatting.points(margin * validation.standard_error)
         reason = f"{errors}: {lower} by more than the margin of {required}."
@@ -228,20 +237,19 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         rival=rival,
         validation=validation,
         test=test,
-        test_serves_for_both=scorer.test_serves_for_both,
+        decided_on=scorer.decided_on,
         left_out=scorer.num_left_out,
         vanished=scorer.num_vanished,
-        cross_validated=scorer.cross_validated,
+        possible_copies=scorer.num_possible_copies,
     )
 
 
-def _claimed_error(params: Params, study: str) -> float | None:
+def _load_claim(params: Params, study: str) -> Claim | None:
     """Returns None if there is no claim, or some study has not been trained on these data."""
     try:
-        claim = load_summary(params).studies[study].claim
+        return load_summary(params).studies[study].claim
     except UserError:
         return None
-    return claim.error.value if claim else None
 
 
 def _changed_classes_error(champion: StudyResults, candidate: StudyResults) -> UserError:
@@ -260,7 +268,7 @@ def _changed_classes_error(champion: StudyResults, candidate: StudyResults) -> U
 def _promote(candidate: StudyResults, registry: Registry, verdict: GateVerdict) -> str:
     """Makes the candidate the champion, with its errors as tags, and returns its version."""
     errors = {}
-    if verdict.validation:
+    if verdict.validation and verdict.decided_on != "half of test":
         errors[f"validation_{verdict.metric}"] = verdict.validation.candidate
     if verdict.test:
         errors[f"test_{verdict.metric}"] = verdict.test.candidate

@@ -149,14 +149,7 @@ def _run(module: str, *arguments: str) -> int:
 
 def _format_results(summary: ProjectSummary) -> list[str]:
     """Returns a table with a row for each study, and then the cautions."""
-    header = [
-        "Study",
-        "verdict",
-        "train error",
-        "validation error",
-        "claimed error",
-        "95% interval",
-    ]
+    header = ["Study", "verdict", "metric", "train", "validation", "claimed", "95% interval"]
     rows = []
     for study in summary.studies.values():
         claimed = interval = MISSING
@@ -165,7 +158,7 @@ def _format_results(summary: ProjectSummary) -> list[str]:
             claimed = percent(error.value)
             interval = f"{percent(error.low)} to {percent(error.high)}"
         train, validation = percent(study.train_error), percent(study.validation_error)
-        headline = describe_verdict(study).headline
-        rows.append([study.name, headline, train, validation, claimed, interval])
+        headline, metric = describe_verdict(study).headline, study.metric.replace("_", " ")
+        rows.append([study.name, headline, metric, train, validation, claimed, interval])
     cautions = [f"**Caution:** {markdown_text(caution.text)}" for caution in list_cautions(summary)]
     return [markdown_table(header, rows), *cautions]

@@ -1,19 +1,20 @@
 """The gate's scoring: a candidate and its rival, on images that neither was trained on.
 
 A row is an image's position in the current data set. The champion was trained on earlier data, so
-its images are recognised by their identity, which is a hash of their pixels.
+`recognition` finds its images among the current ones.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from fitgap.analysis.promotion import Comparison
 from fitgap.analysis.uncertainty import Mistakes
+from fitgap.commands.recognition import known_identities, recognise_images
 from fitgap.config.params import DataConfig
 from fitgap.data import images, sources
-from fitgap.data.dataset import HEIGHT, SIGNATURE, WIDTH
-from fitgap.data.identity import identity
+from fitgap.data.identity import draws
 from fitgap.data.partition import Partition
 from fitgap.data.sources.decoding import parallel_map
 from fitgap.data.splitting import NO_ROWS
@@ -22,13 +23,14 @@ from fitgap.results import Result, StudyResults
 from fitgap.stages.record import fingerprint_path
 from fitgap.utils.files import read_json
 
-# After a refit a few validation images can be left by chance, too few to decide anything.
+# A few validation images can be fair to both models by chance, too few to decide anything.
 MIN_VALIDATION_IMAGES = 20
 IMAGES_PER_CHUNK = 4096
-# The first two bytes of a JPEG file.
-JPEG_SIGNATURE = 0xFFD8
 # In place of a class number.
 NO_CLASS = -1
+
+# The images that decide. With no test set they are all the images, and none is left to veto.
+DecidingImages = Literal["validation", "half of test", "cross-validated"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class ModelOnData:
     identities: np.ndarray
     # Whether the delivered model saw neither the image, nor a sibling, nor one of its group.
     is_unseen: np.ndarray
-    # The class that an outer fold predicted without having seen the image, or NO_CLASS.
+    # The class that a stand-in predicted without having seen the image, or NO_CLASS.
     out_of_fold: np.ndarray
 
     @property
@@ -52,10 +54,13 @@ class HeldOutScorer:
     """Compares the candidate with the champion or, if there is none, with the majority class.
 
     Attributes:
-        validation_rows: The images that decide whether the candidate is promoted.
+        deciding_rows: The images that decide whether the candidate is promoted.
+        decided_on: Which images those are.
         test_rows: The images that can veto it.
         num_left_out: Held-out images that one of the models cannot predict fairly.
         num_vanished: Training images of the champion that the data no longer hold.
+        num_possible_copies: How many scored images could be those, saved again. It is 0 unless
+            the champion was stored without perceptual hashes.
     """
 
     def __init__(
@@ -67,40 +72,45 @@ class HeldOutScorer:
         studies = [candidate, champion] if champion else [candidate]
         self.models = [self._relate(study) for study in studies]
 
+        splits = partition.splits
+        if candidate.outer_folds:
+            # Every image is the test image of one outer fold.
+            validation, test = NO_ROWS, splits.non_test
+        else:
+            # After a refit, folds validate the training images too.
+            stood_in_for = np.flatnonzero(self.models[0].out_of_fold != NO_CLASS)
+            validation, test = np.union1d(splits.validation, stood_in_for), splits.test
+        is_fair = np.all([model.can_predict_fairly for model in self.models], axis=0)
+        self.num_left_out = int((~is_fair[validation]).sum() + (~is_fair[test]).sum())
+        self.deciding_rows, self.test_rows = validation[is_fair[validation]], test[is_fair[test]]
+
+        enough = min(MIN_VALIDATION_IMAGES, max(1, len(validation)), len(self.test_rows))
+        self.decided_on: DecidingImages = "validation"
+        if candidate.outer_folds:
+            self.decided_on, self.deciding_rows = "cross-validated", self.test_rows
+        elif len(self.deciding_rows) < enough:
+            self.decided_on = "half of test"
+            self.deciding_rows, self.test_rows = halve(self.test_rows, self.dataset.split_keys)
+
         oldest = self.models[-1]
         trained_on = oldest.study.require_delivered().predictions("train")["identity"]
         self.num_vanished = int(np.isin(trained_on, oldest.identities, invert=True).sum())
-
-        splits = partition.splits
-        # With no test set, every image is the test image of one outer fold.
-        self.cross_validated = bool(candidate.outer_folds)
-        validation = NO_ROWS if self.cross_validated else splits.validation
-        test = splits.non_test if self.cross_validated else splits.test
-        is_fair = np.all([model.can_predict_fairly for model in self.models], axis=0)
-        fair_validation, self.test_rows = validation[is_fair[validation]], test[is_fair[test]]
-        self.num_left_out = int((~is_fair[validation]).sum() + (~is_fair[test]).sum())
-
-        enough = min(MIN_VALIDATION_IMAGES, max(1, len(splits.validation)), len(self.test_rows))
-        self.test_serves_for_both = len(fair_validation) < enough
-        self.validation_rows = self.test_rows if self.test_serves_for_both else fair_validation
-
-    @property
-    def deciding_split(self) -> str:
-        """What to call the error on `validation_rows`."""
-        if self.cross_validated:
-            return "cross-validated"
-        return "test" if self.test_serves_for_both else "validation"
+        self.num_possible_copies = 0
+        if self.dataset.is_user_data and not oldest.study.image_hashes:
+            scored = oldest.identities[np.union1d(self.deciding_rows, self.test_rows)]
+            num_unknown = int(np.isin(scored, known_identities(oldest.study), invert=True).sum())
+            self.num_possible_copies = min(self.num_vanished, num_unknown)
 
     def compare(self) -> tuple[Comparison | None, Comparison | None]:
-        """Returns the comparisons on the validation and test rows, or None for no rows."""
-        rows = np.union1d(self.validation_rows, self.test_rows)
+        """Returns the comparisons on the deciding and test rows, or None for no rows."""
+        rows = np.union1d(self.deciding_rows, self.test_rows)
         if not len(rows):
             return None, None
         predictions = self._predict(rows)
         candidate = predictions[0]
         rival = predictions[1] if self.champion else self._predict_majority()
         return (
-            self._compare_on(self.validation_rows, candidate, rival),
+            self._compare_on(self.deciding_rows, candidate, rival),
             self._compare_on(self.test_rows, candidate, rival),
         )
 
@@ -120,29 +130,9 @@ class HeldOutScorer:
     # Which images each model has seen
 
     def _relate(self, study: StudyResults) -> ModelOnData:
-        identities = self._identities(study)
+        identities = recognise_images(study, self.dataset, self.data)
         is_unseen = self._find_unseen(study.require_delivered(), identities)
         return ModelOnData(study, identities, is_unseen, self._out_of_fold(study, identities))
-
-    def _identities(self, study: StudyResults) -> np.ndarray:
-        """Returns each image's identity as this study knows it.
-
-        Large JPEGs are decoded at a reduced size. A study stored without `reduced_jpegs` knows
-        them by all their pixels, so for it they are decoded again, whole.
-        """
-        dataset = self.dataset
-        identities = np.array(dataset.identities)
-        if study.preparation.reduced_jpegs or not dataset.preprocessing.reduced_jpegs:
-            return identities
-        files = dataset.file_info
-        assert files is not None
-        is_large = files[:, HEIGHT] * files[:, WIDTH] >= images.LARGE_JPEG
-        rows = np.flatnonzero(is_large & (files[:, SIGNATURE] == JPEG_SIGNATURE))
-        names = [dataset.names[row] for row in rows]
-        with sources.open_originals(self.data) as read_pixels:
-            hashes = parallel_map(lambda name: identity(read_pixels(name)), names, "Recognising")
-            identities[rows] = np.fromiter(hashes, np.uint64)
-        return identities
 
     def _find_unseen(self, result: Result, identities: np.ndarray) -> np.ndarray:
         """Returns a mask of the rows that a trial has not seen, nor their siblings or groups."""
@@ -156,12 +146,12 @@ class HeldOutScorer:
         return ~seen
 
     def _out_of_fold(self, study: StudyResults, identities: np.ndarray) -> np.ndarray:
-        """Returns the stored predictions of the study's outer folds, for each row."""
+        """Returns the stored predictions of the study's stand-ins, for each row."""
         class_numbers = self._class_numbers(study)
         predictions = np.full(len(self.dataset), NO_CLASS)
-        for result in study.outer_folds:
-            test = result.predictions("test")
-            stored = dict(zip(test["identity"].tolist(), test["predicted"], strict=True))
+        for result in study.stand_ins:
+            held_out = result.predictions("test" if result.trial.role == "outer" else "validation")
+            stored = dict(zip(held_out["identity"].tolist(), held_out["predicted"], strict=True))
             # The current groups and siblings count, which the stored folds may have parted.
             for row in np.flatnonzero(self._find_unseen(result, identities)):
                 predicted = stored.get(int(identities[row]))
@@ -179,7 +169,7 @@ class HeldOutScorer:
     def _predict(self, rows: np.ndarray) -> np.ndarray:
         """Returns classes of shape (models, all rows), which are filled in at least at `rows`.
 
-        A model answers by its outer folds where it can, and otherwise from the original file.
+        A model answers by its stand-ins where it can, and otherwise from the original file.
         """
         predictions = np.array([model.out_of_fold for model in self.models])
         missing = rows[(predictions[:, rows] == NO_CLASS).any(axis=0)]
@@ -223,6 +213,13 @@ class HeldOutScorer:
         """Returns the commonest class among the candidate's training images, for every row."""
         train_rows = self.candidate.require_delivered().predictions("train")["row"]
         return np.full(len(self.dataset), np.bincount(self.dataset.labels[train_rows]).argmax())
+
+
+def halve(rows: np.ndarray, split_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Parts the rows by a hash of their groups, so that each run of the gate parts them alike."""
+    draw = draws(split_keys[rows], "gate")
+    is_first = draw <= np.median(np.unique(draw))
+    return rows[is_first], rows[~is_first]
 
 
 def _load_partition(data: DataConfig, candidate: StudyResults) -> Partition:

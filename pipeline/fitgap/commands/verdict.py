@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fitgap.analysis.promotion import Comparison, Outcome
+from fitgap.commands.scoring import DecidingImages
 from fitgap.config import paths
 from fitgap.data.dataset import SPLITS
 from fitgap.results import StudyResults
@@ -20,8 +21,12 @@ VERDICT_JSON, VERDICT_MARKDOWN = "verdict.json", "verdict.md"
 SUMMARY_FILE = "summary.md"
 FORMAT_VERSION = 1
 REGRESSION_STATUS = 3
-# With fewer, a paired test cannot reach p < 0.05.
-MIN_GROUPS_TO_VETO = 6
+# What to call the images that decide, and those that can veto.
+IMAGE_NAMES: dict[DecidingImages, tuple[str, str]] = {
+    "validation": ("the validation images", "the test images"),
+    "half of test": ("one half of the test images", "the other half of the test images"),
+    "cross-validated": ("the outer folds", "the outer folds"),
+}
 
 
 class Change(NamedTuple):
@@ -46,25 +51,30 @@ class GateVerdict:
     version: str | None
     # What the candidate was compared with: "champion" or "majority class".
     rival: str = "champion"
+    # On the images that decide, and on those that can veto. Outer folds give one comparison.
     validation: Comparison | None = None
     test: Comparison | None = None
-    # Whether the test images also stood in for the validation images.
-    test_serves_for_both: bool = False
+    decided_on: DecidingImages = "validation"
     # How many held-out images were not scored, because a model was trained on them.
     left_out: int = 0
     # How many of the champion's training images the data no longer hold.
     vanished: int = 0
+    # How many scored images could be those, unknown to a champion without perceptual hashes.
+    possible_copies: int = 0
     settings: dict[str, Change] = field(default_factory=dict)
     data: dict[str, Change] = field(default_factory=dict)
-    # The candidate's, as in its report.
+    # The candidate's, as in its report. Like every error here, it is by `metric`.
     claimed_error: float | None = None
-    cross_validated: bool = False
     # A note on the champions of studies that were renamed or removed.
     remark: str = ""
 
     @property
     def exit_status(self) -> int:
         return REGRESSION_STATUS if self.outcome == "regression" else 0
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric.replace("_", " ")
 
     def save(self) -> None:
         folder = paths.gate_folder()
@@ -85,10 +95,11 @@ class GateVerdict:
         if self.remark:
             paragraphs.append(markdown_text(self.remark))
         if self.claimed_error is not None:
-            paragraphs.append(f"The candidate's claimed error is {percent(self.claimed_error)}.")
+            claimed = percent(self.claimed_error)
+            paragraphs.append(f"The candidate's claimed {self.metric_name} is {claimed}.")
         if self.validation or self.test:
             paragraphs.append(self._format_errors())
-        paragraphs += self._list_caveats()
+        paragraphs += self._describe_evidence()
         if self.settings:
             paragraphs.append(_format_changes("Changed setting", self.settings))
         if self.data:
@@ -96,46 +107,43 @@ class GateVerdict:
         return "\n\n".join(paragraphs) + "\n"
 
     def _format_errors(self) -> str:
-        """Returns a table of both models' errors, with a row for each split."""
-        rows = []
-        if self.validation and not self.test_serves_for_both:
-            rows.append(_format_comparison("validation", self.validation))
-        if self.test:
-            rows.append(_format_comparison("test", self.test))
-        metric = self.metric.replace("_", " ").capitalize()
-        return markdown_table(
-            [metric, "images", self.rival, "candidate", "paired comparison"], rows
-        )
+        """Returns a table of both models' errors, with a row for each set of images."""
+        names = IMAGE_NAMES[self.decided_on]
+        comparisons = dict(zip(names, (self.validation, self.test), strict=True))
+        rows = [
+            _format_comparison(images, comparison)
+            for images, comparison in comparisons.items()
+            if comparison
+        ]
+        title = f"{self.metric_name.capitalize()} on"
+        return markdown_table([title, "images", self.rival, "candidate", "paired comparison"], rows)
 
-    def _list_caveats(self) -> list[str]:
-        """Returns a paragraph for each way in which the evidence is weaker than usual."""
-        caveats = []
-        if self.cross_validated:
-            caveats.append(
-                "There is no test set, so the models are compared by their out-of-fold "
-                "predictions. Those decide both the promotion and whether there is a regression."
+    def _describe_evidence(self) -> list[str]:
+        """Returns a paragraph for each way in which the images differ from the usual ones."""
+        paragraphs = []
+        if self.decided_on == "cross-validated":
+            paragraphs.append(
+                "There is no test set, so each image is answered by the outer fold that held it "
+                "out."
             )
-        elif self.test_serves_for_both:
-            caveats.append(
-                "Too few validation images are left that no model was trained on, so the test "
-                "images both decide and veto. The winner's test error is then a little flattered."
+        if self.decided_on == "half of test":
+            paragraphs.append(
+                "Too few validation images are new to both models. So one half of the test images "
+                "decides, and the other half, which takes no part in that choice, can veto."
             )
         if self.left_out:
-            caveats.append(
-                f"Left out as seen in training: {count(self.left_out, 'image')}, siblings and "
-                "groups included."
+            paragraphs.append(
+                f"Left out as seen in training: {count(self.left_out, 'image')}, copies, siblings "
+                "and groups included."
             )
-        if self.vanished:
-            caveats.append(
-                f"The data no longer hold {count(self.vanished, 'image')} that the champion was "
-                "trained on. If such files were only saved anew, they cannot be left out, and they "
-                "flatter the champion. Then judge the two on new images."
+        if self.possible_copies:
+            paragraphs.append(
+                "The champion was stored by an earlier release, so it cannot recognise images that "
+                f"were saved again. The data no longer hold {count(self.vanished, 'image')} that "
+                f"it was trained on. If they were saved again, up to {self.possible_copies:,} of "
+                "the images above flatter the champion: restore the earlier files for one run."
             )
-        if self.test and self.test.groups and self.test.groups < MIN_GROUPS_TO_VETO:
-            caveats.append(
-                f"The test images are of {count(self.test.groups, 'group')}, too few ever to veto."
-            )
-        return caveats
+        return paragraphs
 
 
 def remove_verdict() -> None:
@@ -144,10 +152,10 @@ def remove_verdict() -> None:
         paths.in_project(paths.GATE / name).unlink(missing_ok=True)
 
 
-def _format_comparison(split: str, comparison: Comparison) -> list[str]:
+def _format_comparison(images: str, comparison: Comparison) -> list[str]:
     standard_error = formatting.points(comparison.standard_error)
     return [
-        split,
+        images,
         f"{comparison.images:,}",
         percent(comparison.rival),
         percent(comparison.candidate),

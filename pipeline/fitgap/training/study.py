@@ -11,6 +11,7 @@ from fitgap.analysis.selection import Scorer
 from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
 from fitgap.data.dataset import TEST
+from fitgap.data.perceptual_hash import hash_images
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result, Role, StudyResults
 from fitgap.training import search
@@ -67,6 +68,7 @@ def run_study(runner: TrialRunner) -> StudyResults:
         checks=tuple(checks),
         cures=tuple(cures),
         untried=untried_cures,
+        image_hashes=hash_images(dataset),
     )
     stored.save(runner.folder)
     return stored

@@ -57,6 +57,7 @@ def test_wide_digits_are_times():
         ("list.csv", "file_name,class\n", "no row names an image"),
         ("list.csv", f"path,label\n,(grade)\n{ROWS}", r"row 2 has no path, only \(grade\)"),
         ("list.csv", f"path,label\n{ROWS}4.png,about 1\n", r"about 1 could be .*4\.png"),
+        ("list.csv", "path,a,b\n0.png,0,0\n1.png,2,1\n2.png,3,0\n", "a, b could each be the label"),
         ("list.jsonl", '{"path": "0.png", "label": 0}\n{"path": "1.png"}', "record 2 has no label"),
         ("list.jsonl", '{"path": "0.png"}\n{"path": "1.png",}', "record 2 is not a JSON object"),
     ],

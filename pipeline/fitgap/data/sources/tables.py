@@ -570,10 +570,14 @@ def _find_column_of_classes(table: Table, classes: frozenset[str]) -> str | None
 
 
 def _are_probabilities(table: Table, names: list[str]) -> bool:
-    """Judge by the first row whether these columns hold one probability for each class."""
+    """Return whether these columns are meant to hold one probability for each class."""
     cells = [table.sample(name)[0] for name in names]
     if len(cells) < 2 or not all(map(_PROBABILITY.fullmatch, cells)):
         return False
+    # Codes such as 0 to 4 can start with a 0 or a 1. One such cell is only a slip.
+    for name in names:
+        if sum(cell.isdecimal() and int(cell) > 1 for cell in table.column(name)) > 1:
+            return False
     # A column such as `target` may hold the labels 0 and 1, so then the sum decides.
     if any(_is_alias(name, "label") for name in names):
         return abs(sum(float(cell.replace(",", ".")) for cell in cells) - 1) < 0.1

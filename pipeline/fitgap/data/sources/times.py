@@ -39,6 +39,8 @@ _ANNOTATION_HEADER = re.compile("annotat|labell?e[rd]|leadtime|createdby|updated
 
 _NO_TIME = re.compile(r"na|nat|none|unknown|[-\u2013\u2014.]+|0000.00.00.*", re.IGNORECASE)
 _CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]\.?m\.?)?", re.IGNORECASE)
+# Also 10-15-00, as file names have it, in which Python would read -15 as a zone.
+_ANY_CLOCK = re.compile(r"^(\d\d?)[-._h:](\d\d)(?:[-._:](\d\d))?(?: ?([aApP])\.?[mM]\.?)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.:_年] ?(\d\d?)[-/.:_月] ?(\d\d?)(?!\d)[.日]?(.*)")
 _YEAR_LAST = re.compile(r"(\d\d?)[-/. ] ?(\d\d?)[-/. ] ?(\d{4}|\d\d)(?![\d:])\.?(.*)")
 _MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])[-/.]((?:19|20)\d\d)")
@@ -296,13 +298,15 @@ def _put_year_first(text: str, order: str) -> str:
         year, month, day, rest = match[2], match[1], "1", ""
     else:
         return text
-    # In 10-15-00, as file names have it, -15 would be read as a zone.
-    rest = re.sub(r"^(\d\d?)[-._h](\d\d)(?:[-._](\d\d))?", _with_colons, rest.lstrip("T_-, "))
+    rest = _ANY_CLOCK.sub(_to_iso_clock, rest.lstrip("T_-, "))
     return f"{year}-{month:0>2}-{day:0>2} {rest}".strip()
 
 
-def _with_colons(match: re.Match[str]) -> str:
-    return ":".join(filter(None, match.groups()))
+def _to_iso_clock(match: re.Match[str]) -> str:
+    hour, minute, second, half = match.groups()
+    if half:
+        hour = int(hour) % 12 + (12 if half in "pP" else 0)
+    return f"{hour:0>2}:{minute}:{second or '00'}"
 
 
 def _parse_date(text: str) -> datetime:

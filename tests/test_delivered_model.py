@@ -68,7 +68,7 @@ def test_a_calibrated_model_and_its_operating_points_are_what_predict_gives():
         metrics["remaining_error"], abs=0.01
     )
     assert metrics["remaining_error"] < metrics["claimed_error"]
-    assert "To find 90% of coat" in Path("reports/README.md").read_text()
+    assert "to miss at most 10%" in Path("reports/README.md").read_text()
 
     # Scrambled test labels must not move anything that is chosen.
     for number, path in enumerate(files):

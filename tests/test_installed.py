@@ -68,11 +68,13 @@ def test_wheel_runs_the_pipeline_and_an_upgrade_reruns_only_what_it_affects(monk
 
     # The upgrade changes the report's wording, and nothing else.
     repository.run("git", "clean", "-dfx")
-    repository.edit("pipeline/fitgap/reporting/notes.py", "Chosen on", "Picked on")
+    repository.edit(
+        "pipeline/fitgap/reporting/templates/sentences/notes.jinja", "The task is", "The job is"
+    )
     commit = repository.commit()
     pip_install(environment, f"git+{repository.root.as_uri()}")
     assert project.repro() == {"report"}
-    assert "Picked on" in (project.root / "reports/README.md").read_text()
+    assert "The job is" in (project.root / "reports/README.md").read_text()
 
     subprocess.run(["fitgap", "init", "another", "--example", "classroom"], check=True)
     assert Path("another/requirements.txt").read_text().endswith(f"@{commit}\n")

@@ -13,14 +13,19 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fitgap.analysis.comparison import best_study
+from fitgap.analysis.performance import Detection
 from fitgap.analysis.summary import summarize_study
+from fitgap.analysis.uncertainty import Estimate
 from fitgap.errors import UserError
 from fitgap.reporting import figures, notes, tables
 from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.outputs import trial_rows
+from fitgap.reporting.sentences import say
+from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import StudyResults
 from fitgap.utils.escaping import markdown_text, write_csv
+from fitgap.utils.formatting import percent, points
 from projects import analyse_together, read_csv, save_placeholder, write_report
 from support import browser_page, fashion, generated, train
 
@@ -33,9 +38,9 @@ FIRST_TRIAL_COLUMNS = (
 
 
 def draw_figures(analysis):
-    """Return a study's matplotlib figures by name."""
+    """Return a study's captioned figures by name."""
     with style.figure_style():
-        return {figure.name: figure.figure for _, figure in figures.study_figures(analysis)}
+        return {figure.name: figure for _, figure in figures.study_figures(analysis)}
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +128,9 @@ def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
     for name in ("report.html", "README.md"):
         text = (folder / name).read_text()
         assert "Too few validation images" in text
-        assert re.search(r"Let every image take a turn as a validation image.{0,160}folds: 5", text)
+        assert re.search(
+            r"(?s)Let every image take a turn as a validation image.{0,160}folds: 5", text
+        )
 
 
 @pytest.mark.slow
@@ -142,22 +149,117 @@ def test_the_page_works_offline_on_a_phone_and_leads_with_the_verdict(reports):
         assert page.locator("main i").count() == 0
         assert set(AWKWARD_CLASSES) <= set(page.locator("td").all_inner_texts())
         card = page.locator(".verdict").first
-        pattern = r"(?s)Use\s+weight_decay .*Claim\s+[\d.]+% test error.*95% interval"
+        pattern = (
+            r"(?s)training images wrong.*eight decay.*expect [\d.]+% error.*95% interval.*Next"
+        )
         assert re.search(pattern, card.inner_text())
-        assert card.bounding_box()["y"] < 200
+        assert card.locator(".headline").bounding_box()["y"] < 600
+        # The delivered study's figure comes first, and all of it is in sight.
+        main_figure = page.locator("main .chart img").first
+        assert main_figure.get_attribute("alt").startswith("a_b")
+        assert 300 < main_figure.bounding_box()["width"] <= 375
 
 
-def test_the_decay_figure_draws_the_tables_numbers_with_zero_and_the_noise_floor():
+def test_the_decay_figure_draws_the_tables_numbers_with_zero_and_the_wrong_labels():
     analysis = train(fashion(), epochs=2, label_noise=0.2, sweep={"weight_decay": [0.1, 0, 1e-3]})
-    (axes,) = draw_figures(analysis)["error-by-decay"].axes
+    figure = draw_figures(analysis)["error-by-decay"]
+    (axes,) = figure.figure.axes
     lines = {line.get_label(): line for line in axes.lines}
     results = sorted(analysis.stored.results, key=lambda result: result.recipe.weight_decay)
-    for label, measure in (("test", "test_error"), ("train, true labels", "train_error_clean")):
-        assert list(lines[label].get_ydata()) == [result.measure(measure) for result in results]
+    for split in ("train", "test"):
+        errors = [result.measure(f"{split}_error") for result in results]
+        assert list(lines[split].get_ydata()) == errors
     zero, weak, strong = lines["test"].get_xdata()
     assert zero < weak == -3 < strong == -1
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "0.001", "0.1"]
-    assert {"chosen", "noise\nfloor"} <= {text.get_text() for text in axes.texts}
+    assert {"chosen", "wrong\nlabels"} <= {text.get_text() for text in axes.texts}
+    assert "The line “wrong labels” is" in " ".join(figure.explanation)
+
+
+@pytest.fixture(scope="module")
+def textbook_study(tmp_path_factory):
+    """A linear model that overfits with the weakest decay, and underfits with the strongest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("textbook"))
+        dataset = fashion(train=400, test=1000, size=14)
+        return train(dataset, sweep={"weight_decay": [1e-4, 0.01, 0.1, 100]})
+
+
+def list_marks(figure):
+    return " | ".join(text.get_text() for text in figure.figure.axes[0].texts)
+
+
+def test_the_main_figure_marks_both_sides_and_gives_the_verdicts_numbers(textbook_study):
+    figure = draw_figures(textbook_study)["error-by-decay"]
+    (axes,) = figure.figure.axes
+    assert "penalty on large weights" in axes.get_xlabel()
+    weakest, chosen = textbook_study.weakest, textbook_study.chosen
+    gap = points(weakest.mean("test_error") - weakest.mean("train_error"))
+    assert re.search(f"(?s)Overfits.*Underfits.*the gap:\n{gap}", list_marks(figure))
+    overfitting, underfitting = (patch.get_bbox().intervalx for patch in axes.patches)
+    assert overfitting[0] < -4 < overfitting[1] < np.log10(chosen.recipe.weight_decay)
+    assert np.log10(chosen.recipe.weight_decay) < underfitting[0] < 2 < underfitting[1]
+
+    change = f"from {percent(weakest.mean('test_error'))} to {percent(chosen.mean('test_error'))}"
+    assert figure.conclusion.startswith("Weight decay helps")
+    assert change in figure.conclusion
+    verdict = describe_verdict(summarize_study(textbook_study))
+    assert change in verdict.decay
+    assert gap in verdict.decay
+
+
+def test_the_main_figure_marks_no_fault_that_the_data_do_not_show():
+    analysis = train(
+        generated("gaussians", 4000), dimensions=4, sweep={"weight_decay": [1e-4, 1e-3]}
+    )
+    figure = draw_figures(analysis)["error-by-decay"]
+    assert not re.search("Overfits|Underfits|gap", list_marks(figure))
+    assert figure.conclusion.startswith("There is no clear gap")
+
+
+def test_a_caption_gives_no_second_value_for_the_errors_of_a_refitted_model():
+    analysis = train(fashion(), folds=3, sweep={"weight_decay": [1e-4, 0.1, 100]})
+    figure = draw_figures(analysis)["error-by-decay"]
+    caption = " ".join([figure.conclusion, *figure.explanation])
+    assert percent(analysis.chosen.mean("train_error")) != percent(analysis.train_error)
+    assert percent(analysis.chosen.mean("train_error")) not in caption
+    assert "are those of the final model" in caption
+
+
+def test_every_figure_has_a_conclusion_and_a_solver_has_no_training_curves(textbook_study):
+    solved, descended = draw_figures(textbook_study), draw_figures(train(fashion(), epochs=3))
+    assert [name for name in solved if "epoch" in name] == []
+    assert "error-by-epoch-chosen" in descended
+    for figure in (*solved.values(), *descended.values()):
+        assert re.search(r"\d.*\.$", figure.conclusion), figure.name
+    assert "speckle gives way" in solved["weights"].conclusion
+
+
+@pytest.mark.parametrize(
+    ("before", "words"), [(0.014, "made them worse"), (0.021, "no difference"), (0.05, "helped")]
+)
+def test_calibration_is_called_a_gain_only_when_it_is_one(before, words):
+    assert words in say("figures.calibration_key", has_bars=True, error=0.021, error_before=before)
+
+
+@pytest.mark.parametrize(
+    ("recall", "words"),
+    [
+        (Estimate(0.96, 0.92, 0.98), "met that aim"),
+        (Estimate(0.93, 0.88, 0.96), "no more than luck"),
+        (Estimate(0.899, 0.86, 0.93), "clearly missed more"),
+    ],
+)
+def test_a_threshold_that_falls_short_of_its_recall_says_so(recall, words):
+    detection = Detection(0.95, 0.1, recall, None, None, 100, too_few_positives=False)
+    assert words in say("page.detection", positive="defect", detection=detection)
+
+
+def test_the_gallery_of_mistakes_counts_the_images_that_it_shows(reports):
+    page = (reports / "report.html").read_text()
+    gallery = page.partition('id="mistakes"')[2].partition("</section>")[0]
+    shown = int(re.search(r"Here (?:are|is each of its mistakes \()\s*(\d+)", gallery)[1])
+    assert shown == gallery.count("data-path=") > 0
 
 
 def test_a_loss_without_probabilities_gets_no_calibration_figure():
@@ -173,7 +275,7 @@ def test_comparisons_say_what_was_and_was_not_measured():
     on_test = tables.pairs_table(summary.test_pairs, "test").rows
     on_validation = tables.pairs_table(summary.validation_pairs, "validation").rows
     for against_twin, against_bad, _ in (on_test, on_validation):
-        assert against_twin[2].startswith("no measurable difference")
+        assert against_twin[2].startswith("no clear difference")
         assert against_bad[2].startswith("good is better by")
     errors = f"{good.validation_error:.1%}, {bad.validation_error:.1%}"
     assert on_validation[1][:2] == ["good, bad", errors]
@@ -182,20 +284,20 @@ def test_comparisons_say_what_was_and_was_not_measured():
 
 def test_the_notes_say_what_is_assumed():
     adamw = train(fashion(), optimizer="adamw", epochs=1)
-    assert "decoupled" in " ".join(notes.describe_method(adamw))
+    assert "decoupled" in notes.describe_method(adamw)
     assumptions = " ".join(notes.list_assumptions(adamw))
-    assert re.search("200 test images are independent.*between seeds", assumptions)
+    assert re.search("200 test images are independent.*random start", assumptions)
 
     two_losses = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
-    assert "optimizer exact or sgd" in notes.describe_recipe(two_losses)
+    assert "optimizer: exact or sgd" in notes.describe_recipe(two_losses)
 
     grouped = train(replace(fashion(), groups=np.arange(600, dtype=np.uint64) // 10))
     assert "come in 20 groups" in notes.list_assumptions(grouped)[0]
     assert len(np.unique(grouped.test_mistakes().groups)) == 20
 
-    points = train(generated("gaussians"), dimensions=4)
-    results = notes.describe_test_results(points, summarize_study(points))
-    assert "Bayes error 11.5%" in " ".join(results)
+    gaussians = train(generated("gaussians"), dimensions=4)
+    results = notes.describe_test_results(gaussians, summarize_study(gaussians))
+    assert "(the Bayes error) is 11.5%" in " ".join(results)
 
 
 @pytest.mark.slow
@@ -214,7 +316,7 @@ def test_a_hundred_classes_and_two_hundred_trials_stay_legible():
     assert (len(settings.rows), len(settings.bold_rows)) == (20, 1)
     assert len(tables.classes_table(summary.delivered.performance.classes).rows) == 20
     assert len(trial_rows(summary, [analysis.stored])) == 200
-    all_figures = draw_figures(analysis).values()
+    all_figures = [captioned.figure for captioned in draw_figures(analysis).values()]
     assert len(all_figures) < 20
     assert max(len(axes.get_xticks()) for figure in all_figures for axes in figure.axes) <= 15
 

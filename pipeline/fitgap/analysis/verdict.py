@@ -148,13 +148,13 @@ def reach_verdict(analysis: StudyAnalysis, evidence: Evidence | None) -> Verdict
     if claim:
         noise_floor = analysis.noise_floor(delivered)
         fit = Fit(delivered.recipe.weight_decay, analysis.train_error, claim.error, noise_floor)
-        decay = _compare_decays(analysis, chosen, fit)
+        decay = _compare_with_weakest(analysis, chosen, fit)
     cure_helps = any(
         effect.cure != DECAY and effect.regularises and effect.change.verdict == "helps"
         for effect in evidence.effects
     )
     # With no claim, only the validation images can show the fit.
-    judged = fit or _measure_fit(analysis, chosen, "validation")
+    judged = fit or measure_fit(analysis, chosen, "validation")
     return Verdict(
         outcome=_find_larger_fault(found) or judge_overfitting(judged, decay, cure_helps),
         findings=tuple(found),
@@ -184,7 +184,7 @@ def _find_larger_fault(found: list[Finding]) -> Outcome | None:
     return next((finding.key for finding in found if isinstance(finding, faults)), None)
 
 
-def _compare_decays(
+def _compare_with_weakest(
     analysis: StudyAnalysis, chosen: Setting, delivered: Fit
 ) -> DecayComparison | None:
     weak = analysis.weakest
@@ -193,24 +193,29 @@ def _compare_decays(
     line = [setting for setting in analysis.decay_line(chosen) if setting.id not in analysis.barred]
     strong = line[-1] if chosen is weak else chosen
 
+    swept = measure_fit(analysis, chosen, analysis.held_out_split)
+    distance = abs(swept.train_error - delivered.train_error) + abs(swept.gap - delivered.gap)
+    return replace(
+        compare_decays(analysis, weak, strong),
+        weakest_was_chosen=chosen is weak,
+        is_of_delivered=not analysis.nested and distance < 10 * ROUNDING_ERROR,
+    )
+
+
+def compare_decays(analysis: StudyAnalysis, weak: Setting, strong: Setting) -> DecayComparison:
+    """Compare two settings on the test images or, with no test set, on validation."""
     split = analysis.held_out_split
     # With no test set, the decay was chosen on the images that it is compared on.
     comparisons = max(1, analysis.contenders - 1) if analysis.nested else 1
     change = estimate_change(
         strong.mistakes(split), weak.mistakes(split), comparisons, cross_validated=analysis.nested
     )
-    swept = _measure_fit(analysis, chosen, split)
-    distance = abs(swept.train_error - delivered.train_error) + abs(swept.gap - delivered.gap)
     return DecayComparison(
-        weak=_measure_fit(analysis, weak, split),
-        strong=_measure_fit(analysis, strong, split),
-        change=change,
-        weakest_was_chosen=chosen is weak,
-        is_of_delivered=not analysis.nested and distance < 10 * ROUNDING_ERROR,
+        measure_fit(analysis, weak, split), measure_fit(analysis, strong, split), change
     )
 
 
-def _measure_fit(analysis: StudyAnalysis, setting: Setting, split: str) -> Fit:
+def measure_fit(analysis: StudyAnalysis, setting: Setting, split: str) -> Fit:
     noise_floors = [analysis.noise_floor(result) for result in setting.results]
     return Fit(
         weight_decay=setting.recipe.weight_decay,

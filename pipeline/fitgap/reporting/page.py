@@ -16,15 +16,13 @@ from fitgap.analysis.summary import ProjectAnalysis
 from fitgap.data.sources.collection import normalize_name
 from fitgap.reporting import cautions, figures, notes, tables
 from fitgap.reporting.figures import SavedFigure
+from fitgap.reporting.figures.style import figure_style
 from fitgap.reporting.findings import FindingText
 from fitgap.reporting.galleries import Gallery, ThumbnailCache, pick_varied
+from fitgap.reporting.sentences import say
 from fitgap.reporting.tables import Table
 from fitgap.reporting.verdict import (
-    BASELINE_KEYS,
     CAUTION_KEYS,
-    CURE_KEYS,
-    DECAY_KEYS,
-    FIT_KEYS,
     MORE_DATA_KEYS,
     VerdictText,
     describe_untried_cures,
@@ -32,10 +30,10 @@ from fitgap.reporting.verdict import (
 )
 from fitgap.utils.escaping import Verbatim, markdown_code, markdown_text
 from fitgap.utils.files import write_text
-from fitgap.utils.formatting import count
 
 # The main part of the page is about the delivered study. The others are folded away below it.
 MAX_CLASSES_IN_MAIN_PART = 10
+MAX_MAIN_STUDIES = 4
 MAX_FOLDED_MISTAKES = 8
 MAX_GALLERY_PHOTOS = 96
 MIN_DOUBTFUL_PHOTOS = 12
@@ -49,32 +47,35 @@ class StudySection:
     """What the page says about one study."""
 
     name: str
+    model: str
     verdict: VerdictText
-    # The verdict's findings, by where they are shown.
-    fit_findings: list[FindingText]
-    baseline_advice: list[FindingText]
+    # Whether the page's main part has its verdict and its main figure, or only `brief`.
+    in_main_part: bool
+    brief: str
+    # The findings that neither the verdict nor a figure gives.
     caution_findings: list[FindingText]
     other_findings: list[FindingText]
 
     recipe: str
-    method: list[str]
+    method: str
     settings: Table
+    main_figure: SavedFigure | None
     sweep_figures: list[SavedFigure]
     # The remaining figures about training, by the title of their section.
     other_figures: dict[str, list[SavedFigure]]
 
-    cures_tried: bool
     untried_cures: list[str]
+    # What each cure did, and what more images would do.
     cure_figures: list[SavedFigure]
-    curve_figures: list[SavedFigure]
 
     test_results: list[str]
     test_figures: list[SavedFigure]
-    confusion: str
+    failures: str
     classes: Table
     mistakes: Gallery
-    detection: str | None
-    deferrals: Table
+    # Only with two classes.
+    detection: Table | None
+    deferrals: Table | None
 
 
 @dataclass(frozen=True)
@@ -83,18 +84,15 @@ class Page:
 
     title: str
     data: str
+    terms: str
     data_digest: str
     # The delivered study comes first.
     studies: list[StudySection]
     delivery: str
     cautions: list[str]
     passed_checks: list[str]
-    overview_figure: SavedFigure
-    # The study whose cures the main part shows.
-    cures_study: StudySection
     doubtful_labels: Gallery | None
-    label_notes: list[str]
-    # For report.js: the classes, and the corrections that the user has made so far.
+    # For report.js: the classes, the data's digest, and the user's corrections so far.
     corrections: dict[str, Any]
 
     validation_pairs: Table
@@ -109,7 +107,7 @@ class Page:
 def write_pages(folder: Path, project: ProjectAnalysis) -> None:
     """Draw the figures, and write both pages into the reports folder."""
     with (
-        figures.style.figure_style(project.dataset.classes),
+        figure_style(project.dataset.classes),
         ThumbnailCache(project.dataset, project.params.data) as thumbnails,
     ):
         page = _build_page(project, folder, thumbnails)
@@ -127,6 +125,7 @@ def _render(page: Page, folder: Path, photos: dict[str, bytes]) -> None:
         (folder / path).write_bytes(photos[path])
         return Verbatim(path)
 
+    variables = vars(page) | {"say": say}
     options: dict[str, Any] = {
         "loader": jinja2.PackageLoader("fitgap.reporting"),
         "undefined": jinja2.StrictUndefined,
@@ -137,106 +136,113 @@ def _render(page: Page, folder: Path, photos: dict[str, bytes]) -> None:
     # The HTML page is one file that embeds every image.
     html = jinja2.Environment(autoescape=True, **options)
     html.filters["data_url"] = to_data_url
-    write_text(folder / "report.html", html.get_template("report.html.jinja").render(vars(page)))
+    write_text(folder / "report.html", html.get_template("report.html.jinja").render(variables))
 
     # The Markdown page links to its images, and escapes all text that is not marked verbatim.
     markdown = jinja2.Environment(finalize=markdown_text, **options)
     markdown.filters.update(verbatim=Verbatim, code=markdown_code, save_photo=save_photo)
-    write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(vars(page)))
+    write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(variables))
 
 
 def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCache) -> Page:
     summary, dataset = project.summary, project.dataset
     analyses = list(project.studies.values())
-    project_figures = figures.save_project_figures(analyses, folder)
     others = [analysis for analysis in analyses if analysis is not project.delivered]
+    delivered_first = [project.delivered, *others]
+    project_figures = figures.save_project_figures(delivered_first, folder)
+    # Studies that only competed with the delivered one are folded away whole.
+    main_studies = 1 if len(summary.chosen_among) > 1 else MAX_MAIN_STUDIES
     sections = [
-        _build_section(project, analysis, folder, thumbnails)
-        for analysis in (project.delivered, *others)
+        _build_section(project, analysis, folder, thumbnails, in_main_part=index < main_studies)
+        for index, analysis in enumerate(delivered_first)
     ]
-    all_have_folds = all(analysis.protocol.folds for analysis in analyses)
     all_cautions = cautions.list_cautions(summary)
-    labels = summary.data.labels
     return Page(
         title=dataset.title,
-        data=notes.describe_data(dataset, project.splits, all_have_folds),
+        data=notes.describe_data(delivered_first),
+        terms=say("page.terms", balanced=any(analysis.balanced for analysis in analyses)),
         data_digest=dataset.digest,
         studies=sections,
         delivery=notes.describe_delivery(summary),
         cautions=[caution.text for caution in all_cautions],
         passed_checks=cautions.list_passed_checks(summary.data, all_cautions),
-        overview_figure=project_figures.overview,
-        cures_study=next((section for section in sections if section.cures_tried), sections[0]),
         doubtful_labels=_doubtful_gallery(project, thumbnails),
-        label_notes=cautions.describe_label_check(labels) if labels else [],
-        corrections={"classes": dataset.classes, "decided": list(dataset.corrections.items())},
+        corrections={
+            "classes": dataset.classes,
+            "decided": list(dataset.corrections.items()),
+            "digest": dataset.digest,
+        },
         validation_pairs=tables.pairs_table(summary.validation_pairs, "validation"),
         test_pairs=tables.pairs_table(summary.test_pairs, "test"),
         comparison_figure=project_figures.comparison,
         data_notes=notes.list_data_notes(dataset, summary.data),
         data_figures=project_figures.samples,
         data_galleries=_data_galleries(project, thumbnails),
-        assumptions=notes.list_assumptions(project.delivered, len(summary.chosen_among) > 1),
+        assumptions=notes.list_assumptions(project.delivered),
     )
 
 
 def _build_section(
-    project: ProjectAnalysis, analysis: StudyAnalysis, folder: Path, thumbnails: ThumbnailCache
+    project: ProjectAnalysis,
+    analysis: StudyAnalysis,
+    folder: Path,
+    thumbnails: ThumbnailCache,
+    in_main_part: bool,
 ) -> StudySection:
     name = analysis.name
     study, evidence = project.summary.studies[name], project.evidence[name]
     performance, verdict = study.performance, describe_verdict(study)
 
-    main_keys: tuple[str, ...] = FIT_KEYS + DECAY_KEYS + MORE_DATA_KEYS + CURE_KEYS
     if analysis is project.delivered:
-        main_keys += CAUTION_KEYS
         max_classes, max_mistakes = MAX_CLASSES_IN_MAIN_PART, MAX_GALLERY_PHOTOS
     else:
         max_classes, max_mistakes = tables.MAX_ROWS, MAX_FOLDED_MISTAKES
-    # Where cures were tried they are the next step, but too few images need a remedy too.
-    baseline_advice = [
-        finding
-        for finding in verdict.with_keys(BASELINE_KEYS)
-        if finding.change and finding != verdict.next_step
-    ]
 
     study_figures = figures.save_study_figures(analysis, folder)
     sweep_figures = study_figures.pop(figures.SWEEP_SECTION, [])
+    main_figure = sweep_figures.pop(0) if in_main_part and sweep_figures else None
     test_figures = study_figures.pop(figures.TEST_SECTION, [])
-    cure_figures, curve_figures = [], []
+    cure_figures, curves = [], []
     if evidence:
         cure_figures = figures.save_cure_figures(evidence, name, folder)
     if evidence and verdict.more_data:
-        curve_figures = figures.save_learning_curve(evidence, name, folder)
+        curves = figures.save_learning_curve(evidence, verdict.more_data, name, folder)
+    # The learning curve's caption gives the finding about more data.
+    shown_apart = CAUTION_KEYS + (MORE_DATA_KEYS if curves else ())
+    findings = [finding for finding in verdict.findings if finding != verdict.next_step]
 
-    detection = None
-    if performance and performance.detection and study.positive_class is not None:
-        detection = notes.describe_detection(performance.detection, study.positive_class)
+    failures = ""
+    if performance:
+        worst = analysis.worst_confusion
+        failures = say("page.failures", study=name, nested=analysis.nested, worst=worst)
     return StudySection(
         name=name,
+        model=notes.describe_model(analysis),
         verdict=verdict,
-        fit_findings=verdict.with_keys(FIT_KEYS + DECAY_KEYS),
-        baseline_advice=baseline_advice,
+        in_main_part=in_main_part,
+        brief=say(
+            "page.other_study",
+            headline=verdict.headline,
+            claim=study.claim,
+            metric=study.metric_name,
+        ),
         caution_findings=verdict.with_keys(CAUTION_KEYS),
-        other_findings=[finding for finding in verdict.findings if finding.key not in main_keys],
+        other_findings=[finding for finding in findings if finding.key not in shown_apart],
         recipe=notes.describe_recipe(analysis),
         method=notes.describe_method(analysis),
         settings=tables.settings_table(analysis),
+        main_figure=main_figure,
         sweep_figures=sweep_figures,
         other_figures={title: saved for title, saved in study_figures.items() if saved},
-        cures_tried=evidence is not None and evidence.cures_tried,
         untried_cures=describe_untried_cures(study.untried, project.has_encoder),
-        cure_figures=cure_figures,
-        curve_figures=curve_figures,
+        cure_figures=cure_figures + curves,
         test_results=notes.describe_test_results(analysis, study),
         test_figures=test_figures,
-        confusion=notes.describe_confusion(analysis) if performance else "",
+        failures=failures,
         classes=tables.classes_table(performance.classes if performance else (), max_classes),
         mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
-        detection=detection,
-        deferrals=tables.deferral_table(
-            performance.deferrals if performance else (), study.metric_name
-        ),
+        detection=tables.detection_table(study),
+        deferrals=tables.deferral_table(study),
     )
 
 
@@ -257,14 +263,14 @@ def _mistakes_gallery(
     if dataset.is_images and len(mistakes):
         for index in mistakes[pick_varied(dataset, test["row"][mistakes], max_photos)]:
             predicted = dataset.classes[test["predicted"][index]]
-            caption = f"{dataset.classes[test['label'][index]]}, taken for {predicted}"
-            if analysis.gives_probabilities:
-                caption += f" ({test['confidence'][index]:.0%} sure)"
+            caption = say(
+                "page.mistake",
+                label=dataset.classes[test["label"][index]],
+                predicted=predicted,
+                confidence=test["confidence"][index] if analysis.gives_probabilities else None,
+            )
             photos.append(thumbnails.add(int(test["row"][index]), caption, predicted))
-    note = (
-        f"Of {count(len(mistakes), 'mistake')}, each class's most confident come first, and no two "
-        "show the same thing. Some may only have the wrong label."
-    )
+    note = say("page.mistakes_note", shown=len(photos), mistakes=len(mistakes))
     return Gallery(f"Mistakes of {analysis.name}", photos, note)
 
 
@@ -286,12 +292,15 @@ def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> G
     photos = []
     for index in sorted(shown, key=lambda index: -issues.doubt[index]):
         row, suggested = check.rows[index], dataset.classes[issues.suggested[index]]
-        caption = (
-            f"Labelled {_caption_label(project.delivered, row)}, looks like {suggested} "
-            f"(doubt {issues.doubt[index]:.0%})"
+        caption = say(
+            "page.doubtful",
+            label=dataset.classes[dataset.labels[row]],
+            suggested=suggested,
+            doubt=issues.doubt[index] if issues.can_tell else None,
         )
         photos.append(thumbnails.add(row, caption, suggested))
-    return Gallery("The most doubtful labels", photos)
+    note = say("page.doubtful_note", shown=len(photos), labels=check.summary)
+    return Gallery("Labels that may be wrong", photos, note)
 
 
 def _data_galleries(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> list[Gallery]:
@@ -305,7 +314,8 @@ def _data_galleries(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> lis
             thumbnails.add(row, _caption_label(project.delivered, row))
             for row in rows[evenly_spaced]
         ]
-        galleries.append(Gallery(f"Set {number}: {count(len(rows), 'image')}", photos))
+        note = say("page.siblings_note", images=len(rows))
+        galleries.append(Gallery(f"Related images, set {number}", photos, note))
     return galleries
 
 
@@ -321,4 +331,4 @@ def _leaks_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> Gall
         for row in pair:
             caption = f"Pair {number}, {kind}: {_caption_label(project.delivered, row)}"
             photos.append(thumbnails.add(row, caption))
-    return Gallery("Copies", photos)
+    return Gallery("Copies", photos, say("page.copies_note"))

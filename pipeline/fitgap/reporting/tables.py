@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fitgap.analysis.comparison import StudyPair
-from fitgap.analysis.performance import ClassResult, Deferral
+from fitgap.analysis.performance import ClassResult
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.summary import StudySummary
+from fitgap.analysis.uncertainty import Estimate
 from fitgap.data.dataset import SPLITS
-from fitgap.reporting.findings import format_estimate
-from fitgap.reporting.notes import describe_paired_test, format_threshold
+from fitgap.reporting.sentences import say
 from fitgap.utils import formatting
 from fitgap.utils.formatting import MISSING, percent
 
@@ -29,21 +30,22 @@ class Table:
 
 def settings_table(analysis: StudyAnalysis) -> Table:
     """Return a row for each of a study's settings, or for the best ones if there are many."""
-    settings, notes = analysis.settings, []
+    settings = analysis.settings
     if len(settings) > MAX_ROWS:
-        notes.append(f"The best {MAX_ROWS} of {len(settings)} settings; trials.csv has them all.")
         best = sorted(settings, key=lambda setting: _rank_setting(analysis, setting))[:MAX_ROWS]
         settings = [setting for setting in settings if setting in best]
-    trials = len(settings[0].results)
-    if trials > 1:
-        notes.append(f"Means of {trials} trials a setting, ± their standard deviation in points.")
-    notes.append("The weight norm is the length of all the penalised weights as one vector.")
+    note = say(
+        "page.settings_note",
+        shown=len(settings),
+        settings=len(analysis.settings),
+        trials=len(settings[0].results),
+    )
 
     keys = list(analysis.swept or ["weight_decay"])
     splits = ("train", "validation") if analysis.nested else SPLITS
     has_l1 = any(setting.recipe.l1 for setting in settings)
     header = [*keys, *(f"{split} {analysis.metric_name}" for split in splits)]
-    header += [f"validation {analysis.loss_measure.replace('_', ' ')}", "weight norm"]
+    header += ["validation loss", "weight norm"]
     if has_l1:
         header.append("zero weights")
 
@@ -60,7 +62,7 @@ def settings_table(analysis: StudyAnalysis) -> Table:
             row.append(percent(setting.mean("sparsity")))
         rows.append(row)
     winners = {index for index, setting in enumerate(settings) if setting.id in analysis.selected}
-    return Table(header, rows, len(keys), winners, " ".join(notes))
+    return Table(header, rows, len(keys), winners, note)
 
 
 def _rank_setting(analysis: StudyAnalysis, setting: Setting) -> tuple[bool, bool, float]:
@@ -84,47 +86,86 @@ def _format_mean(setting: Setting, measure: str) -> str:
     return mean if math.isnan(deviation) else f"{mean} ± {100 * deviation:.1f}"
 
 
+def _format_share(share: Estimate | None) -> str:
+    if share is None:
+        return MISSING
+    return f"{percent(share.value)} ({percent(share.low)} to {percent(share.high)})"
+
+
+def _format_missed(recall: Estimate | None) -> str:
+    return _format_share(recall.complement().rounded() if recall else None)
+
+
+def format_threshold(probability: float) -> str:
+    """Round a probability down, keeping three digits of its distance from 0 or 1."""
+    distance = max(1e-12, min(probability, 1 - probability))
+    places = 2 - math.floor(math.log10(distance))
+    return f"{math.floor(probability * 10**places) / 10**places:.{places}f}"
+
+
 def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> Table:
-    """Return each class's recall and precision, the hardest class first."""
+    """Return each class's error and precision, the hardest class first."""
     hardest = sorted(classes, key=lambda result: -result.error if result.images else 0)[:max_rows]
     rows = [
         [
             result.name,
             result.confused_with or "",
             f"{result.images:,}",
-            format_estimate(result.recall) if result.recall else MISSING,
-            format_estimate(result.precision) if result.precision else MISSING,
+            _format_missed(result.recall),
+            _format_share(result.precision),
         ]
         for result in hardest
     ]
-    notes = [
-        "Recall is the share of a class's images that are found, and precision the share of such "
-        "answers that are right. Each has its 95% interval."
+    header = ["class", "most often taken for", "images", "missed", "right when answered"]
+    bold_rows = {0} if hardest and hardest[0].mistakes else set()
+    note = say("page.classes_note", shown=len(hardest), classes=len(classes))
+    return Table(header, rows, 2, bold_rows, note)
+
+
+def detection_table(study: StudySummary) -> Table | None:
+    """Return the misses and false alarms of a two-class model, without and with its threshold."""
+    if study.performance is None or study.positive_class is None:
+        return None
+    positive, other = sorted(
+        study.performance.classes, key=lambda result: result.name != study.positive_class
+    )
+    rows = [
+        ["its own answers", _format_missed(positive.recall), _format_missed(other.recall)],
     ]
-    bold_rows = set()
-    if hardest and hardest[0].mistakes:
-        bold_rows.add(0)
-        notes.append("The worst class is in bold.")
-    if len(classes) > max_rows:
-        notes.append(f"These are the hardest {max_rows} of {len(classes):,} classes.")
-    header = ["class", "most often taken for", "images", "recall", "precision"]
-    return Table(header, rows, 2, bold_rows, " ".join(notes))
+    detection = study.performance.detection
+    if detection:
+        rule = f"a threshold of {format_threshold(detection.threshold)}"
+        rows.append([rule, _format_missed(detection.recall), _format_share(detection.false_alarms)])
+    header = [
+        "If you go by",
+        f"Missed: {positive.name} taken for {other.name}",
+        f"False alarms: {other.name} taken for {positive.name}",
+    ]
+    note = say("page.detection", positive=positive.name, detection=detection)
+    return Table(header, rows, 1, note=note)
 
 
-def deferral_table(deferrals: Sequence[Deferral], metric_name: str) -> Table:
-    """Return what passing the least confident images to a person would do."""
+def deferral_table(study: StudySummary) -> Table | None:
+    """Return what sending the least confident answers to a person would do."""
+    if study.claim is None or study.performance is None or not study.performance.deferrals:
+        return None
+    deferrals = study.performance.deferrals
     rows = [
         [
             format_threshold(deferral.threshold),
-            format_estimate(deferral.deferred),
-            format_estimate(deferral.remaining_error),
+            _format_share(deferral.deferred),
+            _format_share(deferral.remaining_error),
         ]
         for deferral in deferrals
     ]
-    header = ["pass to a person below", "test images passed", f"{metric_name} of the rest"]
-    shares = ", ".join(f"{deferral.target_share:.0%}" for deferral in deferrals)
-    note = f"Each probability was chosen on validation, where it passes on {shares} of the images."
-    return Table(header, rows, 0, note=note)
+    header = [
+        "ask a person if the probability is below",
+        "images sent to a person",
+        f"{study.metric_name} on the rest",
+    ]
+    remaining = deferrals[-1].remaining_error
+    helps = remaining is not None and remaining.high < study.claim.error.value
+    return Table(header, rows, 0, note=say("page.deferral_note", helps=helps))
 
 
 def pairs_table(pairs: Sequence[StudyPair], split: str) -> Table:
@@ -134,6 +175,6 @@ def pairs_table(pairs: Sequence[StudyPair], split: str) -> Table:
         errors = f"{percent(pair.first_error)}, {percent(pair.second_error)}"
         if pair.metric == "balanced_error":
             errors += " (balanced)"
-        outcome = describe_paired_test(pair.test, pair.first, pair.second)
+        outcome = say("page.paired_test", test=pair.test, first=pair.first, second=pair.second)
         rows.append([f"{pair.first}, {pair.second}", errors, outcome])
-    return Table(["studies", f"{split} errors", "paired test"], rows, 3)
+    return Table(["studies", f"{split} errors", "which is better"], rows, 3)

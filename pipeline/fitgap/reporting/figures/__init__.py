@@ -10,8 +10,9 @@ from pathlib import Path
 
 from fitgap.analysis.evidence import Evidence
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.reporting.figures import overview, predictions, style, sweeps, training, weights
+from fitgap.reporting.figures import decay, overview, predictions, sweeps, training, weights
 from fitgap.reporting.figures.style import CaptionedFigure
+from fitgap.reporting.findings import FindingText
 
 FOLDER = "figures"
 SWEEP_SECTION = "Across the settings"
@@ -21,10 +22,10 @@ PlotFunction = Callable[[StudyAnalysis], Iterator[CaptionedFigure]]
 
 SECTIONS: dict[str, tuple[PlotFunction, ...]] = {
     SWEEP_SECTION: (
-        sweeps.plot_error_by_decay,
-        sweeps.plot_loss_by_decay,
+        decay.plot_error_by_decay,
         sweeps.plot_error_by_other_keys,
         sweeps.plot_heat_map,
+        sweeps.plot_loss_by_decay,
     ),
     "During training": (training.plot_training_curves,),
     "What the model learned": (
@@ -32,7 +33,6 @@ SECTIONS: dict[str, tuple[PlotFunction, ...]] = {
         weights.plot_weight_norm,
         weights.plot_sparsity,
         weights.plot_margins,
-        weights.plot_filters,
         weights.plot_class_weights,
     ),
     TEST_SECTION: (predictions.plot_confusion_matrix, predictions.plot_calibration),
@@ -45,8 +45,10 @@ class SavedFigure:
 
     path: str
     title: str
-    caption: str
-    wide: bool
+    conclusion: str
+    explanation: list[str]
+    # In inches, so that a page can show all figures at one scale.
+    width: float
 
     @property
     def name(self) -> str:
@@ -57,7 +59,6 @@ class SavedFigure:
 class ProjectFigures:
     """The figures that belong to no single study."""
 
-    overview: SavedFigure
     comparison: SavedFigure
     # Empty if the data are points and not images.
     samples: list[SavedFigure]
@@ -77,8 +78,8 @@ def study_figures(analysis: StudyAnalysis) -> Iterator[tuple[str, CaptionedFigur
 
 def save_project_figures(analyses: Sequence[StudyAnalysis], reports: Path) -> ProjectFigures:
     samples = overview.plot_sample_images(analyses[0].dataset, analyses[0].splits)
+    _save(overview.plot_overview(analyses), reports)
     return ProjectFigures(
-        overview=_save(overview.plot_overview(analyses), reports),
         comparison=_save(overview.plot_claims(analyses), reports),
         samples=[_save(figure, reports) for figure in samples],
     )
@@ -96,8 +97,11 @@ def save_cure_figures(evidence: Evidence, study: str, reports: Path) -> list[Sav
     return [_save(figure, reports, study) for figure in training.plot_cure_effects(evidence)]
 
 
-def save_learning_curve(evidence: Evidence, study: str, reports: Path) -> list[SavedFigure]:
-    return [_save(figure, reports, study) for figure in training.plot_learning_curve(evidence)]
+def save_learning_curve(
+    evidence: Evidence, finding: FindingText, study: str, reports: Path
+) -> list[SavedFigure]:
+    curves = training.plot_learning_curve(evidence, finding)
+    return [_save(figure, reports, study) for figure in curves]
 
 
 def _save(captioned: CaptionedFigure, reports: Path, study: str | None = None) -> SavedFigure:
@@ -106,6 +110,7 @@ def _save(captioned: CaptionedFigure, reports: Path, study: str | None = None) -
     return SavedFigure(
         path=f"{folder}/{captioned.name}.svg",
         title=captioned.title or captioned.figure.get_suptitle(),
-        caption=captioned.caption,
-        wide=captioned.figure.get_figwidth() > 1.3 * style.WIDTH,
+        conclusion=captioned.conclusion,
+        explanation=[paragraph for paragraph in captioned.explanation if paragraph],
+        width=captioned.figure.get_figwidth(),
     )

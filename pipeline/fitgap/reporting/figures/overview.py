@@ -10,10 +10,9 @@ from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import Estimate
 from fitgap.data.dataset import Dataset
 from fitgap.data.splitting import Splits, subsample
-from fitgap.errors import join_names
-from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures import decay, style, sweeps
 from fitgap.reporting.figures.style import MARKERS_ONLY, SPLIT_STYLES, CaptionedFigure
-from fitgap.utils import formatting
+from fitgap.reporting.sentences import say
 
 MAX_PANELS = 6
 PANELS_PER_ROW = 3
@@ -24,56 +23,39 @@ MAX_SAMPLE_CLASSES = 10
 SAMPLES_PER_CLASS = 8
 MAX_SAMPLE_PIXELS = 96
 SAMPLE_ROW_INCHES = 0.46
-RESIZE_DESCRIPTIONS = {
-    "stretch": "stretched to fill the frame",
-    "pad": "scaled to fit the frame, on black",
-    "crop": "scaled to cover the frame, and its middle is kept",
-}
 
 
 def plot_overview(analyses: Sequence[StudyAnalysis]) -> CaptionedFigure:
-    """Plots each study's error against decay or, if none sweeps decay, the claims."""
+    """Plots each study's error against decay or, if none sweeps decay, the claims.
+
+    It is for slides, notebooks and DVC's plots. The pages show each study's own figure.
+    """
     swept = [analysis for analysis in analyses if sweeps.find_decay_lines(analysis)][:MAX_PANELS]
     if not swept:
         return plot_claims(analyses, name="overview")
 
     columns = min(PANELS_PER_ROW, len(swept))
     rows = math.ceil(len(swept) / columns)
-    figure = Figure((max(style.WIDTH, 4 * columns), 3.3 * rows + 0.2), layout="constrained")
+    figure = Figure((max(decay.WIDTH, 4.6 * columns), 4 * rows + 0.3), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(swept))]
     for axes, analysis in zip(panels, swept, strict=True):
         line = sweeps.find_decay_lines(analysis)[0]
         sweeps.draw_errors(axes, analysis, sweeps.set_decay_line_axis(axes, line), line)
 
     top = max(axes.get_ylim()[1] for axes in panels)
-    chosen_errors = []
-    label_noise = False
     for axes, analysis in zip(panels, swept, strict=True):
-        assert analysis.chosen
-        style.set_percent_axis(axes, analysis.metric_name, top)
-        references = sweeps.reference_errors(analysis, analysis.chosen)
-        visible = {name: error for name, error in references.items() if error < top}
-        style.draw_reference_lines(axes, visible)
-        axes.set_title(style.shorten(analysis.name, 36))
-        errors = sweeps.format_errors(analysis, analysis.chosen)
-        chosen_errors.append(f"{analysis.name} has {errors}")
-        if analysis.chosen.recipe.label_noise:
-            label_noise = True
-    panel_with_most_lines = max(panels, key=lambda axes: len(axes.get_legend_handles_labels()[0]))
-    style.add_legend(figure, panel_with_most_lines)
-
-    caption = (
-        "Decay grows to the right, and the upright line is the one that validation chose. There, "
-        f"{'; '.join(chosen_errors)}. The band is a 95% interval."
-    )
-    if label_noise:
-        caption += sweeps.NOISE_FLOOR_NOTE
-    return CaptionedFigure("overview", figure, caption, title=sweeps.DECAY_TITLE)
+        line = sweeps.find_decay_lines(analysis)[0]
+        decay.annotate(axes, analysis, line, decay.read_decay_line(analysis, line), top)
+        # The padding leaves room for the labels of the two sides.
+        axes.set_title(style.shorten(analysis.name, 36), pad=34)
+    legend_columns = 3 if columns > 1 else 2
+    style.add_legend(figure, panels[0], legend_columns, decay.describe_splits(swept[0]))
+    return CaptionedFigure("overview", figure, "", [], title=decay.TITLE)
 
 
 def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> CaptionedFigure:
     """Plots each delivered model's train, validation and claimed error, a row for each study."""
-    figure, axes = style.new_figure("The delivered models", height=1.5 + 0.35 * len(analyses))
+    figure, axes = style.new_figure("Each study's chosen model", height=1.5 + 0.35 * len(analyses))
     rows = np.arange(len(analyses))
     train = [analysis.train_error for analysis in analyses]
     validation = [analysis.validation_error for analysis in analyses]
@@ -83,7 +65,7 @@ def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> Cap
     high = [estimate.high for estimate in estimates]
     axes.plot(train, rows, label="train", **(SPLIT_STYLES["train"] | MARKERS_ONLY))
     axes.plot(validation, rows, label="validation", **(SPLIT_STYLES["validation"] | MARKERS_ONLY))
-    axes.plot(claimed, rows, label="claimed", **(SPLIT_STYLES["test"] | MARKERS_ONLY))
+    axes.plot(claimed, rows, label="error to expect", **(SPLIT_STYLES["test"] | MARKERS_ONLY))
     axes.hlines(rows, low, high, color=style.ORANGE, linewidth=1.2)
 
     names = [analysis.name for analysis in analyses]
@@ -96,10 +78,13 @@ def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> Cap
     style.add_legend(figure, axes)
 
     claims = [
-        f"{study} {formatting.percent(error)}" for study, error in zip(names, claimed, strict=True)
+        (study, estimate)
+        for study, estimate in zip(names, estimates, strict=True)
+        if estimate is not NO_ESTIMATE
     ]
-    caption = f"The claimed errors, with their 95% intervals as bars: {join_names(claims, 6)}."
-    return CaptionedFigure(name, figure, caption)
+    claims.sort(key=lambda claim: claim[1].value)
+    conclusion = say("figures.claims_conclusion", claims=claims)
+    return CaptionedFigure(name, figure, conclusion, [say("figures.claims_key")])
 
 
 def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFigure]:
@@ -128,13 +113,14 @@ def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFi
         axes.text(-2, (row + 0.45) * row_height, name, ha="right", va="center", size=8.5)
 
     height, width = dataset.inputs.shape[1:3]
-    caption = (
-        f"Random training images, at {width} × {height} pixels. One of another shape is "
-        f"{RESIZE_DESCRIPTIONS[dataset.preprocessing.resize]}."
+    conclusion = say("figures.images_conclusion", width=width, height=height)
+    explanation = say(
+        "figures.images_key",
+        resize=dataset.preprocessing.resize if dataset.is_user_data else None,
+        shown=len(classes),
+        classes=len(dataset.classes),
     )
-    if len(classes) < len(dataset.classes):
-        caption += f" These are the first {len(classes)} of {len(dataset.classes)} classes."
-    yield CaptionedFigure("images", figure, caption)
+    yield CaptionedFigure("images", figure, conclusion, [explanation])
 
 
 def _make_image_grid(dataset: Dataset, samples: Sequence[np.ndarray]) -> np.ndarray:

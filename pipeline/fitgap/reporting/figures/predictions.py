@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from fitgap.analysis.study import StudyAnalysis, class_errors
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import BLACK, GREY, ORANGE, CaptionedFigure
-from fitgap.reporting.notes import describe_confusion
+from fitgap.reporting.sentences import say
 from fitgap.results import Result
-from fitgap.utils import formatting
 
 MAX_BOUNDARIES = 4
 MAX_TRAINING_POINTS = 400
@@ -37,12 +36,16 @@ def plot_decision_boundaries(analysis: StudyAnalysis) -> Iterator[CaptionedFigur
     # Only trials on such data have predicted a grid of points.
     results = [result for result in results if result.predictions("grid")]
     for number, result in enumerate(results[:MAX_BOUNDARIES], 1):
-        train_error = formatting.percent(result.measure("train_error"))
-        caption = (
-            f"With {analysis.label(result.recipe)}, {train_error} of the training points (the "
-            "marks) lie on the wrong side. Shading is the answer."
+        conclusion = say(
+            "figures.boundary_conclusion",
+            setting=analysis.label(result.recipe),
+            train_error=result.measure("train_error"),
+            validation_error=result.measure("validation_error"),
         )
-        yield CaptionedFigure(f"boundary-{number}", _plot_boundary(analysis, result), caption)
+        figure = _plot_boundary(analysis, result)
+        yield CaptionedFigure(
+            f"boundary-{number}", figure, conclusion, [say("figures.boundary_key")]
+        )
 
 
 def _plot_boundary(analysis: StudyAnalysis, result: Result) -> Figure:
@@ -100,25 +103,22 @@ def _draw_regions_1d(axes: Axes, x: np.ndarray, scores: np.ndarray) -> None:
 def plot_confusion_matrix(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     counts, classes = analysis.confusion, analysis.dataset.classes
     fractions = counts / counts.sum(1, keepdims=True).clip(1)
-    caption = "Counts of tested images, shaded by their share of the row. "
-    caption += describe_confusion(analysis)
     shown = np.arange(len(classes))
     if len(classes) > MAX_CONFUSION_CLASSES:
         shown = _find_most_confused(fractions)
-        caption += f" Only the {len(shown)} most confused of the {len(classes)} classes are shown."
     counts, fractions = counts[np.ix_(shown, shown)], fractions[np.ix_(shown, shown)]
 
     names = style.shorten_distinct([classes[label] for label in shown], 22)
     room_for_names = max(0, max(map(len, names)) - 12) * 0.06
     height = 4.4 if len(shown) > 5 else style.HEIGHT
     figure, axes = style.new_figure(
-        "Confusion matrix", style.WIDTH + room_for_names, height + room_for_names
+        "Which class is taken for which", style.WIDTH + room_for_names, height + room_for_names
     )
     # The square root makes rare mistakes visible.
     axes.imshow(np.sqrt(fractions), cmap="Greys", vmin=0, vmax=1.15, aspect="auto")
     style.set_category_ticks(axes, range(len(names)), names, max_chars=36, rotation=45)
     axes.set_yticks(range(len(names)), names)
-    axes.set(xlabel="predicted", ylabel="true")
+    axes.set(xlabel="the model's answer", ylabel="the true class")
 
     errors = class_errors(analysis.confusion)
     worst_class = np.nanargmax(errors)
@@ -126,7 +126,9 @@ def plot_confusion_matrix(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         if label == worst_class and errors[worst_class] > 0:
             tick_label.set(weight="bold", color=ORANGE)
     _write_counts(axes, counts, fractions)
-    yield CaptionedFigure("confusion", figure, caption)
+    conclusion = say("figures.confusion_conclusion", worst=analysis.worst_confusion)
+    explanation = say("figures.confusion_key", shown=len(shown), classes=len(classes))
+    yield CaptionedFigure("confusion", figure, conclusion, [explanation])
 
 
 def _find_most_confused(fractions: np.ndarray) -> np.ndarray:
@@ -162,33 +164,29 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     bins = analysis.reliability
     before = analysis.raw_reliability if analysis.calibrated else None
 
-    figure, axes = style.new_figure("Calibration")
+    figure, axes = style.new_figure("Can its probabilities be believed?")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
     if before:
-        axes.plot(before.confidence, before.accuracy, ":o", color=style.SKY, label="before")
-    label = "calibrated" if before else "test"
-    axes.plot(bins.confidence, bins.accuracy, label=label, **style.SPLIT_STYLES["test"])
+        axes.plot(before.confidence, before.accuracy, ":o", color=style.SKY, label="unadjusted")
+    axes.plot(bins.confidence, bins.accuracy, label="the model", **style.SPLIT_STYLES["test"])
     # A bin's interval assumes independent images.
     if analysis.dataset.groups is None:
         low, high = bins.intervals()
         axes.vlines(bins.confidence, low, high, color=ORANGE, linewidth=1)
-    style.set_percent_axis(axes, "share that were right", 1.02)
+    style.set_percent_axis(axes, "how often it was right", 1.02)
     axes.xaxis.set_major_formatter(lambda probability, _: f"{probability:.0%}")
-    axes.set(xlabel="probability given to the answer", xlim=(0, 1.02))
+    axes.set(xlabel="how sure the model said it was", xlim=(0, 1.02))
     style.add_legend(figure, axes)
 
-    caption = (
-        "Answers grouped by their stated probability, against how often they were right. The two "
-        f"are {formatting.points(bins.expected_error)} apart on average."
+    conclusion = say(
+        "figures.calibration_conclusion",
+        error=bins.expected_error,
+        overconfidence=np.average(bins.confidence - bins.accuracy, weights=bins.weights),
     )
-    overconfidence = np.average(bins.confidence - bins.accuracy, weights=bins.weights)
-    if overconfidence > bins.expected_error / 2:
-        caption += " The model is mostly too sure: the curve lies below the diagonal."
-    elif overconfidence < -bins.expected_error / 2:
-        caption += " The model is mostly too unsure: the curve lies above the diagonal."
-    if before:
-        caption += (
-            f" It was off by {formatting.points(before.expected_error)} before its scores were "
-            f"divided by a temperature of {analysis.stored.temperature:.3g}, fitted on validation."
-        )
-    yield CaptionedFigure("calibration", figure, caption)
+    explanation = say(
+        "figures.calibration_key",
+        has_bars=analysis.dataset.groups is None,
+        error=bins.expected_error,
+        error_before=before.expected_error if before else None,
+    )
+    yield CaptionedFigure("calibration", figure, conclusion, [explanation])

@@ -30,7 +30,6 @@ SPLIT_STYLES: dict[str, dict[str, Any]] = {
     "train": {"color": BLUE, "linestyle": "-", "marker": "o"},
     "validation": {"color": GREEN, "linestyle": ":", "marker": "^"},
     "test": {"color": ORANGE, "linestyle": "--", "marker": "s"},
-    "train, true labels": {"color": SKY, "linestyle": "-.", "marker": "D"},
 }
 # For lines that do not stand for a split.
 OTHER_STYLES: list[dict[str, Any]] = [
@@ -40,6 +39,11 @@ OTHER_STYLES: list[dict[str, Any]] = [
     {"color": "#888888", "marker": "D"},
 ]
 MARKERS_ONLY: dict[str, Any] = {"linestyle": "none", "markersize": 6}
+# By the metric.
+ERROR_LABELS = {
+    "error": "error: share of wrong answers",
+    "balanced_error": "balanced error: mean of the classes",
+}
 
 # In inches.
 WIDTH = 4.8
@@ -87,7 +91,9 @@ class CaptionedFigure:
 
     name: str
     figure: Figure
-    caption: str
+    # The caption: what to conclude from this data, and then paragraphs on how to see that.
+    conclusion: str
+    explanation: Sequence[str]
     # The alternative text of a figure that has no title drawn on it.
     title: str = ""
 
@@ -164,8 +170,12 @@ def new_figure(title: str, width: float = WIDTH, height: float = HEIGHT) -> tupl
     return figure, axes
 
 
-def add_legend(figure: Figure, axes: Axes, columns: int = 4) -> None:
+def add_legend(
+    figure: Figure, axes: Axes, columns: int = 4, descriptions: dict[str, str] | None = None
+) -> None:
+    """Puts a legend under the figure. `descriptions` replaces some of the lines' labels."""
     handles, labels = axes.get_legend_handles_labels()
+    labels = [(descriptions or {}).get(label, label) for label in labels]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=2)
 
 
@@ -258,23 +268,18 @@ def set_category_ticks(
         axes.set_xticks(list(positions), names)
 
 
-def draw_reference_lines(axes: Axes, errors: dict[str, float]) -> None:
-    """Draws a horizontal line at each named error. Those above the chart are listed over it."""
+def draw_reference_lines(axes: Axes, errors: dict[str, float]) -> dict[str, float]:
+    """Draws a horizontal line at each named error that lies within the chart, and returns those."""
     bottom, top = axes.get_ylim()
-    too_high = []
+    visible = {name: error for name, error in errors.items() if error <= top}
     names_by_height: dict[float, list[str]] = {}
-    for name, error in errors.items():
-        if error > top:
-            too_high.append(f"{name} {formatting.percent(error)}")
-        elif error <= top:  # False for NaN.
-            axes.axhline(error, color=GREY, linewidth=0.8, zorder=1)
-            # Lines that are close share a label, so that their names do not overlap.
-            close = [y for y in names_by_height if abs(y - error) < 0.05 * (top - bottom)]
-            names_by_height.setdefault(close[0] if close else error, []).append(name)
+    for name, error in visible.items():
+        axes.axhline(error, color=GREY, linewidth=0.8, zorder=1)
+        # Lines that are close share a label, so that their names do not overlap.
+        close = [y for y in names_by_height if abs(y - error) < 0.05 * (top - bottom)]
+        names_by_height.setdefault(close[0] if close else error, []).append(name)
     right_margin = axes.get_yaxis_transform()
     for height, names in names_by_height.items():
         label = ",\n".join(name.replace(" ", "\n") for name in names)
         axes.text(1.01, height, label, transform=right_margin, color=GREY, size=8, va="center")
-    if too_high:
-        label = "↑ " + ", ".join(too_high)
-        axes.set_title(label, loc="right", color=GREY, size=8, weight="normal", pad=3)
+    return visible

@@ -1,4 +1,4 @@
-"""Error and loss across a sweep: against weight decay, against the other keys, and in pairs.
+"""Results across a sweep: loss against weight decay, and error against the other keys.
 
 A "decay line" is the settings that differ only in their weight decay, the weakest first.
 """
@@ -9,61 +9,32 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.patches import Rectangle
 
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.uncertainty import paired_test
 from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.reporting.figures import style
 from fitgap.reporting.figures.style import BLACK, GREY, SPLIT_STYLES, CaptionedFigure
+from fitgap.reporting.sentences import say
 from fitgap.utils import formatting
 
 MAX_DECAY_LINES = 4
 MAX_HEAT_MAP_TICKS = 9
 LOG_SCALE_KEYS = ("train_size", "dimensions", "width", "learning_rate", "batch_size", "epochs")
 # Along a categorical axis the splits' dots are moved apart, so that none hides another.
-DOT_OFFSETS = {"train, true labels": -0.18, "train": -0.09, "validation": 0.09, "test": 0.18}
-DECAY_TITLE = "Error against weight decay"
-NOISE_FLOOR_NOTE = (
-    " The noise floor is the share of training labels that were made wrong: a model whose train "
-    "error lies below it has memorised some of them."
-)
+DOT_OFFSETS = {"train": -0.1, "validation": 0.0, "test": 0.1}
+# It starts well away from white, so that the best cell cannot be taken for an empty one.
+HEAT_MAP_COLOURS = ListedColormap(colormaps["Purples"](np.linspace(0.25, 1, 64)))
+# The names of the horizontal lines in a figure of errors.
+GUESSING, LEAST_POSSIBLE, WRONG_LABELS = "guessing", "least possible", "wrong labels"
 
 # A setting for each position on the x axis, or None where none finished training.
 Settings = Sequence[Setting | None]
-
-
-def plot_error_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    """Yields a figure for each decay line, all on one scale."""
-    lines = find_decay_lines(analysis)
-    charts = []
-    for line in lines:
-        name = name_decay_line(analysis, line)
-        figure, axes = style.new_figure(f"Error with {name}" if name else DECAY_TITLE)
-        draw_errors(axes, analysis, set_decay_line_axis(axes, line), line)
-        charts.append((figure, axes))
-
-    top = max((axes.get_ylim()[1] for _, axes in charts), default=0)
-    for index, (figure, axes) in enumerate(charts):
-        finished = drop_diverged(lines[index])
-        style.set_percent_axis(axes, analysis.metric_name, top)
-        style.draw_reference_lines(axes, reference_errors(analysis, finished[0]))
-        style.add_legend(figure, axes)
-        name = "error-by-decay" if index == 0 else f"error-by-decay-{index + 1}"
-        yield CaptionedFigure(name, figure, _caption_decay_errors(analysis, finished))
-
-
-def _caption_decay_errors(analysis: StudyAnalysis, line: Sequence[Setting]) -> str:
-    weakest, strongest = line[0], line[-1]
-    quoted = [setting for setting in line if setting in (weakest, analysis.chosen, strongest)]
-    errors = "; ".join(format_errors(analysis, setting) for setting in quoted)
-    caption = f"The {analysis.metric_name} is {errors}. The band is a 95% interval."
-    if len(weakest.results) > 1:
-        caption += " Lines are means, and faint dots are single trials."
-    if weakest.recipe.label_noise:
-        caption += NOISE_FLOOR_NOTE
-    return caption
 
 
 def plot_loss_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
@@ -80,16 +51,15 @@ def plot_loss_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
 
     finished = drop_diverged(line)
     best = min(finished, key=lambda setting: setting.validation.loss)
-    caption = (
-        "The loss, without the penalty, rises with confident mistakes. On validation it is "
-        f"{formatting.number(finished[0].validation.loss)} with the weakest decay, and lowest, "
-        f"{formatting.number(best.validation.loss)}, at "
-        f"{formatting.value(best.recipe.weight_decay)}."
+    conclusion = say(
+        "figures.loss_conclusion",
+        weakest_loss=finished[0].validation.loss,
+        lowest_loss=best.validation.loss,
+        decay=best.recipe.weight_decay,
+        is_weakest=best is finished[0],
     )
-    name = name_decay_line(analysis, line)
-    if name:
-        caption += f" This is with {name}."
-    yield CaptionedFigure("loss-by-decay", figure, caption)
+    explanation = say("figures.loss_key", line=name_decay_line(analysis, line))
+    yield CaptionedFigure("loss-by-decay", figure, conclusion, [explanation])
 
 
 def plot_error_by_other_keys(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
@@ -130,21 +100,28 @@ def _plot_error_by_key(analysis: StudyAnalysis, key: str) -> CaptionedFigure:
         style.set_value_axis(axes, positions, names, label)
     draw_errors(axes, analysis, positions, settings, categorical=not numeric)
 
-    baselines = dict(analysis.baselines)
-    if key == "dimensions" and "Bayes error" in baselines:
+    baselines = baseline_errors(analysis)
+    if key == "dimensions" and LEAST_POSSIBLE in baselines:
         # The Bayes error depends on the dimensions, so here it is a curve.
-        del baselines["Bayes error"]
+        del baselines[LEAST_POSSIBLE]
         bayes_errors = np.array([analysis.dataset.bayes_error(value) for value in values])
-        axes.plot(positions, bayes_errors, color=GREY, linewidth=1, label="Bayes error")
-    style.draw_reference_lines(axes, baselines)
+        axes.plot(positions, bayes_errors, color=GREY, linewidth=1, label=LEAST_POSSIBLE)
+    references = style.draw_reference_lines(axes, baselines)
     style.add_legend(figure, axes)
 
-    errors = mean_per_setting(settings, f"validation_{analysis.protocol.metric}")
-    caption = _format_error_range(analysis, errors, [f"{label} {name}" for name in names])
-    if len(analysis.swept) > 1:
-        caption += " Each point is the best setting on validation with that value."
-    caption += " Shading or bars show the 95% interval."
-    return CaptionedFigure(f"error-by-{key.replace('_', '-')}", figure, caption)
+    conclusion = _compare_best_and_worst(analysis, settings, [f"{label} {name}" for name in names])
+    explanation = [
+        say(
+            "figures.other_key_key",
+            key=key,
+            split=analysis.held_out_split,
+            sweeps_others=len(analysis.swept) > 1,
+            categorical=not numeric,
+            has_bayes_curve=key == "dimensions" and "Bayes error" in analysis.baselines,
+        ),
+        explain_references(references),
+    ]
+    return CaptionedFigure(f"error-by-{key.replace('_', '-')}", figure, conclusion, explanation)
 
 
 def plot_heat_map(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
@@ -159,13 +136,15 @@ def plot_heat_map(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     errors = np.array([mean_per_setting(row, measure) for row in cells])
 
     figure, axes = style.new_figure(f"Validation {analysis.metric_name} (%)")
-    image = axes.imshow(100 * errors, cmap="Purples", aspect="auto")
+    image = axes.imshow(100 * errors, cmap=HEAT_MAP_COLOURS, aspect="auto")
+    # The hatching shows through the cells that have no error.
+    axes.patch.set(hatch="///", edgecolor="#BBB")
     x_ticks, x_names = _heat_map_ticks(analysis, x_key, x_values)
     style.set_category_ticks(axes, x_ticks, x_names, max_chars=36, rotation=35)
     axes.set_yticks(*_heat_map_ticks(analysis, y_key, y_values))
     axes.set(xlabel=x_key, ylabel=y_key)
     if len(x_values) <= MAX_HEAT_MAP_TICKS:
-        _write_cell_errors(axes, cells, errors)
+        _write_cell_errors(axes, errors)
     else:
         figure.colorbar(image)
     for y, x in np.ndindex(errors.shape):
@@ -174,12 +153,9 @@ def plot_heat_map(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
             axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=BLACK, lw=2, clip_on=False))
 
     names = [cell.recipe.describe((x_key, y_key)) if cell else "" for row in cells for cell in row]
-    caption = _format_error_range(analysis, errors.ravel(), names)
-    caption += " The chosen setting is outlined."
-    if np.isnan(errors).any():
-        reason = "diverged or were not tried" if analysis.stored.searched else "diverged"
-        caption += f" Blank cells {reason}."
-    yield CaptionedFigure("heat-map", figure, caption)
+    conclusion = _compare_best_and_worst(analysis, [cell for row in cells for cell in row], names)
+    explanation = say("figures.heat_map_key", has_empty_cells=np.isnan(errors).any())
+    yield CaptionedFigure("heat-map", figure, conclusion, [explanation])
 
 
 def _heat_map_ticks(
@@ -191,13 +167,11 @@ def _heat_map_ticks(
     return ticks, [style.shorten(name, 16) for name in names]
 
 
-def _write_cell_errors(axes: Axes, cells: Sequence[Settings], errors: np.ndarray) -> None:
+def _write_cell_errors(axes: Axes, errors: np.ndarray) -> None:
     lowest, highest = np.nanmin(errors), np.nanmax(errors)
-    dark_threshold = lowest + 0.6 * (highest - lowest)
+    dark_threshold = lowest + 0.45 * (highest - lowest)
     for (y, x), error in np.ndenumerate(errors):
-        text = f"{100 * error:.1f}"
-        if math.isnan(error):
-            text = "×" if cells[y][x] else ""
+        text = "" if math.isnan(error) else f"{100 * error:.1f}"
         colour = "white" if error > dark_threshold else BLACK
         axes.text(x, y, text, ha="center", va="center", size=8, color=colour)
 
@@ -229,11 +203,27 @@ def _resolve_null(analysis: StudyAnalysis, key: str, value: Any) -> Any:
     return value
 
 
-def _format_error_range(analysis: StudyAnalysis, errors: np.ndarray, names: Sequence[str]) -> str:
-    best, worst = int(np.nanargmin(errors)), int(np.nanargmax(errors))
-    return (
-        f"Validation {analysis.metric_name} runs from {formatting.percent(errors[best])}, with "
-        f"{names[best]}, to {formatting.percent(errors[worst])}, with {names[worst]}."
+def _compare_best_and_worst(
+    analysis: StudyAnalysis, settings: Settings, names: Sequence[str]
+) -> str:
+    """Says whether the best of these settings beats the worst on validation."""
+    finished = [
+        (name, setting)
+        for name, setting in zip(names, settings, strict=True)
+        if setting and not setting.diverged
+    ]
+    finished.sort(key=lambda pair: pair[1].validation_error)
+    (best_name, best), (worst_name, worst) = finished[0], finished[-1]
+    test = paired_test(best.validation.mistakes, worst.validation.mistakes)
+    return say(
+        "figures.best_and_worst",
+        metric=analysis.metric_name,
+        best=best_name,
+        best_error=best.validation_error,
+        worst=worst_name,
+        worst_error=worst.validation_error,
+        # These two are the extremes of all the pairs.
+        is_clear=test.corrected(math.comb(len(finished), 2)).significant,
     )
 
 
@@ -276,12 +266,9 @@ def mean_per_setting(settings: Settings, measure: str) -> np.ndarray:
     return np.array([setting.mean(measure) if setting else math.nan for setting in settings])
 
 
-def error_measures(analysis: StudyAnalysis, label_noise: bool) -> dict[str, str]:
+def error_measures(analysis: StudyAnalysis) -> dict[str, str]:
     """Maps the label of each line in a figure of errors to the measure that it shows."""
-    measures = _measure_per_split(analysis, analysis.protocol.metric)
-    if label_noise:
-        measures["train, true labels"] = f"train_{analysis.protocol.metric}_clean"
-    return measures
+    return _measure_per_split(analysis, analysis.protocol.metric)
 
 
 def loss_measures(analysis: StudyAnalysis) -> dict[str, str]:
@@ -295,20 +282,31 @@ def _measure_per_split(analysis: StudyAnalysis, measure: str) -> dict[str, str]:
     return {split: f"{split}_{measure}" for split in splits}
 
 
+def baseline_errors(analysis: StudyAnalysis) -> dict[str, float]:
+    """Returns the error of the best guess that ignores the image, and any known lowest error."""
+    baselines = analysis.baselines
+    errors = {GUESSING: min(baselines["chance"], baselines["majority class"])}
+    if "Bayes error" in baselines:
+        errors[LEAST_POSSIBLE] = baselines["Bayes error"]
+    return errors
+
+
 def reference_errors(analysis: StudyAnalysis, setting: Setting) -> dict[str, float]:
-    """Returns the baselines' errors, and the noise floor if the setting has label noise."""
-    if not setting.recipe.label_noise:
-        return analysis.baselines
-    return analysis.baselines | {"noise floor": analysis.noise_floor(setting.results[0])}
+    """Returns the baselines' errors, and the share of wrong labels if there is label noise."""
+    errors = baseline_errors(analysis)
+    if setting.recipe.label_noise:
+        errors[WRONG_LABELS] = analysis.noise_floor(setting.results[0])
+    return errors
 
 
-def format_errors(analysis: StudyAnalysis, setting: Setting) -> str:
-    """Returns words like "2.0% on train and 9.1% on test at decay 0.1"."""
-    split, metric = analysis.held_out_split, analysis.protocol.metric
-    train_error = formatting.percent(setting.mean(f"train_{metric}"))
-    held_out_error = formatting.percent(setting.mean(f"{split}_{metric}"))
-    decay = formatting.value(setting.recipe.weight_decay)
-    return f"{train_error} on train and {held_out_error} on {split} at decay {decay}"
+def explain_references(drawn: dict[str, float]) -> str:
+    """Says what each horizontal line means. Empty if none was drawn."""
+    return say(
+        "figures.reference_lines",
+        guessing=drawn.get(GUESSING),
+        least_possible=drawn.get(LEAST_POSSIBLE),
+        wrong_labels=drawn.get(WRONG_LABELS),
+    )
 
 
 def draw_errors(
@@ -319,8 +317,7 @@ def draw_errors(
     categorical: bool = False,
 ) -> None:
     """Draws each split's error, and the interval of the held-out one."""
-    label_noise = any(setting and setting.recipe.label_noise for setting in settings)
-    _draw_measures(axes, positions, settings, error_measures(analysis, label_noise), categorical)
+    _draw_measures(axes, positions, settings, error_measures(analysis), categorical)
     mark_chosen_and_diverged(axes, analysis, positions, settings)
 
     split = analysis.held_out_split
@@ -383,7 +380,7 @@ def mark_chosen_and_diverged(
             xycoords=axes.get_xaxis_transform(),
             xytext=(-2, 0),
             textcoords="offset points",
-            size=8,
+            size=9,
             rotation=90,
             ha="right",
             va="top",

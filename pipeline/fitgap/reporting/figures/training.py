@@ -10,23 +10,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fitgap.analysis.cures import DECAY
-from fitgap.analysis.evidence import CureEffect, Evidence
+from fitgap.analysis.evidence import Evidence
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.errors import join_names
+from fitgap.analysis.uncertainty import Z
 from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import BLACK, GREEN, GREY, ORANGE, SPLIT_STYLES, CaptionedFigure
+from fitgap.reporting.findings import FindingText
+from fitgap.reporting.sentences import say
 from fitgap.results import Result
 from fitgap.utils import formatting
 
-# A longer curve has no markers and, if it is the exact solver's, a log axis.
+# A longer curve has no markers.
 MAX_MARKED_POINTS = 12
-COMPARISON_NOTES = {
-    ("error", "weakest"): "The distance between them is the overfitting.",
-    ("error", "chosen"): "This is the chosen decay, on the same scale.",
-    ("loss", "weakest"): "Where it rises as the train loss falls, the model is memorising.",
-    ("loss", "chosen"): "This is the chosen decay, on the same scale.",
-}
+# A validation loss that ends less than this share above its lowest has only wobbled.
+MIN_LOSS_RISE = 0.1
 EFFECT_STYLES: dict[str, dict[str, Any]] = {
     "helps": {"color": GREEN, "marker": "o"},
     "hurts": {"color": ORANGE, "marker": "X"},
@@ -37,13 +35,16 @@ EFFECT_STYLES: dict[str, dict[str, Any]] = {
 def plot_training_curves(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     """Yields error and loss by epoch, for the weakest decay and the chosen one, on one scale."""
     assert analysis.chosen
+    recipe = analysis.chosen.recipe
+    # The exact solver's iterations are steps towards one optimum. They are not a model that trains
+    # for longer, and would suggest that longer training cures overfitting.
+    if recipe.optimizer == "exact" or len(analysis.chosen.results[0].history) < 2:
+        return
     settings = {"chosen": analysis.chosen}
     if analysis.weakest and analysis.weakest is not analysis.chosen:
         settings = {"weakest": analysis.weakest, "chosen": analysis.chosen}
-    recipe = analysis.chosen.recipe
-    step_name = "iteration" if recipe.optimizer == "exact" else "epoch"
     measures_by_quantity = {
-        "error": sweeps.error_measures(analysis, bool(recipe.label_noise)),
+        "error": sweeps.error_measures(analysis),
         "loss": sweeps.loss_measures(analysis),
     }
 
@@ -52,26 +53,53 @@ def plot_training_curves(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         for role, setting in settings.items():
             result = setting.results[0]
             decay = formatting.value(setting.recipe.weight_decay)
-            title = f"{quantity.capitalize()} by {step_name}: decay {decay} ({role})"
+            title = f"{quantity.capitalize()} by epoch: decay {decay} ({role})"
             figure, axes = _draw_history(title, result, measures)
+            references = {}
             if quantity == "error":
                 style.set_percent_axis(axes, analysis.metric_name, 1.1 * max_value or 0.01)
-                style.draw_reference_lines(axes, sweeps.reference_errors(analysis, setting))
-                caption = _caption_final_errors(analysis, result, measures, step_name)
+                errors = sweeps.reference_errors(analysis, setting)
+                references = style.draw_reference_lines(axes, errors)
             else:
                 style.set_loss_axis(axes, recipe.loss, max_value)
-                caption = _caption_lowest_loss(result, measures["validation"], step_name)
-            _set_step_axis(axes, step_name, result.history[-1]["epoch"])
-
-            if len(settings) > 1:
-                caption += f" {COMPARISON_NOTES[quantity, role]}"
-            if len(setting.results) > 1:
-                caption += " This is the first of the setting's trials."
             if setting.recipe.early_stopping:
                 axes.axvline(result.measure("epoch"), color=BLACK, linewidth=0.8)
-                caption += " The upright line is the epoch that early stopping kept."
             style.add_legend(figure, axes)
-            yield CaptionedFigure(f"{quantity}-by-epoch-{role}", figure, caption)
+
+            key = say(
+                "figures.curve_key",
+                trials=len(setting.results),
+                stops_early=setting.recipe.early_stopping,
+                guessing=references.get(sweeps.GUESSING),
+                least_possible=references.get(sweeps.LEAST_POSSIBLE),
+                wrong_labels=references.get(sweeps.WRONG_LABELS),
+            )
+            conclusion = _conclude_from_curve(analysis, result, quantity, measures)
+            yield CaptionedFigure(f"{quantity}-by-epoch-{role}", figure, conclusion, [key])
+
+
+def _conclude_from_curve(
+    analysis: StudyAnalysis, result: Result, quantity: str, measures: dict[str, str]
+) -> str:
+    """Says whether the validation curve turned upward while the train curve went on falling."""
+    train, validation = measures["train"], measures["validation"]
+    best = min(result.history, key=lambda record: record[validation])
+    last = result.history[-1]
+    if quantity == "error":
+        margin = analysis.scorer.mistakes(result.predictions("validation")).standard_error * Z
+    else:
+        margin = MIN_LOSS_RISE * best[validation]
+    return say(
+        "figures.curve_conclusion",
+        quantity=analysis.metric_name if quantity == "error" else "loss",
+        show=formatting.percent if quantity == "error" else formatting.number,
+        best_epoch=int(best["epoch"]),
+        last_epoch=int(last["epoch"]),
+        best=best[validation],
+        last=last[validation],
+        rose=last[validation] - best[validation] > margin,
+        train_fell=last[train] < best[train],
+    )
 
 
 def _max_finite(setting: Setting, measures: dict[str, str]) -> float:
@@ -89,38 +117,12 @@ def _draw_history(title: str, result: Result, measures: dict[str, str]) -> tuple
         if len(steps) > MAX_MARKED_POINTS:
             line_style["marker"] = ""
         axes.plot(steps, [record[measure] for record in result.history], label=label, **line_style)
+    axes.set_xlabel("epoch: one pass through the training images")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure, axes
 
 
-def _set_step_axis(axes: Axes, step_name: str, last_step: float) -> None:
-    if step_name == "iteration" and last_step > MAX_MARKED_POINTS:
-        axes.set(xscale="log", xlabel="iteration (log scale)")
-        style.set_log_ticks(axes.xaxis)
-    else:
-        axes.set_xlabel(step_name)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-
-
-def _caption_final_errors(
-    analysis: StudyAnalysis, result: Result, measures: dict[str, str], step_name: str
-) -> str:
-    last, split = result.history[-1], analysis.held_out_split
-    return (
-        f"After {formatting.count(int(last['epoch']), step_name)} the {analysis.metric_name} is "
-        f"{formatting.percent(last[measures['train']])} on train and "
-        f"{formatting.percent(last[measures[split]])} on {split}."
-    )
-
-
-def _caption_lowest_loss(result: Result, measure: str, step_name: str) -> str:
-    best = min(result.history, key=lambda record: record[measure])
-    return (
-        f"Validation loss is lowest, {formatting.number(best[measure])}, at {step_name} "
-        f"{best['epoch']:.0f}, and ends at {formatting.number(result.history[-1][measure])}."
-    )
-
-
-def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
+def plot_learning_curve(evidence: Evidence, finding: FindingText) -> Iterator[CaptionedFigure]:
     """Yields the error against the number of training images, with a forecast for more."""
     curve = evidence.learning_curve
     if not curve or evidence.refit_images:
@@ -132,7 +134,7 @@ def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
     positions = style.log_positions(sizes)
     measured_x, forecast_x = positions[: len(curve)], positions[len(curve) :]
 
-    figure, axes = style.new_figure("The learning curve", height=3)
+    figure, axes = style.new_figure("Error against the number of images", height=3)
     train_errors = [point.train_error for point in curve]
     validation_errors = [point.validation.error for point in curve]
     axes.plot(measured_x, train_errors, label="train", **SPLIT_STYLES["train"])
@@ -152,24 +154,22 @@ def plot_learning_curve(evidence: Evidence) -> Iterator[CaptionedFigure]:
     style.set_value_axis(axes, positions, names, "training images (log scale)")
     style.set_percent_axis(axes, evidence.metric_name, 1.15 * max(axes.dataLim.ymax, 0.005))
     style.add_legend(figure, axes)
-    caption = (
-        f"The model, trained on {measured_sizes[0]:,} to {measured_sizes[-1]:,} images. The "
-        f"forecast extends that curve to {formatting.percent(expected[-1])} at "
-        f"{forecast_sizes[-1]:,}; its bars are 90% ranges."
-    )
-    yield CaptionedFigure("learning-curve", figure, caption)
+    key = say("figures.learning_key", cross_validated=evidence.cross_validated)
+    yield CaptionedFigure("learning-curve", figure, f"{finding.headline}.", [finding.text, key])
 
 
 def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
     """Yields a forest plot of each cure's change in validation error."""
-    if not evidence.cures_tried or not evidence.effects:
+    # The verdict says what the study's own sweep of decays did, and would disagree with a second
+    # measurement on the validation images.
+    effects = [
+        effect for effect in evidence.effects if effect.cure != DECAY or not evidence.weakest
+    ]
+    if not evidence.cures_tried or not effects:
         return
-    # Weight decay comes first, and then the cures from best to worst.
-    effects = sorted(
-        evidence.effects, key=lambda effect: (effect.cure != DECAY, effect.change.value)
-    )
+    effects.sort(key=lambda effect: effect.change.value)
     figure, axes = style.new_figure(
-        "Each cure's effect, with its interval", width=7.2, height=1.15 + 0.3 * len(effects)
+        "What each cure does to the error", width=5.8, height=1.35 + 0.3 * len(effects)
     )
     for row, effect in enumerate(effects):
         change = effect.change
@@ -186,33 +186,22 @@ def plot_cure_effects(evidence: Evidence) -> Iterator[CaptionedFigure]:
             weight="bold" if change.verdict == "helps" else "normal",
         )
     axes.axvline(0, color=BLACK, linewidth=0.8, zorder=1)
-    if evidence.weakest:
-        # Sets the row of weight decay apart from the cures.
-        axes.axhline(0.5, color=GREY, linewidth=0.5, linestyle=":")
 
     axes.set_yticks(range(len(effects)), [effect.cure for effect in effects])
     axes.set_ylim(len(effects) - 0.5, -0.5)
-    axes.set_xlabel(f"change in validation {evidence.metric_name}, in points (left is better)")
+    axes.set_xlabel(f"change in {evidence.metric_name}, in points\n← better · worse →")
     axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
-    yield CaptionedFigure("cures", figure, _caption_cure_effects(evidence, effects))
 
-
-def _caption_cure_effects(evidence: Evidence, effects: list[CureEffect]) -> str:
-    helpful = [effect.cure for effect in effects if effect.change.verdict == "helps"]
-    harmful = [effect.cure for effect in effects if effect.change.verdict == "hurts"]
-    caption = f"Measurably better: {join_names(helpful) or 'none'}."
-    if harmful:
-        caption += f" Worse: {join_names(harmful)}."
-    if evidence.weakest:
-        decay = formatting.value(effects[0].after.recipe.weight_decay)
-        weakest_decay = formatting.value(effects[0].before.recipe.weight_decay)
-        caption += f" The first row sets the decay {decay} against the weakest, {weakest_decay}."
-    chosen_error = formatting.percent(evidence.chosen.validation.error)
-    return caption + (
-        f" A cure is set against the chosen model's {chosen_error}, with a decay of its own. A "
-        "bar is a 95% interval, widened for all that was tried; where it crosses zero, these "
-        "images cannot tell."
+    conclusion = say(
+        "figures.cures_conclusion",
+        helpful=[effect.cure for effect in effects if effect.change.verdict == "helps"],
+        harmful=[effect.cure for effect in effects if effect.change.verdict == "hurts"],
     )
+    explanation = [
+        say("figures.cures_key"),
+        say("figures.cure_meanings", cures=[effect.cure for effect in effects]),
+    ]
+    yield CaptionedFigure("cures", figure, conclusion, explanation)

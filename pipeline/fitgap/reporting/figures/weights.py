@@ -1,7 +1,7 @@
 """What the models learned: the size of their weights, their margins, and weights as pictures."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,50 +12,49 @@ from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import CaptionedFigure
+from fitgap.reporting.sentences import say
 from fitgap.results import Result
 from fitgap.utils import formatting
 
 MAX_PICTURED_CLASSES = 10
 MAX_PICTURED_DECAYS = 8
-MAX_FILTERS = 32
 MAX_PICTURE_PIXELS = 64
-# By the number of channels.
-COLOUR_NOTES = {
-    1: "Red pixels raise the score and blue ones lower it.",
-    3: "Grey is zero, and a colour raises the score where the image has it.",
-}
+# A rise in the correlation of neighbouring weights that is plain to the eye.
+MIN_SMOOTHNESS_GAIN = 0.15
 
 
 def plot_weight_norm(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     lines = sweeps.find_decay_lines(analysis)
     if not lines:
         return
-    figure, axes = _plot_measure_by_decay("Weight norm", analysis, lines, "weight_norm")
-    axes.set_ylabel("Euclidean norm")
+    figure, axes = _plot_measure_by_decay("Size of the weights", analysis, lines, "weight_norm")
+    axes.set_ylabel("weight norm")
     axes.grid(axis="y")
     if axes.dataLim.ymin > 0:
-        axes.set(yscale="log", ylabel="Euclidean norm (log scale)")
+        axes.set(yscale="log", ylabel="weight norm (log scale)")
         style.set_log_ticks(axes.yaxis)
-    if lines[0][0].recipe.fine_tunes:
-        meaning = "Here the weight norm is how far fine-tuning has moved from where it began."
-    else:
-        meaning = "The weight norm is the length of all the weights as one vector, without biases."
-    trend = _format_trend(lines[0], "weight_norm", formatting.number)
-    yield CaptionedFigure("weight-norm", figure, f"{meaning} {trend}")
+    conclusion = say("figures.norm_conclusion", **_measure_ends(lines[0], "weight_norm"))
+    explanation = say("figures.norm_key", fine_tunes=lines[0][0].recipe.fine_tunes)
+    yield CaptionedFigure("weight-norm", figure, conclusion, [explanation])
 
 
 def plot_sparsity(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     """Yields the fraction of weights that are zero, if any decay line has an L1 penalty."""
     lines = sweeps.find_decay_lines(analysis)
-    if not any(line[-1].recipe.l1 for line in lines):
+    with_l1 = [line for line in lines if line[-1].recipe.l1]
+    if not with_l1:
         return
     title = "Weights that are exactly zero"
     figure, axes = _plot_measure_by_decay(title, analysis, lines, "sparsity")
     # The room above 100% is for the label of the chosen decay.
     style.set_percent_axis(axes, "share of the weights", 1.3)
     axes.set_yticks(np.linspace(0, 1, 6))
-    trend = _format_trend(lines[0], "sparsity", formatting.percent)
-    yield CaptionedFigure("sparsity", figure, f"L1 sets a share of the weights to zero. {trend}")
+    conclusion = say(
+        "figures.sparsity_conclusion",
+        penalty=with_l1[0][0].recipe.penalty,
+        **_measure_ends(with_l1[0], "sparsity"),
+    )
+    yield CaptionedFigure("sparsity", figure, conclusion, [say("figures.sparsity_key")])
 
 
 def _plot_measure_by_decay(
@@ -82,21 +81,22 @@ def _log_decays(line: Sequence[Setting]) -> np.ndarray:
     return np.log10([setting.recipe.weight_decay or 1e-99 for setting in line])
 
 
-def _format_trend(
-    line: Sequence[Setting], measure: str, format_value: Callable[[float], str]
-) -> str:
+def _measure_ends(line: Sequence[Setting], measure: str) -> dict[str, float]:
     finished = sweeps.drop_diverged(line)
-    first, last = format_value(finished[0].mean(measure)), format_value(finished[-1].mean(measure))
-    return f"From the weakest decay to the strongest it goes from {first} to {last}."
+    return {"weakest": finished[0].mean(measure), "strongest": finished[-1].mean(measure)}
 
 
 def plot_margins(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    """Yields the geometric margins of a linear model's training images, against decay."""
-    lines = sweeps.find_decay_lines(analysis)
-    if not lines or lines[0][0].recipe.model != "linear":
+    """Yields the training images' distances from the boundary of a support vector machine."""
+    lines = [
+        line
+        for line in sweeps.find_decay_lines(analysis)
+        if line[0].recipe.model == "linear" and line[0].recipe.loss == "hinge"
+    ]
+    if not lines or len(analysis.dataset.classes) != 2:
         return
     line = lines[0]
-    low, median, high, inverse_norm = np.full((4, len(line)), np.nan)
+    low, median, high = np.full((3, len(line)), np.nan)
     for index, setting in enumerate(line):
         result = analysis.first_trial(setting)
         weights = _first_layer(result)
@@ -105,59 +105,19 @@ def plot_margins(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         if not result.diverged and norm:
             distances = result.predictions("train")["margin"] / norm
             low[index], median[index], high[index] = np.quantile(distances, [0.1, 0.5, 0.9])
-            inverse_norm[index] = 1 / norm
+    measured = median[~np.isnan(median)]
+    if len(measured) < 2:
+        return
 
-    figure, axes = style.new_figure("Margins of the training images")
+    figure, axes = style.new_figure("Margins under the hinge loss")
     positions = sweeps.set_decay_line_axis(axes, line)
-    axes.plot(positions, median, label="median image", **style.SPLIT_STYLES["train"])
+    axes.plot(positions, median, **style.SPLIT_STYLES["train"])
     axes.fill_between(positions, low, high, color=style.BLUE, alpha=0.15, lw=0)
     axes.axhline(0, color=style.GREY, linewidth=0.8)
-    if len(analysis.dataset.classes) == 2:
-        label = "the margin, 1 / norm"
-        axes.plot(positions, inverse_norm, color=style.BLACK, marker="x", label=label)
-        axes.set_ylabel("distance from the boundary")
-    else:
-        axes.set_ylabel("lead in score / weight norm")
+    axes.set_ylabel("distance from the boundary")
     sweeps.mark_chosen_and_diverged(axes, analysis, positions, line)
-    style.add_legend(figure, axes)
-
-    assert analysis.chosen
-    chosen_median = formatting.number(median[line.index(analysis.chosen)])
-    caption = (
-        "An image's margin is how far it lies on the right side of the boundary; a mistake's is "
-        f"below zero. With the chosen decay the median is {chosen_median}. The band holds the "
-        "middle 80% of the images."
-    )
-    yield CaptionedFigure("margins", figure, caption)
-
-
-def plot_filters(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    """Yields the first layer's strongest filters, for a network that learns from pixels."""
-    assert analysis.delivered
-    recipe = analysis.delivered.recipe
-    learns_from_pixels = recipe.features == "pixels" and analysis.dataset.is_images
-    if recipe.model == "linear" or recipe.fine_tunes or not learns_from_pixels:
-        return
-    height, width, channels = recipe.input_shape(analysis.dataset.inputs.shape[1:])
-    filters = _first_layer(analysis.delivered)
-    if filters.shape[1:] == (channels * height * width,):
-        # Each unit of a dense layer has a weight for every pixel.
-        filters = filters.reshape(-1, channels, height, width)
-    if filters.ndim != 4 or filters.shape[1] != channels:
-        return
-    strongest = np.argsort(-np.square(filters).sum((1, 2, 3)), kind="stable")[:MAX_FILTERS]
-    pictures = [_weights_to_rgb(filters[index]) for index in strongest]
-    columns = min(8, math.ceil(math.sqrt(2 * len(pictures))))
-    rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
-
-    figure, axes = style.new_figure("First-layer filters")
-    axes.imshow(_tile(rows))
-    axes.set_axis_off()
-    caption = (
-        f"The patterns that the first layer looks for: {len(pictures)} of its {len(filters)}, the "
-        f"strongest first, each on its own scale. {COLOUR_NOTES[channels]}"
-    )
-    yield CaptionedFigure("filters", figure, caption)
+    conclusion = say("figures.margins_conclusion", weakest=measured[0], strongest=measured[-1])
+    yield CaptionedFigure("margins", figure, conclusion, [say("figures.margins_key")])
 
 
 def plot_class_weights(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
@@ -168,10 +128,13 @@ def plot_class_weights(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         return
     height, width, channels = recipe.input_shape(dataset.inputs.shape[1:])
     settings = _pick_decays(analysis, analysis.chosen)
-    rows, decay_names = [], []
+    if len(settings) < 2:
+        return
+    rows, decay_names, smoothness = [], [], []
     for setting in settings:
         weights = _first_layer(analysis.first_trial(setting))[:MAX_PICTURED_CLASSES]
         rows.append([_weights_to_rgb(row.reshape(channels, height, width)) for row in weights])
+        smoothness.append(_neighbour_correlation(weights.reshape(-1, height, width)))
         decay = formatting.value(setting.recipe.weight_decay)
         decay_names.append(f"{decay}\nchosen" if setting is analysis.chosen else decay)
     # A two-class model with one output scores the second class.
@@ -183,14 +146,25 @@ def plot_class_weights(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     else:
         transposed = [list(column) for column in zip(*rows, strict=True)]
         figure = _plot_picture_grid(transposed, column_names=decay_names, row_names=class_names)
-    caption = (
-        f"What the model looks for in each class, at {formatting.count(len(settings), 'decay')}; "
-        f"{formatting.value(recipe.weight_decay)} is chosen. {COLOUR_NOTES[channels]} Speckle is "
-        "memorised noise. Each picture has its own scale."
+    conclusion = say(
+        "figures.weights_conclusion",
+        weakest=settings[0].recipe.weight_decay,
+        strongest=settings[-1].recipe.weight_decay,
+        gets_smoother=smoothness[-1] > smoothness[0] + MIN_SMOOTHNESS_GAIN,
     )
-    if len(dataset.classes) > MAX_PICTURED_CLASSES:
-        caption += f" These are the first {len(classes)} of {len(dataset.classes)} classes."
-    yield CaptionedFigure("weights", figure, caption)
+    explanation = say(
+        "figures.weights_key",
+        is_grey=channels == 1,
+        shown=MAX_PICTURED_CLASSES,
+        classes=len(dataset.classes),
+    )
+    yield CaptionedFigure("weights", figure, conclusion, [explanation])
+
+
+def _neighbour_correlation(pictures: np.ndarray) -> float:
+    """Returns about 0 for speckle and 1 for smooth pictures (count, height, width)."""
+    energy = float(np.square(pictures).sum())
+    return float((pictures[..., 1:] * pictures[..., :-1]).sum()) / energy if energy else 0.0
 
 
 def _pick_decays(analysis: StudyAnalysis, chosen: Setting) -> list[Setting]:
@@ -220,7 +194,7 @@ def _plot_picture_grid(
 
 
 def _first_layer(result: Result) -> np.ndarray:
-    """Returns the weights of the network's first dense or convolutional layer."""
+    """Returns the weights of the network's first layer."""
     weights = result.weights()
     names = [name for name in weights if name.startswith("network.") and weights[name].ndim > 1]
     # Padding with zeros sorts "network.2" before "network.10".

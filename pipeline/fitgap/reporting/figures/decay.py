@@ -1,0 +1,175 @@
+"""The main figure: error against weight decay, with the overfitting and underfitting marked."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fitgap.analysis.selection import Setting
+from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.uncertainty import ROUNDING_ERROR, paired_test
+from fitgap.analysis.verdict import DecayComparison, Fit, compare_decays, measure_fit
+from fitgap.reporting.figures import style, sweeps
+from fitgap.reporting.figures.style import BLACK, CaptionedFigure
+from fitgap.reporting.sentences import say
+from fitgap.utils import formatting
+
+TITLE = "Error against weight decay"
+WIDTH = 5.4
+HEIGHT = 4.5
+# The colours of each side's label and of its shading.
+OVERFIT_COLOURS = ("#8E2F6B", "#FAEEF5")
+UNDERFIT_COLOURS = ("#4A5568", "#EDF0F4")
+# A gap that is less than this share of the chart's height is too short for an arrow.
+MIN_ARROW_HEIGHT = 0.08
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a decay line shows. The marks on the figure and its caption both come from this."""
+
+    # The line's winner on validation.
+    setting: Setting
+    best: Fit
+    # The weakest decay first, without those that diverged.
+    fits: list[Fit]
+    # The weakest decay against the best, by the verdict's own rule. None if the weakest is best.
+    comparison: DecayComparison | None
+    # The decays on either side of the best that show each fault.
+    overfitting: list[Fit]
+    underfitting: list[Fit]
+
+
+def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading:
+    """Finds the decays that overfit and those that underfit, by more than chance."""
+    finished = sweeps.drop_diverged(line)
+    usable = [setting for setting in finished if setting.id not in analysis.barred] or finished
+    winner = analysis.chosen if analysis.chosen in usable else analysis.best_of(usable)
+    index = usable.index(winner) if winner else 0
+    fits = [measure_fit(analysis, setting, analysis.held_out_split) for setting in usable]
+    best, best_on_train = fits[index], usable[index].mistakes("train")
+    return Reading(
+        setting=usable[index],
+        best=best,
+        fits=fits,
+        comparison=compare_decays(analysis, usable[0], usable[index]) if index else None,
+        overfitting=[fit for fit in fits[:index] if fit.overfits],
+        underfitting=[
+            fit
+            for setting, fit in zip(usable[index + 1 :], fits[index + 1 :], strict=True)
+            if fit.new_error.value > best.new_error.value
+            and paired_test(best_on_train, setting.mistakes("train")).first_is_better
+        ],
+    )
+
+
+def plot_error_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
+    """Yields a figure for each decay line, all on one scale. The chosen setting's comes first."""
+    lines = sweeps.find_decay_lines(analysis)
+    charts = []
+    for line in lines:
+        name = sweeps.name_decay_line(analysis, line)
+        title = f"{analysis.name}, with {name}" if name else f"{analysis.name}: {TITLE.lower()}"
+        figure, axes = style.new_figure(title, WIDTH, HEIGHT)
+        sweeps.draw_errors(axes, analysis, sweeps.set_decay_line_axis(axes, line), line)
+        charts.append((figure, axes))
+
+    top = max((axes.get_ylim()[1] for _, axes in charts), default=0)
+    for index, (line, (figure, axes)) in enumerate(zip(lines, charts, strict=True)):
+        reading = read_decay_line(analysis, line)
+        references = annotate(axes, analysis, line, reading, top)
+        style.add_legend(figure, axes, columns=2, descriptions=describe_splits(analysis))
+        name = "error-by-decay" if index == 0 else f"error-by-decay-{index + 1}"
+        yield CaptionedFigure(name, figure, *_write_caption(analysis, reading, references))
+
+
+def _write_caption(
+    analysis: StudyAnalysis, reading: Reading, references: dict[str, float]
+) -> tuple[str, list[str]]:
+    setting = reading.setting
+    is_chosen = setting is analysis.chosen
+    # After a refit or with several trials, the chosen dot is not the model of the verdict. Its
+    # errors would be second values for that model's, so the caption leaves them out.
+    is_delivered = setting.results == [analysis.delivered] and not analysis.nested
+    values = {
+        "reading": reading,
+        "split": analysis.held_out_split,
+        "metric": analysis.metric_name,
+        "quote_best": is_delivered or not is_chosen,
+    }
+    key = say(
+        "figures.decay_key",
+        split=analysis.held_out_split,
+        trials=len(setting.results),
+        images=len(setting.results[0].predictions("train")["row"]),
+        differs_from_verdict=is_chosen and not is_delivered,
+        tiny_decays=[fit.weight_decay for fit in reading.fits if 0 < fit.weight_decay < 1e-3],
+    )
+    story = say("figures.decay_story", **values)
+    lowest = min(
+        other.validation_error for other in sweeps.drop_diverged(analysis.decay_line(setting))
+    )
+    if setting.validation_error > lowest + ROUNDING_ERROR:
+        key += " " + say("figures.near_tie", select=analysis.protocol.select)
+    explanation = [story, sweeps.explain_references(references), key]
+    return say("figures.decay_conclusion", **values), explanation
+
+
+def describe_splits(analysis: StudyAnalysis) -> dict[str, str]:
+    """Returns the legend's words for each split."""
+    if analysis.nested:
+        return {"train": "train: images it learned from", "validation": "validation: new images"}
+    return {
+        "train": "train: images it learned from",
+        "validation": "validation: to choose the decay",
+        "test": "test: new images",
+    }
+
+
+def annotate(
+    axes: Axes, analysis: StudyAnalysis, line: Sequence[Setting], reading: Reading, top: float
+) -> dict[str, float]:
+    """Marks the two sides and the gap on a chart. Returns the reference lines that it drew."""
+    style.set_percent_axis(axes, style.ERROR_LABELS[analysis.protocol.metric], top)
+    axes.set_xlabel("weight decay: the penalty on large weights\n← weaker · stronger →")
+    decays = [setting.recipe.weight_decay for setting in line]
+    positions = style.log_positions(decays)
+    # Each decay owns the stretch of the axis that is nearer to it than to its neighbours.
+    left, right = axes.get_xlim()
+    edges = np.concatenate([[left], (positions[1:] + positions[:-1]) / 2, [right]])
+
+    if reading.overfitting:
+        end = edges[decays.index(reading.overfitting[-1].weight_decay) + 1]
+        _mark_side(axes, (left, end), "left", "Overfits: memorises\nits training images")
+    if reading.underfitting:
+        start = edges[decays.index(reading.underfitting[0].weight_decay)]
+        _mark_side(axes, (start, right), "right", "Underfits: too restrained\nto learn them")
+
+    weakest = reading.fits[0]
+    if weakest.overfits and weakest.gap > MIN_ARROW_HEIGHT * top:
+        _mark_gap(axes, positions[decays.index(weakest.weight_decay)], weakest)
+    return style.draw_reference_lines(axes, sweeps.reference_errors(analysis, reading.setting))
+
+
+def _mark_side(axes: Axes, span: tuple[float, float], side: str, label: str) -> None:
+    ink, shade = OVERFIT_COLOURS if side == "left" else UNDERFIT_COLOURS
+    axes.axvspan(*span, color=shade, linewidth=0, zorder=0)
+    x = 0 if side == "left" else 1
+    axes.text(x, 1.02, label, transform=axes.transAxes, ha=side, va="bottom", size=9.5, color=ink)
+
+
+def _mark_gap(axes: Axes, position: float, fit: Fit) -> None:
+    arrow = {"arrowstyle": "<->", "color": BLACK, "shrinkA": 3, "shrinkB": 3, "linewidth": 1.2}
+    axes.annotate(
+        "", (position, fit.new_error.value), (position, fit.train_error), arrowprops=arrow
+    )
+    axes.annotate(
+        f"the gap:\n{formatting.points(fit.gap)}",
+        (position, fit.train_error + 0.5 * fit.gap),
+        xytext=(5, 0),
+        textcoords="offset points",
+        va="center",
+        size=9.5,
+        weight="bold",
+    )

@@ -23,6 +23,8 @@ OVERFIT_COLOURS = ("#8E2F6B", "#FAEEF5")
 UNDERFIT_COLOURS = ("#4A5568", "#EDF0F4")
 # A gap that is less than this share of the chart's height is too short for an arrow.
 MIN_ARROW_HEIGHT = 0.08
+# Two arrows need this share of its width between them, for their labels.
+MIN_ARROW_DISTANCE = 0.48
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _write_caption(
     is_chosen = setting is analysis.chosen
     # After a refit or with several trials, the chosen dot is not the model of the verdict. Its
     # errors would be second values for that model's, so the caption leaves them out.
-    is_delivered = setting.results == [analysis.delivered] and not analysis.nested
+    is_delivered = _is_delivered(analysis, reading)
     values = {
         "reading": reading,
         "split": analysis.held_out_split,
@@ -114,6 +116,10 @@ def _write_caption(
         key += " " + say("figures.near_tie", select=analysis.protocol.select)
     explanation = [story, sweeps.explain_references(references), key]
     return say("figures.decay_conclusion", **values), explanation
+
+
+def _is_delivered(analysis: StudyAnalysis, reading: Reading) -> bool:
+    return reading.setting.results == [analysis.delivered] and not analysis.nested
 
 
 def describe_splits(analysis: StudyAnalysis) -> dict[str, str]:
@@ -146,9 +152,13 @@ def annotate(
         start = edges[decays.index(reading.underfitting[0].weight_decay)]
         _mark_side(axes, (start, right), "right", "Underfits: too restrained\nto learn them")
 
-    weakest = reading.fits[0]
+    weakest, best = reading.fits[0], reading.best
+    start, middle = (positions[decays.index(fit.weight_decay)] for fit in (weakest, best))
     if weakest.overfits and weakest.gap > MIN_ARROW_HEIGHT * top:
-        _mark_gap(axes, positions[decays.index(weakest.weight_decay)], weakest)
+        _mark_gap(axes, start, weakest, f"the gap:\n{formatting.points(weakest.gap)}", "left")
+        has_room = middle - start > MIN_ARROW_DISTANCE * (right - left)
+        if has_room and best.gap > MIN_ARROW_HEIGHT * top and _is_delivered(analysis, reading):
+            _mark_gap(axes, middle, best, formatting.points(best.gap).replace(" ", "\n"), "right")
     return style.draw_reference_lines(axes, sweeps.reference_errors(analysis, reading.setting))
 
 
@@ -159,15 +169,16 @@ def _mark_side(axes: Axes, span: tuple[float, float], side: str, label: str) -> 
     axes.text(x, 1.02, label, transform=axes.transAxes, ha=side, va="bottom", size=9.5, color=ink)
 
 
-def _mark_gap(axes: Axes, position: float, fit: Fit) -> None:
+def _mark_gap(axes: Axes, position: float, fit: Fit, label: str, align: str) -> None:
     arrow = {"arrowstyle": "<->", "color": BLACK, "shrinkA": 3, "shrinkB": 3, "linewidth": 1.2}
     axes.annotate(
         "", (position, fit.new_error.value), (position, fit.train_error), arrowprops=arrow
     )
     axes.annotate(
-        f"the gap:\n{formatting.points(fit.gap)}",
+        label,
         (position, fit.train_error + 0.5 * fit.gap),
-        xytext=(5, 0),
+        xytext=(5 if align == "left" else -5, 0),
+        ha=align,
         textcoords="offset points",
         va="center",
         size=9.5,

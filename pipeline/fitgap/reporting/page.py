@@ -299,8 +299,9 @@ def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> G
             doubt=issues.doubt[index] if issues.can_tell else None,
         )
         photos.append(thumbnails.add(row, caption, suggested))
-    note = say("page.doubtful_note", shown=len(photos), labels=check.summary)
-    return Gallery("Labels that may be wrong", photos, note)
+    flagged = int(issues.flagged[shown].sum())
+    note = say("page.doubtful_note", shown=len(photos), flagged=flagged, labels=check.summary)
+    return Gallery("Labels to check", photos, note)
 
 
 def _data_galleries(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> list[Gallery]:

@@ -90,6 +90,7 @@ def _write_caption(
     analysis: StudyAnalysis, reading: Reading, references: dict[str, float]
 ) -> tuple[str, list[str]]:
     setting = reading.setting
+    line = analysis.decay_line(setting)
     is_chosen = setting is analysis.chosen
     # After a refit or with several trials, the chosen dot is not the model of the verdict. Its
     # errors would be second values for that model's, so the caption leaves them out.
@@ -105,13 +106,13 @@ def _write_caption(
         split=analysis.held_out_split,
         trials=len(setting.results),
         images=len(setting.results[0].predictions("train")["row"]),
-        differs_from_verdict=is_chosen and not is_delivered,
+        is_chosen=is_chosen,
+        is_delivered=is_delivered,
+        any_diverged=any(other.diverged for other in line),
         tiny_decays=[fit.weight_decay for fit in reading.fits if 0 < fit.weight_decay < 1e-3],
     )
     story = say("figures.decay_story", **values)
-    lowest = min(
-        other.validation_error for other in sweeps.drop_diverged(analysis.decay_line(setting))
-    )
+    lowest = min(other.validation_error for other in sweeps.drop_diverged(line))
     if setting.validation_error > lowest + ROUNDING_ERROR:
         key += " " + say("figures.near_tie", select=analysis.protocol.select)
     explanation = [story, sweeps.explain_references(references), key]
@@ -176,11 +177,13 @@ def _mark_gap(axes: Axes, position: float, fit: Fit, label: str, align: str) -> 
     )
     axes.annotate(
         label,
-        (position, fit.train_error + 0.5 * fit.gap),
+        (position, fit.train_error + 0.35 * fit.gap),
         xytext=(5 if align == "left" else -5, 0),
         ha=align,
         textcoords="offset points",
         va="center",
         size=9.5,
         weight="bold",
+        # Keeps it legible where it crosses a line.
+        bbox={"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1},
     )

@@ -15,6 +15,7 @@ from fitgap.analysis.summary import ProjectAnalysis
 from fitgap.config.params import DataConfig, Params, RunConfig, SplitConfig
 from fitgap.config.parsing import load_params
 from fitgap.config.paths import STAGE_OUTPUTS
+from fitgap.data.partition import Partition
 from fitgap.reporting import figures
 from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.outputs import write_outputs
@@ -38,7 +39,7 @@ def analyse_together(*analyses):
     """Combine studies from `support.train` into a project."""
     params = Params(DataConfig(source="unused"), SplitConfig(), {}, RunConfig())
     studies = [analysis.stored for analysis in analyses]
-    return ProjectAnalysis(studies, analyses[0].copies, analyses[0].splits, params)
+    return ProjectAnalysis(studies, Partition(analyses[0].copies, analyses[0].splits), params)
 
 
 def write_report(project):

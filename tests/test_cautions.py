@@ -58,6 +58,17 @@ def test_a_shortcut_is_named_only_if_it_follows_the_label(cue, change, suffix, i
         assert cue in caution
 
 
+@pytest.mark.parametrize(("images", "is_checked"), [(6, False), (60, True)])
+def test_no_shortcut_is_reported_only_if_one_could_have_been_found(images, is_checked):
+    for seed in range(images):
+        save(scene(seed, 32), f"photos/{seed % 2}/{seed}.png")
+    data = {"source": "photos", "image_size": 8}
+    run_stages(tracked=False, data=data, studies={"a": {}})
+    page = Path("reports/README.md").read_text()
+    assert ("gives its label away" in page) == is_checked
+    assert ("too few images to check" in page) != is_checked
+
+
 def simulate_labels(noise, margin=6, classes=5, images=2000):
     """Return the issues that are found in noisy labels, and which labels are really wrong."""
     rng = np.random.default_rng(0)
@@ -108,7 +119,7 @@ def run_project(**data):
 def test_wrong_labels_are_listed_shown_and_corrected_without_touching_the_source(mislabelled):
     before = run_project()
     rows = read_csv("reports/labels.csv")
-    assert len(rows) == 420
+    assert len(rows) == 420 - before.get("leaked_test_images", 0)
     doubts = [float(row["doubt"]) for row in rows]
     assert doubts == sorted(doubts, reverse=True)
     flagged = {row["path"]: row["suggested"] for row in rows if row["flagged"] == "True"}

@@ -199,7 +199,8 @@ def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
 
     convnet_files = project.files("models/convnet")
     project.edit("params.yaml", "[0.01, 0.1, 1, 10]", "[0.01, 0.1, 1, 10, 100]")
-    result = fitgap.fit("photos")
+    with mock.patch("fitgap.models.pretrained.load_pretrained", side_effect=UserError("offline")):
+        result = fitgap.fit("photos")
     assert result.study == summary["study"]
     assert result.metrics["claimed_error"] == summary["error"]
     assert 100 in set(result.trials.weight_decay)

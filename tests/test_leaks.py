@@ -53,7 +53,8 @@ def test_a_small_uneven_grouped_set_never_parts_a_group(patients):
         seen = [set(patient[predictions["row"]]) for predictions in by_split if predictions]
         assert sum(map(len, seen)) == len(set().union(*seen))
     assert project.metrics()["a"]["test_balanced_error_high"] < 2 / 3
-    assert "900 test images come in 30 groups" in Path("reports/README.md").read_text()
+    scored = 900 - project.metrics()["a"].get("leaked_test_images", 0)
+    assert f"{scored} test images come in 30 groups" in Path("reports/README.md").read_text()
 
 
 def test_a_pattern_that_misses_a_file_names_it(patients):
@@ -88,6 +89,7 @@ def test_ignored_siblings_leak_only_as_near_copies():
         save(scene(seed), f"photos/train/{seed % 2}/{seed}.png")
     save(scene(0), "photos/test/0/recompressed.jpg", quality=75)
     save(scene(1).transpose(Image.Transpose.FLIP_LEFT_RIGHT), "photos/test/1/mirrored.png")
+    save(scene(20), "photos/test/0/new.png")
     dataset = read("photos")
 
     def leaked_names(siblings):
@@ -123,10 +125,10 @@ def test_a_users_claim_leaves_out_even_one_leak_when_siblings_are_ignored():
     shutil.copy(min(Path("photos/train/shirt").iterdir()), "photos/test/shirt/copy.png")
     leaky = run_stages(tracked=False, **sections).metrics()["a"]
     assert leaky["leaked_test_images"] == 1
-    assert leaky["claimed_error"] == honest["test_error"] != leaky["test_error"]
+    assert leaky["claimed_error"] == honest["test_error"] == leaky["test_error"]
 
 
-def test_leaks_are_listed_and_the_error_is_restated_without_them():
+def test_leaks_are_listed_and_left_out_of_every_figure():
     write_folder(fashion(train=150, test=60, size=28), Path("photos"))
     sections = {"data": {"source": "photos", "image_size": 28}, "studies": {"a": {}}}
     project = run_stages(tracked=False, **sections)
@@ -142,12 +144,83 @@ def test_leaks_are_listed_and_the_error_is_restated_without_them():
     leaky = run_stages(tracked=False, **sections).metrics()["a"]
 
     assert leaky["leaked_test_images"] == 13
-    assert leaky["test_error_without_leaks"] == honest["test_error"] != leaky["test_error"]
+    assert leaky["test_error_without_leaks"] == honest["test_error"]
+    assert honest.items() <= leaky.items()
     listed = list(csv.DictReader(io.StringIO(Path("reports/leaks.csv").read_text())))
     kinds = [row["kind"] for row in listed]
     assert [kinds.count(kind) for kind in ("copy", "near-copy", "conflict")] == [11, 2, 1]
     assert listed[-2]["other_image"] in {f"train/shirt/{path.name}" for path in shirts[11:13]}
     top = Path("reports/README.md").read_text().partition("\n## Does it overfit")[0]
-    assert "13 of 73 (11 exactly, 2 nearly)" in top
-    assert "Without the 13 leaked images" in top
+    assert (
+        "13 of 73 test images repeat one that the model learns from (11 exactly, 2 nearly)" in top
+    )
     assert "recompressed.jpg" in Path("reports/report.html").read_text()
+
+
+def move_to_validation(paths):
+    for path in paths:
+        folder = Path("photos/val", path.parent.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+
+
+def test_validation_images_with_copies_in_train_choose_nothing():
+    write_folder(fashion(("pullover", "shirt"), train=200, test=60, size=28), Path("photos"))
+    move_to_validation(sorted(Path("photos/train").glob("*/*"))[::4])
+    study = {"calibrate": True, "sweep": {"weight_decay": [1e-5, 0.1, 1]}}
+    sections = {"data": {"source": "photos", "image_size": 14}, "studies": {"a": study}}
+    honest = run_stages(tracked=False, **sections).metrics()["a"]
+    for path in Path("photos/train").glob("*/*"):
+        Image.open(path).save(Path("photos/val", path.parent.name, f"{path.stem}.jpg"), quality=95)
+    assert run_stages(tracked=False, **sections).metrics()["a"] == honest
+
+
+def test_no_fold_is_scored_on_a_near_copy_of_its_training_images():
+    for seed in range(30):
+        save(scene(seed), f"photos/{seed % 2}/{seed}.png")
+    for seed in range(10):
+        save(scene(seed), f"photos/{seed % 2}/{seed}.jpg", quality=90)
+    split = {"siblings": "ignore", "test": 0, "by": "random"}
+    data = {"source": "photos", "image_size": 16}
+    run_stages(tracked=False, data=data, split=split, studies={"a": {"folds": 2}})
+    scenes = np.array([Path(name).stem for name in Dataset.load(Path("data/decoded")).names])
+    study = StudyResults.load(Path("models/a"))
+    for result in study.results:
+        train, *held_out = (result.predictions(split).get("row", []) for split in SPLITS)
+        assert not set(scenes[train]) & {scenes[row] for rows in held_out for row in rows}
+    assert len(study.delivered.predictions("train")["row"]) == 40
+
+
+def test_with_only_train_and_val_the_users_val_is_the_test_set():
+    write_folder(fashion(train=120, test=0, size=12), Path("photos"))
+    move_to_validation(sorted(Path("photos/train").glob("*/*"))[::4])
+    partition = Partition.build(read("photos"), SplitConfig())
+    names = np.array(partition.dataset.names)
+    assert sorted(names[partition.splits.test]) == sorted(n for n in names if n.startswith("val/"))
+    assert (len(partition.splits.train), len(partition.splits.validation)) == (72, 18)
+    assert "30 validation images are the test set" in partition.notes[0]
+    assert not len(Partition.build(read("photos"), SplitConfig(test=0)).splits.test)
+
+
+@pytest.mark.parametrize("copied", ["val", "test"])
+def test_a_given_split_that_only_repeats_train_is_drawn_anew(copied):
+    write_folder(fashion(train=90, test=0, size=12), Path("photos"))
+    shutil.copytree("photos/train", f"photos/{copied}")
+    partition = Partition.build(read("photos"), SplitConfig())
+    assert all(len(rows) > 20 for rows in partition.splits.by_name().values())
+    assert not partition.copies.by_kind(partition.splits)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "group_count"),
+    [
+        ("groups", {}, 10),
+        ("train_patient_ids", {}, 10),
+        ("groups", {"group": "none"}, 60),
+        ("patient_age", {}, 60),
+    ],
+)
+def test_an_npz_files_groups_are_kept_together(name, columns, group_count):
+    dataset = fashion(train=60, test=0)
+    np.savez("scans.npz", x=dataset.inputs, y=dataset.labels, **{name: np.arange(60) % 10})
+    assert len(set(read("scans.npz", columns=columns).split_keys)) == group_count

@@ -17,6 +17,8 @@ from fitgap.config.parsing import parse_params
 from fitgap.config.recipe import Recipe
 from fitgap.data import sources
 from fitgap.data.dataset import thumbnail_cautions
+from fitgap.data.leaks import Copies
+from fitgap.data.partition import Partition
 from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
 from fitgap.models import pretrained
@@ -190,7 +192,7 @@ def run_on_photos(size, studies, **data):
     dataset = sources.read(params.data)
     splits, stored = holdout_split(dataset, params.split), {}
     for name in studies:
-        with open_runner(params, name, dataset, splits) as runner:
+        with open_runner(params, name, Partition(Copies.exact(dataset), splits)) as runner:
             stored[name] = run_study(runner)
     return dataset.inputs.shape[1:3], stored
 

@@ -1,6 +1,7 @@
 """Model selection, cross-validation and refitting."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +15,13 @@ from sklearn.preprocessing import StandardScaler
 from fitgap.analysis.selection import Candidate, select
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Mistakes
+from fitgap.config.parsing import load_params
 from fitgap.data.dataset import TEST
 from fitgap.reporting.outputs import metrics_row
 from fitgap.reporting.verdict import describe_verdict
+from fitgap.results import StudyResults
+from fitgap.stages.report import load_summary
+from projects import run_stages
 from support import fashion, generated, take, train
 
 
@@ -204,3 +209,43 @@ def test_balanced_error_chooses_the_model_that_finds_the_rare_class():
     assert balanced.delivered.measure("test_balanced_error") == pytest.approx(error)
     chosen = balanced.chosen
     assert chosen.mean("validation_balanced_loss") == pytest.approx(chosen.validation.loss)
+
+
+def test_with_no_test_set_the_best_study_is_chosen_within_each_outer_fold():
+    """Each study sees other pixels of noise, so the luckiest of them looks better than chance."""
+    random = np.random.default_rng(0)
+    noise = random.integers(256, size=(60, 24, 24), dtype=np.uint8)
+    np.savez("noise.npz", images=noise, labels=np.arange(60) % 2)
+    studies = {
+        f"s{size}": {"input_size": size, "folds": 2 + size % 2, "weight_decay": 1}
+        for size in (2, 3, 5, 8, 12, 24)
+    }
+    sections = {"data": {"source": "noise.npz"}, "split": {"test": 0}, "studies": studies}
+    metrics = run_stages(tracked=False, deliver="best", **sections).metrics()
+    stored = [StudyResults.load(Path("models", name)) for name in studies]
+
+    def inner_error(study, fold):
+        inner = [r for r in study.results if (r.trial.role, r.trial.outer_fold) == ("inner", fold)]
+        errors = [result.measure("validation_error") for result in inner]
+        return round(np.mean(errors), 6), np.mean([r.measure("validation_loss") for r in inner])
+
+    winners = [min(stored, key=lambda study: inner_error(study, fold)) for fold in range(3)]
+    expected = np.mean([s.outer_folds[k].measure("test_error") for k, s in enumerate(winners)])
+    claim = load_summary(load_params()).delivered
+    assert len({study.name for study in winners}) > 1
+    assert (
+        claim.claim.error.value == metrics[claim.name]["claimed_error"] == pytest.approx(expected)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rare", "keys", "metric"),
+    [(10, {}, "balanced_error"), (10, {"metric": "error"}, "error"), (60, {}, "error")],
+)
+def test_a_users_uneven_classes_are_claimed_by_the_balanced_error(rare, keys, metric):
+    dataset = fashion(train=100, test=0)
+    labels = (np.arange(100) < rare).astype(np.int64)
+    dataset = replace(dataset, labels=labels, classes=["usual", "rare"])
+    assert train(dataset, **keys).claim.metric == "error"
+    users = replace(dataset, file_info=np.ones((100, 4), int))
+    assert train(users, **keys).claim.metric == metric

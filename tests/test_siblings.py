@@ -22,7 +22,6 @@ from fitgap.data.partition import Partition
 from fitgap.data.siblings import search
 from fitgap.results import StudyResults
 from fitgap.stages import download, source, split
-from fitgap.utils.files import write_checksummed
 from projects import run_stages
 from support import fashion, read, save, scene
 
@@ -128,9 +127,7 @@ def test_a_memorising_model_cannot_claim_coin_tosses():
     assert claim["error_low"] < 0.5 < claim["error_high"]
     assert metrics["error_ignoring_siblings"] < 0.1
     assert [caution["kind"] for caution in claim["cautions"]] == ["siblings"]
-    worth = (
-        f"{metrics['error_ignoring_siblings']:.1%} if siblings are ignored, {claim['error']:.1%}"
-    )
+    worth = f"seem to be {metrics['error_ignoring_siblings']:.1%}, and not {claim['error']:.1%}"
     top_of_page = Path("reports/README.md").read_text().split("\n## Does it overfit")[0]
     assert worth.replace("0.00%", "0.0%") in top_of_page
     names = Partition.load().dataset.names
@@ -186,32 +183,6 @@ def test_images_keep_their_splits_as_siblings_arrive_even_in_a_fresh_clone():
     assert run_split() != after
 
 
-@pytest.mark.parametrize("stored_in", ["data/split", ".fitgap/sides", "reports"])
-def test_a_project_stored_without_a_split_record_keeps_its_splits(stored_in):
-    write_sets(20, kinds=())
-    run_split()
-    write_sets(20)
-    before = run_split()
-    if stored_in == "reports":
-        run_stages(tracked=False, data={"source": "photos", "image_size": 8}, studies={"a": {}})
-    if stored_in == ".fitgap/sides":
-        keys = [np.load(f"data/split/siblings/{name}.npy") for name in ("own", "drawn_by")]
-        write_checksummed(Path(stored_in), np.column_stack(keys).tobytes())
-    if stored_in != "data/split":
-        shutil.rmtree("data")
-    record = split_record.FILE.read_text()
-    split_record.FILE.unlink()
-    assert run_split() == before
-    assert split_record.FILE.read_text() == record
-
-
-def test_there_is_no_split_record_where_siblings_are_ignored():
-    write_sets(10)
-    for _ in range(2):
-        run_split(siblings="ignore")
-    assert not split_record.FILE.exists()
-
-
 def test_a_split_record_with_a_merge_conflict_is_still_read():
     write_sets(20, kinds=())
     run_split()
@@ -258,7 +229,7 @@ def test_one_endless_chain_is_cut_and_reported():
         save(frame, f"photos/{index // 50 % 2}/{index}-.png")
     partition = Partition.build(read("photos"), SplitConfig())
     assert partition.copies.chained > 450
-    assert np.unique(partition.dataset.groups, return_counts=True)[1].max() <= 50
+    assert np.unique(partition.dataset.set_keys, return_counts=True)[1].max() <= 50
     assert 50 < len(partition.splits.test) < 160
 
 
@@ -284,9 +255,8 @@ def test_a_sources_own_split_is_kept_and_its_leaks_are_not_claimed():
     metrics = leaky.metrics()["a"]
     assert read_summary()["error"] == metrics["claimed_error"] == honest["test_error"]
     assert (metrics["leaked_test_images"], read_summary()["cautions"][0]["kind"]) == (60, "leaks")
-    assert metrics["test_error"] < honest["test_error"] - 0.1
-    card = Path("reports/README.md").read_text().split("\n>")[0]
-    assert card.index(f"**{honest['test_error']:.1%}") < card.index(f"{metrics['test_error']:.1%}.")
+    for key in ("test_error", "gap", "auc", "sensitivity", "threshold_recall"):
+        assert metrics[key] == honest[key]
     (logged,) = (run for run in leaky.runs() if run.data.tags["fitgap.kind"] == "summary")
     assert logged.data.metrics["claimed_error"] == metrics["claimed_error"]
 
@@ -324,7 +294,7 @@ def test_a_few_films_are_cross_validated_with_as_many_folds_as_they_allow():
     studies = {"a": {"folds": 7, "weight_decay": 1}, "b": {"folds": 3, "weight_decay": 2}}
     run_stages(tracked=False, deliver="best", studies=studies, **sections)
     assert len(StudyResults.load(Path("models/a")).outer_folds) == 6
-    assert "choice" in [caution["kind"] for caution in read_summary()["cautions"]]
+    assert len(StudyResults.load(Path("models/b")).outer_folds) == 6
 
 
 def test_a_class_whose_test_images_all_leak_is_named():

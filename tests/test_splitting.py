@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from fitgap.config.params import SplitConfig
 from fitgap.data import splitting
 from fitgap.data.dataset import TEST
+from fitgap.data.partition import Partition
 from fitgap.errors import UserError
 from support import fashion, generated
 
@@ -117,3 +118,51 @@ def test_images_that_are_all_identical_are_called_so():
     same = dataclasses.replace(fashion(test=0), identities=np.zeros(400, np.uint64))
     with pytest.raises(UserError, match="All 400 images are identical"):
         splitting.summarise(same, splitting.holdout_split(same, SplitConfig()))
+
+
+def users_images(class_counts, groups=None):
+    """Return a data set that counts as a user's, with these many images of each class."""
+    labels = np.repeat(range(len(class_counts)), class_counts)
+    return dataclasses.replace(
+        fashion(None, len(labels), 0),
+        labels=labels,
+        classes=list(map(str, range(len(class_counts)))),
+        file_info=np.ones((len(labels), 4), int),
+        groups=groups,
+    )
+
+
+def class_counts(dataset, splits):
+    return splitting.summarise(dataset, splits).counts
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_users_splits_are_stratified(seed):
+    dataset, config = users_images([200, 50, 10, 5]), SplitConfig(seed=seed)
+    splits = splitting.holdout_split(dataset, config)
+    counts = class_counts(dataset, splits)
+    assert (counts["test"], counts["validation"]) == ([40, 10, 2, 1], [32, 8, 2, 1])
+    for fold in splitting.random_splits(dataset, splits, 2, config):
+        assert class_counts(dataset, fold)["validation"] == [32, 8, 2, 1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_few_groups_of_a_rare_class_reach_every_split(seed):
+    dataset = users_images([450, 50], groups=np.arange(500, dtype=np.uint64) // 10)
+    counts = class_counts(dataset, splitting.holdout_split(dataset, SplitConfig(seed=seed)))
+    assert counts == {"train": [290, 30], "validation": [70, 10], "test": [90, 10]}
+
+
+def test_classes_of_two_images_still_give_a_test_set():
+    dataset = users_images([2] * 300)
+    splits = splitting.holdout_split(dataset, SplitConfig())
+    assert len(splits.test) == pytest.approx(120, abs=25)
+    assert len(set(dataset.labels[splits.train])) == 300
+
+
+def test_added_images_fill_the_shares_and_move_no_earlier_one():
+    dataset = users_images([200, 50])
+    first = Partition.build(dataset.take(np.arange(0, 250, 2)), SplitConfig(by="random"))
+    second = Partition.build(dataset, SplitConfig(by="random"), first.record)
+    assert first.record.items() <= second.record.items()
+    assert class_counts(dataset, second.splits)["test"] == [40, 10]

@@ -171,3 +171,23 @@ def test_balanced_error_is_pooled_over_folds_that_lack_a_class():
         for fold, rare_images in enumerate([5, 5, 0, 0, 0])
     ]
     assert Scorer("balanced_error").mean_mistakes(folds).error == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("signal", [0, 0.3])
+def test_the_interval_covers_a_cross_validated_error(signal):
+    """The model is the difference of the class means, so its true error is known."""
+    rng, folds = np.random.default_rng(0), np.arange(200) % 5
+    labels = np.arange(200) % 2
+    signs, covered = 2 * labels - 1, {True: [], False: []}
+    for _ in range(1000):
+        points = rng.normal(size=(200, 10)) + signal * signs[:, None]
+        by_fold = np.stack([signs[folds == k] @ points[folds == k] for k in range(5)])
+        weights = by_fold.sum(0)
+        predicted = ((weights - by_fold)[folds] * points).sum(1) > 0
+        true_error = stats.norm.sf(signal * weights.sum() / np.linalg.norm(weights))
+        predictions = {"row": np.arange(200), "label": labels, "predicted": predicted}
+        for widened, hits in covered.items():
+            error = estimate_error(Scorer("error", None, widened).mistakes(predictions))
+            hits.append(error.low <= true_error <= error.high)
+    assert 0.935 <= np.mean(covered[True]) <= 0.985
+    assert signal or np.mean(covered[False]) < 0.9

@@ -16,9 +16,6 @@ from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Splits
 from fitgap.results import Arrays, Result, StudyResults
 
-# Leaks matter once they reach this share of a split's images.
-NOTABLE_LEAK_SHARE = 0.01
-
 
 @dataclass(frozen=True)
 class Claim:
@@ -44,15 +41,17 @@ class ScoredTestSet:
     claim: Claim | None
     # The trials that were tested.
     trials: list[Result]
-    # Their predictions for every test image, sorted by row. Empty if training diverged.
+    # Their predictions for the images that the claim rests on, sorted by row. Empty with no claim.
     predictions: Arrays
-    # Masks over `predictions`: the images that have leaked, and those that count in the claim.
-    leaked: np.ndarray
-    claimed: np.ndarray
 
 
-def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> ScoredTestSet:
-    """Compute a study's claim from its stored test predictions."""
+def evaluate_study(
+    study: StudyResults, copies: Copies, splits: Splits, outer_folds: list[Result] | None = None
+) -> ScoredTestSet:
+    """Compute a study's claim from its stored test predictions.
+
+    If the study was itself chosen among others, `outer_folds` has each fold's own choice.
+    """
     cross_validated = len(splits.test) == 0
 
     # 1. Take the test predictions of the selected ("delivered") model. With no test set, take
@@ -60,43 +59,37 @@ def evaluate_study(study: StudyResults, copies: Copies, splits: Splits) -> Score
     if study.delivered is None:
         trials = []
     elif cross_validated:
-        trials = study.outer_folds
+        trials = outer_folds or study.outer_folds
     else:
         trials = [study.delivered]
     if not trials:
-        no_images = np.zeros(0, bool)
-        return ScoredTestSet(None, trials, {}, leaked=no_images, claimed=no_images)
-    predictions = join_by_row([trial.predictions("test") for trial in trials])
+        return ScoredTestSet(None, trials, {})
 
-    # 2. Find the test images of which the model has seen an exact or near duplicate.
-    leaked = np.zeros(len(predictions["row"]), bool)
+    # 2. Leave out the images of which the model has seen a duplicate. Training does so already,
+    # unless that would leave nothing, but the trials of earlier releases were scored on them.
+    folds = []
     for trial in trials:
+        test = trial.predictions("test")
         seen = trial.predictions("train")["row"] if cross_validated else splits.non_test
-        leaked_rows, _seen_rows = copies.leaks(trial.predictions("test")["row"], seen).T
-        leaked |= np.isin(predictions["row"], leaked_rows)
+        folds.append(
+            take_images(test, ~np.isin(test["row"], copies.to_leave_out(test["row"], seen)))
+        )
+    predictions = join_by_row(folds)
+    images = len(predictions["row"])
+    if not images:
+        return ScoredTestSet(None, trials, {})
 
-    # 3. Leave them out. A built-in data set with its published split keeps a few leaks, so that
-    # its error can be compared with other people's. A search for siblings redraws that split.
-    is_benchmark = not copies.dataset.is_user_data and not copies.siblings_searched
-    if is_benchmark and leaked.sum() < NOTABLE_LEAK_SHARE * len(leaked):
-        claimed = np.ones_like(leaked)
-    else:
-        claimed = ~leaked
-    if not claimed.any():
-        return ScoredTestSet(None, trials, predictions, leaked, claimed)
-
-    # 4. Score the rest by the study's metric. The interval allows for groups of related images.
-    scorer = Scorer(study.protocol.metric, copies.dataset.groups)
-    mistakes = scorer.mistakes(take_images(predictions, claimed))
+    # 3. Score them by the study's metric. The interval allows for groups of related images.
+    scorer = Scorer(study.protocol.metric, copies.dataset.groups, cross_validated)
     claim = Claim(
         metric=scorer.metric,
         # Rounded only so that the order of a sum cannot change the stored digits.
-        error=estimate_error(mistakes).rounded(),
-        images=int(claimed.sum()),
+        error=estimate_error(scorer.mistakes(predictions)).rounded(),
+        images=images,
         cross_validated=cross_validated,
-        leaked_left_out=int((~claimed).sum()),
+        leaked_left_out=len(splits.non_test if cross_validated else splits.test) - images,
     )
-    return ScoredTestSet(claim, trials, predictions, leaked, claimed)
+    return ScoredTestSet(claim, trials, predictions)
 
 
 def join_by_row(folds: Sequence[Arrays]) -> Arrays:

@@ -16,9 +16,6 @@ from fitgap.results import Result, StudyResults
 
 # With more studies than this, each is compared only with the first.
 MAX_STUDIES_FOR_ALL_PAIRS = 5
-# Picking the luckier of two studies gains less than half of their paired standard error. Below
-# this standard error, that is less than a point.
-NOTABLE_STANDARD_ERROR = 0.02
 
 T = TypeVar("T")
 
@@ -39,11 +36,17 @@ class StudyPair:
 class StudyRanking:
     """The studies' delivered settings, scored on the same validation images by the same metric.
 
-    It uses the folds if every study has folds, and the balanced error if every study does.
+    It uses the folds if every study has folds, and the balanced error if every study does. With
+    `outer_fold`, it repeats the choice on that fold's inner folds, without its test images.
     """
 
-    def __init__(self, studies: Sequence[StudyResults], groups: np.ndarray | None = None) -> None:
-        self.studies = studies
+    def __init__(
+        self,
+        studies: Sequence[StudyResults],
+        groups: np.ndarray | None = None,
+        outer_fold: int | None = None,
+    ) -> None:
+        self.studies, self.outer_fold = studies, outer_fold
         trained = [study for study in studies if study.delivered]
         all_balanced = all(study.protocol.metric == "balanced_error" for study in trained)
         self.metric = "balanced_error" if all_balanced else "error"
@@ -53,9 +56,21 @@ class StudyRanking:
         # By study name. A study is missing if it has no model, or no such validation images.
         self.mistakes: dict[str, Mistakes] = {}
         for study in trained:
-            trials = [result.predictions("validation") for result in _winning_trials(study, role)]
+            trials = [trial.predictions("validation") for trial in self._winners(study, role)]
             if trials and all(trials):
                 self.mistakes[study.name] = scorer.mean_mistakes(trials)
+
+    def _winners(self, study: StudyResults, role: str) -> list[Result]:
+        """Return the trials that validate a study's chosen setting."""
+        chosen = study.require_delivered()
+        if self.outer_fold is not None:
+            chosen, role = study.outer_folds[self.outer_fold], "inner"
+        wanted = (role, chosen.trial.setting, self.outer_fold)
+        return [
+            result
+            for result in study.results
+            if (result.trial.role, result.trial.setting, result.trial.outer_fold) == wanted
+        ]
 
     @cached_property
     def best(self) -> StudyResults:
@@ -64,7 +79,11 @@ class StudyRanking:
         if not errors:
             return self.studies[0]
         tied = [study for study in self.studies if errors.get(study.name) == min(errors.values())]
-        return tied[0] if len(tied) == 1 else min(tied, key=_validation_loss)
+        return tied[0] if len(tied) == 1 else min(tied, key=self._validation_loss)
+
+    def _validation_loss(self, study: StudyResults) -> float:
+        trials = self._winners(study, selection_role(study.protocol))
+        return Setting(trials, Scorer(study.protocol.metric)).validation.loss
 
     def compare_pairs(self, contenders: dict[str, int]) -> tuple[StudyPair, ...]:
         """Test the studies in pairs. `contenders` counts the settings that each one chose from."""
@@ -85,38 +104,26 @@ class StudyRanking:
             results.append(pair)
         return tuple(results)
 
-    def find_close_rivals(self, name: str) -> tuple[str, ...]:
-        """Return the studies that this one may have beaten by a notable amount of luck."""
-        if name not in self.mistakes:
-            return ()
-        winner = self.mistakes[name]
-        return tuple(
-            rival
-            for rival, mistakes in self.mistakes.items()
-            if rival != name
-            and not paired_test(winner, mistakes).significant
-            and winner.paired_standard_error(mistakes) >= NOTABLE_STANDARD_ERROR
-        )
-
 
 def best_study(studies: Sequence[StudyResults]) -> StudyResults:
     """Return the study that `deliver: best` picks. It needs all trials, but not the data."""
     return StudyRanking(studies).best
 
 
-def _winning_trials(study: StudyResults, role: str) -> list[Result]:
-    assert study.delivered
-    setting = study.delivered.trial.setting
-    return [
-        result
-        for result in study.results
-        if result.trial.role == role and result.trial.setting == setting
-    ]
+def choose_within_outer_folds(
+    studies: Sequence[StudyResults], best: StudyResults
+) -> dict[Result, StudyResults]:
+    """Return the trial, with its study, that `deliver: best` would pick in each outer fold.
 
+    With no test set, `best` won on all the images, so its own outer folds would flatter it.
+    """
 
-def _validation_loss(study: StudyResults) -> float:
-    trials = _winning_trials(study, selection_role(study.protocol))
-    return Setting(trials, Scorer(study.protocol.metric)).validation.loss
+    def test_rows(study: StudyResults) -> list[list[int]]:
+        return [trial.predictions("test")["row"].tolist() for trial in study.outer_folds]
+
+    rivals = [study for study in studies if study.delivered and test_rows(study) == test_rows(best)]
+    winners = [StudyRanking(rivals, outer_fold=fold).best for fold in range(len(best.outer_folds))]
+    return {study.outer_folds[fold]: study for fold, study in enumerate(winners)}
 
 
 def _pairs(studies: Sequence[T]) -> list[tuple[T, T]]:
@@ -130,7 +137,7 @@ def compare_on_test(analyses: Sequence[StudyAnalysis]) -> tuple[StudyPair, ...]:
     pairs = _pairs([analysis for analysis in analyses if analysis.claim])
     results = []
     for first, second in pairs:
-        first_test, second_test = first.claimed_predictions, second.claimed_predictions
+        first_test, second_test = first.test_predictions, second.test_predictions
         first_shared = np.isin(first_test["row"], second_test["row"])
         second_shared = np.isin(second_test["row"], first_test["row"])
         if not first_shared.any():

@@ -8,11 +8,11 @@ import numpy as np
 import scipy
 
 from fitgap.analysis.calibration import MAX_FITTED_LOGITS
-from fitgap.analysis.claim import NOTABLE_LEAK_SHARE
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import Mistakes, estimate_error, wilson_interval
 from fitgap.data.dataset import TEST, Dataset
 from fitgap.data.identity import draws
+from fitgap.data.leaks import NOTABLE_LEAK_SHARE
 from fitgap.data.splitting import Splits, subsample
 
 # Wrong labels
@@ -164,7 +164,7 @@ def check_labels(analysis: StudyAnalysis) -> LabelCheck | None:
         flagged=int(issues.flagged.sum()),
         can_tell=issues.can_tell,
         many=issues.many,
-        judged_all=len(rows) >= len(splits.non_test) + len(splits.test),
+        judged_all=bool(analysis.checks("doubt") or analysis.protocol.folds),
     )
     return LabelCheck(rows, issues, summary)
 
@@ -231,19 +231,27 @@ def _mean_colour(pixels: np.ndarray) -> np.ndarray:
     return np.concatenate([[brightness], channel_means - brightness])
 
 
-def find_shortcuts(dataset: Dataset, splits: Splits) -> tuple[Shortcut, ...]:
-    """Return the cues from which a small tree can predict a user's labels, the strongest first."""
+def find_shortcuts(dataset: Dataset, splits: Splits) -> tuple[Shortcut, ...] | None:
+    """Return the cues from which a small tree can predict a user's labels, the strongest first.
+
+    Returns None if the check cannot run, or if there are too few images for any cue to be found.
+    """
     if not dataset.is_user_data:
-        return ()
+        return None
     rows = subsample(dataset, splits.non_test, MAX_SHORTCUT_IMAGES, 0)
     labels = dataset.labels[rows]
-    groups = None if dataset.groups is None else dataset.groups[rows]
-    folds = (SHORTCUT_FOLDS * draws(dataset.split_keys[rows], "shortcuts")).astype(int)
+    # Runs are not kept together here: a cue that a whole sitting shares is just what is sought.
+    all_groups = (dataset.without_runs or dataset).groups
+    groups = None if all_groups is None else all_groups[rows]
+    folds = (SHORTCUT_FOLDS * draws(dataset.set_keys[rows], "shortcuts")).astype(int)
     num_classes = len(np.unique(labels))
     if num_classes < 2 or len(np.unique(folds)) < 2:
-        return ()
-
+        return None
     majority_error = 1 - 1 / num_classes
+    flawless = estimate_error(Mistakes.of(labels, labels, balanced=True, groups=groups))
+    if flawless.high > INTERVAL_LIMIT * majority_error:
+        return None
+
     shortcuts = []
     for name, cue in _measure_cues(dataset, rows).items():
         predicted = _cross_validate_tree(cue.features, labels, folds)
@@ -291,8 +299,8 @@ def are_leaks_notable(leak_pairs: LeakPairs, dataset: Dataset, splits: Splits) -
 def find_sibling_sets(dataset: Dataset) -> list[np.ndarray]:
     """Return the rows of each set of siblings, the largest set first."""
     rows = np.flatnonzero(dataset.has_siblings)
-    rows = rows[np.argsort(dataset.split_keys[rows], kind="stable")]
-    starts = np.unique(dataset.split_keys[rows], return_index=True)[1]
+    rows = rows[np.argsort(dataset.set_keys[rows], kind="stable")]
+    starts = np.unique(dataset.set_keys[rows], return_index=True)[1]
     return sorted(np.split(rows, starts)[1:], key=len, reverse=True)
 
 

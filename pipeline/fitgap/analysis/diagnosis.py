@@ -21,6 +21,7 @@ from fitgap.analysis.uncertainty import (
     paired_test,
     wilson_interval,
 )
+from fitgap.data.dataset import is_imbalanced
 
 NOTABLE_GAP = 0.03
 HIGH_TRAIN_ERROR = 0.10
@@ -35,7 +36,6 @@ WIDENING_FACTORS = {"weight_decay": 10, "learning_rate": 3, "width": 2}
 # More data would hardly help if four times the images can gain no more than this.
 SMALL_GAIN = 0.01
 MAX_CLASSES_TO_LABEL = 3
-UNEVEN_RATIO = 3
 # Half the width of an interval that is too wide for a useful claim.
 WIDE_MARGIN = 0.05
 SHIFT_STANDARD_ERRORS = 3
@@ -301,11 +301,12 @@ def find_classes_to_label(
 
 
 def check_class_balance(evidence: Evidence) -> Iterator[Finding]:
-    """Check whether the plain error could hide a rare class."""
+    """Check whether the training or the error could overlook a rare class."""
     counts = evidence.class_counts
     rare = min(counts, key=lambda name: counts[name])
     common = max(counts, key=lambda name: counts[name])
-    if not evidence.balanced and counts[common] >= UNEVEN_RATIO * counts[rare]:
+    is_handled = evidence.balanced and evidence.chosen.recipe.class_weight
+    if not is_handled and is_imbalanced(list(counts.values())):
         advice = Advice("balance_classes", {"metric": "balanced_error", "class_weight": "balanced"})
         yield findings.UnevenClasses(
             common,

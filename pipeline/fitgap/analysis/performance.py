@@ -10,9 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fitgap.analysis.calibration import held_out_logits
 from fitgap.analysis.claim import take_images
-from fitgap.analysis.selection import Scorer
 from fitgap.analysis.study import StudyAnalysis, class_errors
 from fitgap.analysis.uncertainty import (
     DECIMALS,
@@ -22,9 +20,8 @@ from fitgap.analysis.uncertainty import (
     estimate_error,
     paired_test,
 )
-from fitgap.config.params import Params, SplitConfig
-from fitgap.data.dataset import DROPPED, TEST, TRAIN
-from fitgap.data.identity import draws
+from fitgap.config.params import Params
+from fitgap.data.dataset import DROPPED
 from fitgap.results import Result
 
 # The shares of the least confident images that could be passed to a person.
@@ -67,10 +64,10 @@ class Leaks:
     """The test images that have a copy or a sibling among those that the model has seen."""
 
     images: int
-    # Whether the claim leaves them out.
+    # False for the few that a built-in data set keeps.
     left_out: bool
-    # The error on the other images, by the study's metric. None if there are no others.
-    error_without: Estimate | None
+    # The error on the other images, by the study's metric.
+    error_without: Estimate
     # The classes that have no test image left.
     lost_classes: tuple[str, ...]
 
@@ -129,7 +126,6 @@ class Deferral:
 class Performance:
     """A delivered model's test results. A field is None where it does not apply."""
 
-    # These four, and `binary`, count the leaked images too.
     error: Estimate
     balanced_error: Estimate
     # The plain test error minus the plain train error.
@@ -138,6 +134,8 @@ class Performance:
     binary: BinaryMetrics | None
     calibration: CalibrationMetrics | None
     leaks: Leaks | None
+    # The test error under a shuffled split that separates siblings, if that was measured.
+    error_ignoring_siblings: float | None
     corrections: Corrections | None
     decay: DecayOnTest | None
     # The operating points.
@@ -151,7 +149,7 @@ class Performance:
 def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Performance | None:
     """Measure the delivered model on the test images. Returns None if training diverged.
 
-    Without `params` there are no operating points, and corrections are not measured.
+    Without `params` there are no operating points.
     """
     if analysis.test_error is None or analysis.delivered is None:
         return None
@@ -184,7 +182,8 @@ def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Perfo
         binary=_measure_binary(analysis),
         calibration=_measure_calibration(analysis),
         leaks=_measure_leaks(analysis),
-        corrections=_measure_corrections(analysis, params.split) if params else None,
+        error_ignoring_siblings=_measure_ignoring_siblings(analysis),
+        corrections=_measure_corrections(analysis),
         decay=_compare_with_weakest_decay(analysis),
         detection=detection,
         deferrals=deferrals,
@@ -195,7 +194,7 @@ def measure_classes(analysis: StudyAnalysis) -> tuple[ClassResult, ...]:
     """Return each class's test error, recall and precision."""
     names = analysis.dataset.classes
     test = {key: analysis.test_predictions[key] for key in ("row", "label", "predicted")}
-    scorer = Scorer("error", analysis.dataset.groups)
+    scorer = analysis.test_scorer("error")
 
     def estimate_accuracy(mask: np.ndarray) -> Estimate | None:
         if not mask.any():
@@ -238,6 +237,7 @@ def _measure_binary(analysis: StudyAnalysis) -> BinaryMetrics | None:
     areas = []
     for trial in analysis.evaluation.trials:
         test = trial.predictions("test")
+        test = take_images(test, np.isin(test["row"], analysis.test_rows))
         is_second_class = test["label"] == 1
         # A margin is in favour of the image's own label.
         area = roc_auc(is_second_class, np.where(is_second_class, 1, -1) * test["margin"])
@@ -279,27 +279,22 @@ def _compare_with_weakest_decay(analysis: StudyAnalysis) -> DecayOnTest | None:
 
 
 def _measure_leaks(analysis: StudyAnalysis) -> Leaks | None:
-    evaluation = analysis.evaluation
-    if not evaluation.leaked.any():
+    claim, splits, test = analysis.claim, analysis.splits, analysis.test_predictions
+    assert claim
+    if claim.leaked_left_out:
+        all_labels = analysis.dataset.labels[splits.non_test if analysis.nested else splits.test]
+        lost = [
+            analysis.dataset.classes[label] for label in np.setdiff1d(all_labels, test["label"])
+        ]
+        return Leaks(claim.leaked_left_out, True, claim.error, tuple(lost))
+    kept = np.isin(test["row"], analysis.copies.leaks(splits.test, splits.non_test)[:, 0])
+    if not kept.any():
         return None
-    left_out = not evaluation.claimed.all()
-    if left_out:
-        error_without = evaluation.claim.error if evaluation.claim else None
-    else:
-        mistakes = analysis.scorer.mistakes(take_images(evaluation.predictions, ~evaluation.leaked))
-        error_without = estimate_error(mistakes).rounded()
-    labels = evaluation.predictions["label"]
-    lost_labels = np.setdiff1d(labels, labels[evaluation.claimed])
-    return Leaks(
-        images=int(evaluation.leaked.sum()),
-        left_out=left_out,
-        error_without=error_without,
-        lost_classes=tuple(analysis.dataset.classes[label] for label in lost_labels),
-    )
+    error = estimate_error(analysis.scorer.mistakes(take_images(test, ~kept))).rounded()
+    return Leaks(int(kept.sum()), False, error, ())
 
 
-def error_ignoring_siblings(analysis: StudyAnalysis) -> float | None:
-    """Return the test error under splits that separate siblings, if such trials were trained."""
+def _measure_ignoring_siblings(analysis: StudyAnalysis) -> float | None:
     trials = [result.predictions("test") for result in analysis.checks("mixed")]
     trials = [predictions for predictions in trials if predictions]
     if not trials:
@@ -307,24 +302,16 @@ def error_ignoring_siblings(analysis: StudyAnalysis) -> float | None:
     return round(analysis.scorer.mean_mistakes(trials).error, DECIMALS)
 
 
-def _measure_corrections(analysis: StudyAnalysis, config: SplitConfig) -> Corrections | None:
+def _measure_corrections(analysis: StudyAnalysis) -> Corrections | None:
     """Score by the source's labels too: correcting only disputed test labels flatters a model."""
-    dataset, test = analysis.dataset, analysis.claimed_predictions
+    dataset, test = analysis.dataset, analysis.test_predictions
     if dataset.uncorrected is None or not test:
         return None
-    source_labels, source_splits = dataset.uncorrected.T
-
-    # Find the dropped images that would have been test images.
+    source_labels = dataset.as_given().labels
     if analysis.nested:
-        would_test = np.ones(len(dataset), bool)
-    elif TEST in source_splits:
-        would_test = source_splits == TEST
+        dropped_rows = np.flatnonzero(dataset.source_splits == DROPPED)
     else:
-        keys = analysis.copies.draw_keys
-        if keys is None:
-            keys = dataset.split_keys
-        would_test = (source_splits == TRAIN) & (draws(keys, "test", config.seed) < config.test)
-    dropped_rows = np.flatnonzero((dataset.source_splits == DROPPED) & would_test)
+        dropped_rows = analysis.splits.dropped_test
 
     changed = int((source_labels[test["row"]] != test["label"]).sum())
     if not changed and not len(dropped_rows):
@@ -364,7 +351,7 @@ def _predict_validation(analysis: StudyAnalysis) -> dict[Result, _Validation]:
         return {}
     validation = {}
     for trial in dict.fromkeys([analysis.delivered, *analysis.evaluation.trials]):
-        held_out = held_out_logits(trial, analysis.stored.results, analysis.protocol)
+        held_out = analysis.validation_logits(trial)
         if held_out is None or not trial.recipe.gives_probabilities:
             return {}
         probabilities = analysis.probabilities(trial, held_out.logits)
@@ -384,7 +371,7 @@ def _set_thresholds(
     by_row = np.zeros(len(analysis.dataset))
     for trial in analysis.evaluation.trials:
         by_row[trial.predictions("test")["row"]] = thresholds[trial]
-    return thresholds[analysis.delivered], by_row[analysis.claimed_predictions["row"]]
+    return thresholds[analysis.delivered], by_row[analysis.test_predictions["row"]]
 
 
 def _estimate_share(
@@ -393,11 +380,11 @@ def _estimate_share(
     """Estimate the share of `among` that is in `events`. Both mask the claimed images."""
     if not among.any():
         return None
-    test = analysis.claimed_predictions
+    test = analysis.test_predictions
     # Score each event as a mistake, to get the interval that an error would have.
     predicted = np.where(events, -1, test["label"])
     as_mistakes = {"row": test["row"], "label": test["label"], "predicted": predicted}
-    mistakes = Scorer(metric, analysis.dataset.groups).mistakes(take_images(as_mistakes, among))
+    mistakes = analysis.test_scorer(metric).mistakes(take_images(as_mistakes, among))
     return estimate_error(mistakes).rounded()
 
 
@@ -416,8 +403,8 @@ def _measure_detection(
         return threshold_for_recall(scores, recall)
 
     threshold, per_image = _set_thresholds(analysis, validation, rule)
-    alarms = analysis.test_probabilities[analysis.evaluation.claimed, positive] >= per_image
-    is_positive = analysis.claimed_predictions["label"] == positive
+    alarms = analysis.test_probabilities[:, positive] >= per_image
+    is_positive = analysis.test_predictions["label"] == positive
     validation_positives = int((validation[analysis.delivered].labels == positive).sum())
     return Detection(
         target_recall=recall,
@@ -437,8 +424,8 @@ def _measure_deferral(
         return float(np.quantile(outputs.confidence, share))
 
     threshold, per_image = _set_thresholds(analysis, validation, rule)
-    test = analysis.claimed_predictions
-    probabilities = analysis.test_probabilities[analysis.evaluation.claimed]
+    test = analysis.test_predictions
+    probabilities = analysis.test_probabilities
     deferred = probabilities[np.arange(len(probabilities)), test["predicted"]] < per_image
     wrong = test["predicted"] != test["label"]
     return Deferral(

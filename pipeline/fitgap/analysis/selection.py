@@ -36,16 +36,19 @@ class Scorer:
     metric: str
     # The group of each image in the data set. Groups widen intervals, and change no error.
     groups: np.ndarray | None = None
+    # Whether it scores the outer folds of nested cross-validation, which widens intervals too.
+    cross_validated: bool = False
 
     def mistakes(self, predictions: Arrays) -> Mistakes:
         rows = predictions["row"]
-        return Mistakes.of(
+        mistakes = Mistakes.of(
             predictions["label"],
             predictions["predicted"],
             balanced=self.metric == "balanced_error",
             rows=rows,
             groups=None if self.groups is None else self.groups[rows],
         )
+        return replace(mistakes, cross_validated=self.cross_validated)
 
     def mistakes_per_trial(self, trials: Sequence[Arrays]) -> list[Mistakes]:
         """Score several seeds or folds, weighted so that `Mistakes.mean` can merge them."""

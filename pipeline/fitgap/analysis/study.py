@@ -11,14 +11,16 @@ import numpy as np
 from fitgap.analysis import selection
 from fitgap.analysis.calibration import (
     Calibration,
+    LabelledLogits,
+    held_out_logits,
     log_probabilities,
     measure_calibration,
     trial_temperature,
 )
-from fitgap.analysis.claim import Claim, ScoredTestSet, evaluate_study, join_by_row, take_images
+from fitgap.analysis.claim import Claim, ScoredTestSet, evaluate_study, join_by_row
 from fitgap.analysis.cures import CURES
 from fitgap.analysis.selection import Scorer, Setting
-from fitgap.analysis.uncertainty import DECIMALS, Estimate, Mistakes, estimate_error
+from fitgap.analysis.uncertainty import DECIMALS, Estimate, Mistakes
 from fitgap.config.recipe import PROBLEM_KEYS, Recipe
 from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
@@ -65,14 +67,16 @@ class StudyAnalysis:
         splits: Splits,
         copies: Copies | None = None,
         positive: str | None = None,
+        outer_folds: dict[Result, StudyResults] | None = None,
     ) -> None:
+        """If the study was chosen among others, `outer_folds` has each fold's choice and study."""
         if stored.data_digest != dataset.digest:
             raise UserError(f"models/{stored.name} was trained on other data. Run dvc repro.")
         self.stored = stored
         self.dataset = dataset
         self.splits = splits
         # Without `copies`, only identical images count as leaks.
-        self.copies = copies or Copies(dataset, np.empty((0, 2), np.uint64))
+        self.copies = copies or Copies.exact(dataset)
         # The index of the class to detect, where there are two classes.
         self.positive = dataset.positive_class(positive)
 
@@ -103,6 +107,7 @@ class StudyAnalysis:
         self.chosen = winners[delivered_problem]
         self.contenders = len(problems[delivered_problem])
 
+        self._outer_folds = outer_folds or {}
         self._temperatures = {stored.delivered: stored.temperature}
 
     # The settings
@@ -197,14 +202,9 @@ class StudyAnalysis:
         """The chosen setting's validation error. NaN if there is no model."""
         return self.chosen.validation_error if self.chosen else math.nan
 
-    @cached_property
+    @property
     def test_error(self) -> Estimate | None:
-        """The error on all test images. Unlike the claim, it counts the leaked images."""
-        if not self.test_predictions:
-            return None
-        if self.claim and not self.claim.leaked_left_out:
-            return self.claim.error
-        return estimate_error(self.test_mistakes()).rounded()
+        return self.claim.error if self.claim else None
 
     @property
     def claim(self) -> Claim | None:
@@ -214,16 +214,16 @@ class StudyAnalysis:
 
     @cached_property
     def evaluation(self) -> ScoredTestSet:
-        return evaluate_study(self.stored, self.copies, self.splits)
+        return evaluate_study(self.stored, self.copies, self.splits, list(self._outer_folds))
 
     @cached_property
     def test_predictions(self) -> Arrays:
-        """The predictions for all test images, with the confidences that `predict` would give.
+        """The predictions behind the claim, with the confidences that `predict` would give.
 
-        Empty if training diverged.
+        Empty if there is no claim.
         """
         predictions = self.evaluation.predictions
-        if self.calibrated or self._restores_priors:
+        if predictions and (self.calibrated or self._restores_priors):
             return self._with_confidence(self.test_probabilities)
         return predictions
 
@@ -233,15 +233,12 @@ class StudyAnalysis:
         predicted = predictions["predicted"]
         return predictions | {"confidence": probabilities[np.arange(len(predicted)), predicted]}
 
-    @cached_property
-    def claimed_predictions(self) -> Arrays:
-        """Those of `test_predictions` that the claim rests on. Empty if there is no claim."""
-        return take_images(self.test_predictions, self.evaluation.claimed) if self.claim else {}
+    def test_scorer(self, metric: str) -> Scorer:
+        return Scorer(metric, self.dataset.groups, cross_validated=self.nested)
 
     def test_mistakes(self, metric: str | None = None) -> Mistakes:
-        """Return the mistakes on all test images, by the study's metric unless another is given."""
-        scorer = Scorer(metric or self.protocol.metric, self.dataset.groups)
-        return scorer.mistakes(self.test_predictions)
+        """Return the mistakes on the test images, by the study's metric unless another is given."""
+        return self.test_scorer(metric or self.protocol.metric).mistakes(self.test_predictions)
 
     @cached_property
     def mistake_order(self) -> np.ndarray:
@@ -290,20 +287,27 @@ class StudyAnalysis:
     @property
     def _restores_priors(self) -> bool:
         trials = self.evaluation.trials
-        return (
-            bool(trials)
-            and self.gives_probabilities
-            and self.stored.log_priors(trials[0]) is not None
+        return self.gives_probabilities and any(
+            self._study_of(trial).log_priors(trial) is not None for trial in trials
         )
+
+    def _study_of(self, trial: Result) -> StudyResults:
+        return self._outer_folds.get(trial, self.stored)
+
+    def validation_logits(self, trial: Result) -> LabelledLogits | None:
+        """Return the held-out logits on which a trial's temperature and thresholds are set."""
+        study = self._study_of(trial)
+        return held_out_logits(trial, study.results, study.protocol)
 
     def probabilities(self, trial: Result, logits: np.ndarray, scaled: bool = True) -> np.ndarray:
         """Turn logits (images, classes) into probabilities. `scaled` applies the temperature."""
+        study = self._study_of(trial)
         if trial not in self._temperatures:
             self._temperatures[trial] = trial_temperature(
-                trial, self.stored.results, self.protocol, self.stored.restores_priors
+                trial, study.results, study.protocol, study.restores_priors
             )
         temperature = self._temperatures[trial] if scaled else 1
-        log_priors = self.stored.log_priors(trial)
+        log_priors = study.log_priors(trial)
         return np.exp(log_probabilities(trial.recipe.loss, logits, temperature, log_priors))
 
     @cached_property
@@ -318,7 +322,8 @@ class StudyAnalysis:
             assert logits is not None
             rows = trial.predictions("test")["row"]
             folds.append({"row": rows, "probabilities": self.probabilities(trial, logits, scaled)})
-        return join_by_row(folds)["probabilities"]
+        joined = join_by_row(folds)
+        return joined["probabilities"][np.isin(joined["row"], self.evaluation.predictions["row"])]
 
     @cached_property
     def reliability(self) -> Calibration:
@@ -334,8 +339,6 @@ class StudyAnalysis:
         return self._measure_calibration(predictions)
 
     def _measure_calibration(self, predictions: Arrays) -> Calibration:
-        if self.claim:
-            predictions = take_images(predictions, self.evaluation.claimed)
         labels, predicted = predictions["label"], predictions["predicted"]
         # Without the priors, class weights give probabilities for equally common classes.
         balanced = bool(self.evaluation.trials[0].recipe.class_weight) and not self._restores_priors
@@ -355,6 +358,8 @@ class StudyAnalysis:
     @property
     def test_rows(self) -> np.ndarray:
         """The rows of the test images. Nested cross-validation tests on every image."""
+        if self.claim:
+            return self.evaluation.predictions["row"]
         return self.splits.non_test if self.nested else self.splits.test
 
     @cached_property

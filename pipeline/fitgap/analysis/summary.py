@@ -13,10 +13,15 @@ from functools import cached_property
 
 from fitgap.analysis import data_checks
 from fitgap.analysis.claim import Claim
-from fitgap.analysis.comparison import StudyPair, StudyRanking, compare_on_test
+from fitgap.analysis.comparison import (
+    StudyPair,
+    StudyRanking,
+    choose_within_outer_folds,
+    compare_on_test,
+)
 from fitgap.analysis.data_checks import LabelSummary, Shortcut, SiblingSummary
 from fitgap.analysis.evidence import Evidence, UntriedCures, find_untried_cures, gather_evidence
-from fitgap.analysis.performance import Performance, error_ignoring_siblings, measure_performance
+from fitgap.analysis.performance import Performance, measure_performance
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import DECIMALS
 from fitgap.analysis.verdict import Verdict, reach_verdict
@@ -24,8 +29,7 @@ from fitgap.config.params import BEST, Params
 from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.data import splitting
 from fitgap.data.dataset import Caution, thumbnail_cautions
-from fitgap.data.leaks import Copies
-from fitgap.data.splitting import Splits
+from fitgap.data.partition import Partition
 from fitgap.results import StudyResults
 
 
@@ -62,7 +66,7 @@ class StudySummary:
     train_error_clean: float | None
     # The chosen setting's validation error, averaged over its seeds and folds.
     validation_error: float
-    # The test error under splits that separate siblings, if that was measured.
+    # The test error under splits that separate siblings, if it lies below the claim's interval.
     error_ignoring_siblings: float | None
     # The delivered trial's own plain errors, as in its row of trials.csv. A refit has trained on
     # the validation images, so it has the mean holdout error of its setting.
@@ -94,6 +98,8 @@ class DataSummary:
     source_cautions: tuple[Caution, ...]
     leak_warnings: tuple[str, ...]
     split_warnings: tuple[str, ...]
+    # How the splits were made, where that is not the usual way.
+    split_notes: tuple[str, ...]
     # Pairs of copies across the splits, and of identical images with different labels.
     leak_pairs: int
     leaks_notable: bool
@@ -101,7 +107,8 @@ class DataSummary:
     siblings: SiblingSummary | None
     # Images in chains of look-alikes that were too long to keep in one split.
     chained_images: int
-    shortcuts: tuple[Shortcut, ...]
+    # None if the check could not run.
+    shortcuts: tuple[Shortcut, ...] | None
     # The best study's judgement of the labels.
     labels: LabelSummary | None
 
@@ -116,8 +123,6 @@ class ProjectSummary:
     # The studies that could be delivered: all with `deliver: best`, and otherwise the first.
     chosen_among: tuple[str, ...]
     best_on_validation: str
-    # With no test set, the studies that the delivered one may have beaten by luck alone.
-    close_rivals: tuple[str, ...]
     validation_pairs: tuple[StudyPair, ...]
     test_pairs: tuple[StudyPair, ...]
     data: DataSummary
@@ -132,7 +137,7 @@ def summarize_study(
 ) -> StudySummary:
     """Summarize one study. Pass its `evidence` if that has been gathered already.
 
-    Without `params` there are no operating points, and corrections are not measured.
+    Without `params` there are no operating points.
     """
     evidence = evidence or gather_evidence(analysis)
     chosen, delivered, classes = analysis.chosen, analysis.delivered, analysis.dataset.classes
@@ -151,6 +156,11 @@ def summarize_study(
     if evidence and evidence.chosen.recipe.label_noise:
         train_error_clean = evidence.chosen.train_error_clean
 
+    performance = measure_performance(analysis, params)
+    flattering = performance.error_ignoring_siblings if performance else None
+    if flattering is not None and analysis.claim and flattering >= analysis.claim.error.low:
+        flattering = None
+
     return StudySummary(
         name=analysis.name,
         metric=analysis.protocol.metric,
@@ -158,11 +168,11 @@ def summarize_study(
         positive_class=classes[analysis.positive] if len(classes) == 2 else None,
         claim=analysis.claim,
         verdict=reach_verdict(analysis, evidence),
-        performance=measure_performance(analysis, params),
+        performance=performance,
         train_error=analysis.train_error,
         train_error_clean=train_error_clean,
         validation_error=analysis.validation_error,
-        error_ignoring_siblings=error_ignoring_siblings(analysis),
+        error_ignoring_siblings=flattering,
         plain_train_error=round(plain_train_error, DECIMALS),
         plain_holdout_error=round(plain_holdout_error, DECIMALS),
         delivered_trial=delivered.trial.id if delivered else None,
@@ -196,18 +206,22 @@ class ProjectAnalysis:
     """All of a project's studies, together with its data."""
 
     def __init__(
-        self, studies: Sequence[StudyResults], copies: Copies, splits: Splits, params: Params
+        self, studies: Sequence[StudyResults], partition: Partition, params: Params
     ) -> None:
-        self.dataset = copies.dataset
-        self.copies = copies
-        self.splits = splits
-        self.params = params
-        self.studies = {
-            study.name: StudyAnalysis(study, self.dataset, splits, copies, params.data.positive)
-            for study in studies
-        }
-        self.evidence = {name: gather_evidence(study) for name, study in self.studies.items()}
+        self.partition, self.params = partition, params
+        self.dataset = partition.dataset
+        self.copies = copies = partition.copies
+        self.splits = splits = partition.splits
         self.ranking = StudyRanking(studies, self.dataset.groups)
+
+        self.studies: dict[str, StudyAnalysis] = {}
+        for study in studies:
+            was_chosen = params.deliver == BEST and study is self.ranking.best
+            outer_folds = choose_within_outer_folds(studies, study) if was_chosen else None
+            self.studies[study.name] = StudyAnalysis(
+                study, self.dataset, splits, copies, params.data.positive, outer_folds
+            )
+        self.evidence = {name: gather_evidence(study) for name, study in self.studies.items()}
 
         best = self.studies[self.ranking.best.name]
         self.delivered = best if params.deliver == BEST else self.studies[studies[0].name]
@@ -228,19 +242,13 @@ class ProjectAnalysis:
             for name, analysis in self.studies.items()
         }
         delivered = self.delivered
-        chosen_among: tuple[str, ...] = (delivered.name,)
-        close_rivals: tuple[str, ...] = ()
-        if self.params.deliver == BEST:
-            chosen_among = tuple(studies)
-            if delivered.nested:
-                close_rivals = self.ranking.find_close_rivals(delivered.name)
+        chosen_among = tuple(studies) if self.params.deliver == BEST else (delivered.name,)
         contenders = {name: analysis.contenders for name, analysis in self.studies.items()}
         return ProjectSummary(
             studies=self._drop_repeated_data_findings(studies),
             delivered_name=delivered.name,
             chosen_among=chosen_among,
             best_on_validation=self.ranking.best.name,
-            close_rivals=close_rivals,
             validation_pairs=self.ranking.compare_pairs(contenders),
             test_pairs=compare_on_test(list(self.studies.values())),
             data=self._summarize_data(),
@@ -284,6 +292,7 @@ class ProjectAnalysis:
             source_cautions=tuple(source_cautions),
             leak_warnings=tuple(copies.warnings(splits)),
             split_warnings=tuple(split_warnings),
+            split_notes=self.partition.notes,
             leak_pairs=sum(len(pairs) for pairs in self.leak_pairs.values()),
             leaks_notable=data_checks.are_leaks_notable(self.leak_pairs, dataset, splits),
             siblings_searched=copies.siblings_searched,

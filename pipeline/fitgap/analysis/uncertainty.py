@@ -15,6 +15,8 @@ import scipy
 SIGNIFICANCE = 0.05
 Z = statistics.NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 RESAMPLES = 2000
+# The share of the other images that a model trains on, with five folds.
+SHARED_TRAINING = 0.8
 # Keeps a batch of resamples near 30 MB.
 CELLS_PER_BATCH = 4_000_000
 # With more groups than this, the formula gives what the bootstrap would, and much faster.
@@ -62,6 +64,8 @@ class Mistakes:
     weights: np.ndarray
     # Each image's group. None where the images are independent.
     groups: np.ndarray | None = None
+    # Whether the images were predicted by outer folds, each of which trained on all the others.
+    cross_validated: bool = False
 
     @classmethod
     def of(
@@ -140,18 +144,32 @@ def wilson_interval(share: float, count: float, z: float = Z) -> Estimate:
 def estimate_error(mistakes: Mistakes) -> Estimate:
     """Return the error with Wilson's interval, widened by a bootstrap if there are groups."""
     error = mistakes.error
-    sample_size = _effective_sample_size(mistakes)
+    inflation = _variance_inflation(mistakes)
+    sample_size = _effective_sample_size(mistakes) / inflation
     if mistakes.groups is None:
         return wilson_interval(error, sample_size)
 
     num_groups = len(np.unique(mistakes.groups))
     if num_groups < 2:
         return Estimate(error, 0.0, 1.0)
-    variance = _variance_over_groups(mistakes)
+    if num_groups == len(mistakes.groups):
+        return wilson_interval(error, sample_size)
+    variance = inflation * _variance_over_groups(mistakes)
     # With no mistakes, nothing shows how alike a group's images are. Count each group as one image.
     grouped_size = error * (1 - error) / variance if variance > 1e-20 else num_groups
     t = float(scipy.special.stdtrit(num_groups - 1, 1 - SIGNIFICANCE / 2))
     return wilson_interval(error, min(sample_size, grouped_size), t)
+
+
+def _variance_inflation(mistakes: Mistakes) -> float:
+    """Return how many times more a cross-validated error varies than one on a test set.
+
+    Two images in different folds train each other's model, so a chance likeness counts twice. That
+    hardly moves a good model, but it is all that a model of coin tosses has.
+    """
+    if not mistakes.cross_validated:
+        return 1.0
+    return 1 + SHARED_TRAINING * min(1.0, 2 * mistakes.error)
 
 
 def _effective_sample_size(mistakes: Mistakes) -> float:

@@ -23,6 +23,7 @@ from fitgap.commands.project import delivered_study
 from fitgap.config import paths
 from fitgap.config.params import Params
 from fitgap.config.parsing import load_params, parse_params
+from fitgap.data import split_record
 from fitgap.errors import UserError
 from fitgap.reporting.cautions import list_cautions
 from fitgap.reporting.outputs import metrics_row, trial_rows
@@ -46,7 +47,7 @@ class Found:
     # The study's name.
     study: str
     # The error that can be claimed for the model, with its 95% interval.
-    # None if training diverged, or if every test image repeats a training image.
+    # None if training diverged.
     claim: Claim | None
     # The findings, the claim and any cautions, as lines of text.
     verdict: str
@@ -122,6 +123,7 @@ def study(
         params = parse_params(tree)
 
         source_stage.check(params)
+        split_record.migrate()
         download_stage.save(inputs.read_dataset(collection, params.data))
         project.write_params(tree)
         project.clear_outputs(name)

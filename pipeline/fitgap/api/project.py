@@ -17,7 +17,6 @@ from ruamel.yaml import YAML
 from fitgap.api import functions
 from fitgap.config import paths
 from fitgap.config.params import DataConfig
-from fitgap.data import split_record
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.errors import UserError, join_names
 
@@ -138,7 +137,6 @@ def write_params(tree: dict[str, Any]) -> None:
 
 def clear_outputs(study: str) -> None:
     """Removes the outputs of the split, train and report stages, as DVC would before a run."""
-    split_record.migrate()
     for output in (paths.SPLIT, paths.MODELS / study, paths.REPORTS):
         shutil.rmtree(paths.in_project(output), ignore_errors=True)
 

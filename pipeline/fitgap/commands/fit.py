@@ -4,12 +4,17 @@ import contextlib
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from fitgap.commands import init, postponed
 from fitgap.commands.upkeep import LOCK_WAS_DAMAGED, mend_lock, start_program
 from fitgap.config import paths
 from fitgap.config.parsing import load_params
+from fitgap.data.dataset import TRAIN
+from fitgap.data.partition import Partition
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.data.sources.collection import format_params
 from fitgap.errors import UserError
@@ -17,6 +22,7 @@ from fitgap.reporting.cautions import list_cautions
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.stages.report import load_summary
 from fitgap.utils.console import echo
+from fitgap.utils.files import write_text
 from fitgap.utils.formatting import count
 
 # Lines of `dvc repro` that would bury the progress, matched from their start.
@@ -136,6 +142,12 @@ def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: 
     machine = planner.measure_machine()
     plan = planner.choose_plan(survey, machine, minutes)
     init.write_project(folder, init.set_data_lines(plan.params_text(source_value), data_lines))
+    if not plan.folds and not survey.has_validation and data.source not in NAMED_SOURCES:
+        # Many images can still be only a few runs or sets of siblings, which need folds.
+        survey = replace(survey, num_groups=_count_groups(folder))
+        plan = planner.choose_plan(survey, machine, minutes)
+        text = init.set_data_lines(plan.params_text(source_value), data_lines)
+        write_text(folder / paths.PARAMS, text)
 
     if survey.mask_pattern:
         echo(f"{survey.num_masks:,} images look like masks, so {survey.mask_pattern} is left out.")
@@ -151,12 +163,21 @@ def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: 
     )
 
 
-def _run_pipeline(folder: Path) -> None:
+def _count_groups(folder: Path) -> int:
+    """Splits a project's images, and counts the groups that a split cannot part."""
+    _run_pipeline(folder, "split")
+    with paths.use_project(folder):
+        partition = Partition.load()
+    rows = np.flatnonzero(partition.dataset.source_splits == TRAIN)
+    return len(np.unique(partition.dataset.split_keys[rows]))
+
+
+def _run_pipeline(folder: Path, *stages: str) -> None:
     """Runs `dvc repro` in the project, and shows its progress."""
     if mend_lock(folder):
         echo(LOCK_WAS_DAMAGED)
     cause = ""
-    with start_program("dvc", "repro", folder=folder) as process:
+    with start_program("dvc", "repro", *stages, folder=folder) as process:
         for line in map(str.rstrip, process.stdout or ()):
             if line.startswith(ERROR_PREFIX):
                 cause = f" {line.removeprefix(ERROR_PREFIX)}"

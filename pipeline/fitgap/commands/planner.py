@@ -14,7 +14,7 @@ from fitgap.config.params import DataConfig, RunConfig, SplitConfig
 from fitgap.config.parsing import parse_params, parse_yaml
 from fitgap.config.recipe import DEFAULT_ENCODER
 from fitgap.data import sources
-from fitgap.data.dataset import TEST, VALIDATION
+from fitgap.data.dataset import TEST, VALIDATION, is_imbalanced
 from fitgap.errors import UserError
 from fitgap.models.features import encoder_extractor
 from fitgap.training import costs
@@ -34,7 +34,6 @@ MIN_HOLDOUT_GROUPS = 25
 MIN_NESTED_IMAGES = 20
 ENCODER_FOLDS = 5
 OTHER_FOLDS = 3
-IMBALANCE_RATIO = 3
 
 # The convnet sees about this many images in all, whatever the size of the data set.
 CONVNET_IMAGES = 45_000
@@ -68,7 +67,7 @@ class Survey:
     image_size: int
     # To decode one image on one core.
     decode_seconds: float = 0
-    # None unless the user names groups.
+    # The user's groups or, once the images are split, also sets of siblings and runs.
     num_groups: int | None = None
     # The smaller of exactly two classes.
     rarer_class: str | None = None
@@ -83,13 +82,15 @@ def survey_source(data: DataConfig) -> Survey:
         return _survey_named_source(data)
     inspection = sources.inspect(data)
     entries, masks = inspection.entries, inspection.masks
-    non_test = [entry for entry in entries if entry.split != TEST]
+    # With no test set, the split stage makes the validation set serve as one.
+    test_split = TEST if any(entry.split == TEST for entry in entries) else VALIDATION
+    non_test = [entry for entry in entries if entry.split != test_split]
     counts = Counter(entry.label for entry in non_test)
     has_two_unequal_classes = len(counts) == 2 and len(set(counts.values())) == 2
     return Survey(
         num_images=len(entries),
         class_counts=list(counts.values()),
-        has_validation=any(entry.split == VALIDATION for entry in entries),
+        has_validation=any(entry.split == VALIDATION for entry in non_test),
         has_test=len(non_test) < len(entries),
         image_size=int(np.quantile(inspection.sizes or [1], 0.75)),
         decode_seconds=inspection.seconds_per_image,
@@ -175,13 +176,7 @@ class Plan:
 
     @property
     def is_imbalanced(self) -> bool:
-        """Whether one class is so rare, or so common, that the plain error would mislead."""
-        counts = self.survey.class_counts
-        total, largest = sum(counts), max(counts)
-        if total / len(counts) >= IMBALANCE_RATIO * min(counts):
-            return True
-        mean_of_others = (total - largest) / max(1, len(counts) - 1)
-        return largest > total / 2 and largest >= IMBALANCE_RATIO * mean_of_others
+        return is_imbalanced(self.survey.class_counts)
 
     @property
     def _has_few_groups(self) -> bool:
@@ -219,7 +214,7 @@ class Plan:
         num_splits = 1
         if self.folds:
             # Each round of cross-validation trains on the folds, and then refits.
-            num_rounds = 1 + OTHER_FOLDS if self.is_nested else 1
+            num_rounds = 1 + self.folds if self.is_nested else 1
             num_splits += num_rounds * (OTHER_FOLDS + 1)
         epochs = round(CONVNET_IMAGES / sum(self.survey.class_counts) / num_splits**0.5)
         return max(MIN_CONVNET_EPOCHS, min(MAX_CONVNET_EPOCHS, epochs))

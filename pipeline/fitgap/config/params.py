@@ -184,6 +184,9 @@ class SplitConfig(Section):
     # Whether to find images that show the same thing, and keep them in one split.
     # None means `together` for the user's images, and `ignore` for a built-in data set.
     siblings: Literal["together", "ignore"] | None = None
+    # `order` keeps runs of a user's images together, by their times or else their files' names.
+    # `auto` does so if they have times, or if neighbouring files are alike.
+    by: Literal["auto", "random", "order"] = "auto"
 
 
 class RunConfig(Section):
@@ -235,7 +238,8 @@ class Protocol(Section):
     # What the winner is chosen by, on the validation images.
     select: Literal["loss", "error", "one_standard_error"] = "loss"
     # `balanced_error` counts each class equally, in selection, diagnosis and the gate.
-    metric: Literal["error", "balanced_error"] = "error"
+    # `auto` is that for a user's uneven classes. It is resolved before a study is trained.
+    metric: Literal["auto", "error", "balanced_error"] = "auto"
     # Fit a temperature for the delivered model's probabilities.
     calibrate: bool = False
     # Measure what would help the winner, and whether more images would.
@@ -283,6 +287,13 @@ class Params:
     run: RunConfig
     # Which study the commands mean: the first, or the one with the lowest validation error.
     deliver: Literal["first", "best"] = "first"
+
+    @property
+    def outer_folds(self) -> int | None:
+        """The outer folds that all studies share, so that the best can be chosen within each."""
+        if self.deliver != BEST or self.split.test:
+            return None
+        return max(study.protocol.folds or 0 for study in self.studies.values()) or None
 
 
 # `weight_decay: auto` and `learning_rate: auto` search a logarithmic grid, on which step n has

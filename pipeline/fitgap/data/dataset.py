@@ -29,6 +29,7 @@ HEIGHT, WIDTH, FILE_SIZE, SIGNATURE = range(4)
 INPUTS_FILE = "inputs.npy"
 # A smaller share of images with siblings can hardly move an error.
 MIN_NOTABLE_SIBLING_SHARE = 0.02
+IMBALANCE_RATIO = 3
 # Photos must be this many times larger than the inputs for a caution about thumbnails.
 MIN_NOTABLE_SIZE_RATIO = 1.5
 
@@ -107,6 +108,8 @@ class Dataset:
     corrections: dict[str, str] = field(default_factory=dict)
     # Where sets of siblings have become the groups: this data set with its original groups.
     without_siblings: "Dataset | None" = None
+    # Where runs of neighbours have become the groups: this data set before that.
+    without_runs: "Dataset | None" = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -125,6 +128,12 @@ class Dataset:
         # cached_property keeps its value in the instance's __dict__.
         vars(self)["digest"] = value
 
+    def _rearranged(self, **changes: Any) -> Self:
+        """Return a copy with changes that only decide a trial's rows, which its id covers."""
+        dataset = dataclasses.replace(self, **changes)
+        dataset._cache_digest(self.digest)
+        return dataset
+
     @property
     def is_images(self) -> bool:
         return self.inputs.ndim == 4
@@ -138,12 +147,17 @@ class Dataset:
         """A key for each image. No split or fold separates images with the same key."""
         return self.identities if self.groups is None else self.groups
 
+    @property
+    def set_keys(self) -> np.ndarray:
+        """The split keys without runs: equal only for copies, siblings and the user's groups."""
+        return (self.without_runs or self).split_keys
+
     @cached_property
     def has_siblings(self) -> np.ndarray:
         """For each image, whether its set holds more than the image itself, or than its group."""
         if self.without_siblings is None:
             return np.zeros(len(self), bool)
-        set_ids = np.unique(self.split_keys, return_inverse=True)[1]
+        set_ids = np.unique(self.set_keys, return_inverse=True)[1]
         groups = self.without_siblings.groups
         if groups is None:
             groups = np.arange(len(self))
@@ -195,10 +209,29 @@ class Dataset:
         group_count = len(self) if self.groups is None else len(np.unique(self.groups))
         if len(np.unique(set_keys)) == group_count:
             return self
-        dataset = dataclasses.replace(self, groups=set_keys, without_siblings=self)
-        # The sets only decide a trial's rows, and the trial's id covers those already.
-        dataset._cache_digest(self.digest)
-        return dataset
+        return self._rearranged(groups=set_keys, without_siblings=self)
+
+    def with_runs(self, run_keys: np.ndarray) -> Self:
+        """Return the data set with these runs as its groups."""
+        return self._rearranged(groups=run_keys, without_runs=self)
+
+    def as_given(self) -> Self:
+        """Return the data set with the labels and splits that it had before data.corrections."""
+        if self.uncorrected is None:
+            return self
+        labels, splits = self.uncorrected.T
+        return dataclasses.replace(self, labels=labels, source_splits=splits, uncorrected=None)
+
+    def with_given_splits(self, splits: np.ndarray) -> Self:
+        """Return the data set as if its source had assigned these splits."""
+        changes: dict[str, Any] = {
+            "source_splits": np.where(self.source_splits == DROPPED, DROPPED, splits)
+        }
+        if self.uncorrected is not None:
+            changes["uncorrected"] = np.column_stack([self.uncorrected[:, 0], splits])
+        if self.without_siblings:
+            changes["without_siblings"] = self.without_siblings.with_given_splits(splits)
+        return self._rearranged(**changes)
 
     def save(self, folder: Path) -> None:
         checksums = save_arrays(folder, _with_stored_names(self.arrays()))
@@ -238,6 +271,15 @@ def _digest(classes: list[str], checksums: dict[str, str]) -> str:
     """Combine the classes with the arrays' checksums, which are keyed by stored name."""
     names = [_STORED_NAMES.get(name, name) for name in _DIGEST_ARRAYS]
     return digest(classes, {name: checksums[name] for name in names if name in checksums})
+
+
+def is_imbalanced(class_counts: Sequence[int]) -> bool:
+    """Return whether one class is so rare, or so common, that the plain error would mislead."""
+    total, largest = sum(class_counts), max(class_counts)
+    if total / len(class_counts) >= IMBALANCE_RATIO * min(class_counts):
+        return True
+    mean_of_others = (total - largest) / max(1, len(class_counts) - 1)
+    return largest > total / 2 and largest >= IMBALANCE_RATIO * mean_of_others
 
 
 def require_classes(wanted: Sequence[str], present: Sequence[str], key: str = "classes") -> None:

@@ -1,16 +1,18 @@
 """Leaks: copies of one image in two splits, which make an error look lower than it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from fitgap.data.dataset import DROPPED, Dataset
 from fitgap.data.images import resize_all
-from fitgap.data.splitting import Splits
+from fitgap.data.splitting import NO_ROWS, Splits
 
 # In smaller images a sibling cannot be told from a look-alike, so only near-copies are sought.
 MIN_SEARCH_SIZE = 16
+# Leaks matter once they reach this share of a split's images.
+NOTABLE_LEAK_SHARE = 0.01
 
 
 def images_to_search(dataset: Dataset) -> np.ndarray | None:
@@ -33,16 +35,20 @@ class Copies:
     dataset: Dataset
     # Identities (pairs, 2) of siblings, or only of near-copies where siblings are ignored.
     near: np.ndarray
-    # Where siblings are kept together: the key from which each image's split was drawn.
-    draw_keys: np.ndarray | None = None
+    siblings_searched: bool = False
     # How many images were in chains of look-alikes that were too large to keep together.
     chained: int = 0
+
+    @classmethod
+    def exact(cls, dataset: Dataset) -> Self:
+        """Know only the identical images, without a search."""
+        return cls(dataset, np.empty((0, 2), np.uint64))
 
     @classmethod
     def find(cls, dataset: Dataset) -> Self:
         """Find the near-copies in a data set whose siblings are ignored."""
         if not dataset.is_images:
-            return cls(dataset, np.empty((0, 2), np.uint64))
+            return cls.exact(dataset)
         images = images_to_search(dataset)
         if images is None:
             images = resize_all(dataset.inputs, MIN_SEARCH_SIZE)
@@ -50,11 +56,6 @@ class Copies:
         from fitgap.data.siblings.search import find_near_copies
 
         return cls(dataset, dataset.identities[find_near_copies(images, distinct_rows(dataset))])
-
-    @property
-    def siblings_searched(self) -> bool:
-        """Whether `near` holds siblings, and not only near-copies."""
-        return self.draw_keys is not None
 
     def leaks(self, rows: np.ndarray, seen_rows: np.ndarray) -> np.ndarray:
         """Return pairs (leaks, 2): each of `rows` that repeats one of `seen_rows`, and that row.
@@ -67,9 +68,36 @@ class Copies:
         near = {first: exact[second] for first, second in both_directions if second in exact}
         matches = _look_up(identities, rows, near | exact)
         if self.dataset.without_siblings:
-            set_keys = self.dataset.split_keys
+            set_keys = self.dataset.set_keys
             matches = _look_up(set_keys, rows, _row_by_key(set_keys, seen_rows)) | matches
         return np.array(sorted(matches.items()), np.int64).reshape(-1, 2)
+
+    def to_leave_out(self, rows: np.ndarray, seen_rows: np.ndarray) -> np.ndarray:
+        """Return those of `rows` that must not be scored, because they repeat one of `seen_rows`.
+
+        A built-in data set with its published split keeps a few leaks, so that its error can be
+        compared with other people's.
+        """
+        leaked = self.leaks(rows, seen_rows)[:, 0]
+        is_benchmark = not self.dataset.is_user_data and not self.siblings_searched
+        if is_benchmark and len(leaked) < NOTABLE_LEAK_SHARE * len(rows):
+            return NO_ROWS
+        return leaked
+
+    def without_leaks(self, splits: Splits) -> Splits:
+        """Return the splits that trials are scored on. One in which all leak is kept as it is."""
+
+        def clean(rows: np.ndarray, seen_rows: np.ndarray) -> np.ndarray:
+            kept = np.setdiff1d(rows, self.to_leave_out(rows, seen_rows))
+            return kept if len(kept) else rows
+
+        validation = clean(splits.validation, splits.train)
+        return replace(
+            splits,
+            validation=validation,
+            spare=np.setdiff1d(splits.validation, validation),
+            test=clean(splits.test, splits.non_test),
+        )
 
     def conflicts(self) -> np.ndarray:
         """Return pairs of rows that hold identical images with different labels."""
@@ -98,15 +126,20 @@ class Copies:
     def warnings(self, splits: Splits) -> list[str]:
         """Return a sentence for each split that leaks, and one for conflicting labels."""
         counts = {kind: len(pairs) for kind, pairs in self.by_kind(splits).items()}
-        sentences = []
+        scored, sentences = self.without_leaks(splits), []
         for split in ("test", "validation"):
             exact, near = counts.get(("copy", split), 0), counts.get(("near-copy", split), 0)
-            if exact or near:
-                sentences.append(
-                    f"{split.capitalize()} images that repeat one the model has seen: "
-                    f"{exact + near:,} of {len(getattr(splits, split)):,} ({exact:,} exactly, "
-                    f"{near:,} nearly). They can flatter the {split} error."
-                )
+            if not exact + near:
+                continue
+            rows = getattr(splits, split)
+            if len(getattr(scored, split)) < len(rows):
+                outcome = "They are left out of every choice and every figure."
+            else:
+                outcome = "They are so few that they are kept, as in published figures."
+            sentences.append(
+                f"{exact + near:,} of {len(rows):,} {split} images repeat one that the model "
+                f"learns from ({exact:,} exactly, {near:,} nearly). {outcome}"
+            )
         if conflicts := counts.get(("conflict", "")):
             sentences.append(f"Pairs of identical images with different labels: {conflicts:,}.")
         return sentences

@@ -1,89 +1,199 @@
 """The result of the split stage: which images belong together, their splits, and what leaks."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
 from fitgap.config import paths
 from fitgap.config.params import SplitConfig
-from fitgap.data import split_record
-from fitgap.data.dataset import Dataset
+from fitgap.data import order, split_record, splitting
+from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.leaks import Copies, distinct_rows, images_to_search
-from fitgap.data.splitting import Splits, holdout_split
-from fitgap.utils.files import load_arrays, save_arrays
+from fitgap.data.split_record import Place, Record
+from fitgap.data.splitting import UNASSIGNED, Splits
+from fitgap.utils.files import load_arrays, read_json, save_arrays, write_json
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """A data set, with each set of siblings as a group, and its splits."""
+    """A data set, with each set of siblings or each run as a group, and its splits."""
 
     copies: Copies
     splits: Splits
+    # Sentences on how the splits were made, where that is not the usual way.
+    notes: tuple[str, ...] = ()
+    # What to add to the project's split record. It is not loaded again.
+    record: Record = field(default_factory=dict)
 
     @property
     def dataset(self) -> Dataset:
         return self.copies.dataset
 
     @classmethod
-    def build(cls, dataset: Dataset, config: SplitConfig) -> Self:
-        """Find the siblings or near-copies in a decoded data set, and split it."""
-        mode = config.siblings or ("together" if dataset.is_user_data else "ignore")
-        images = images_to_search(dataset)
-        if mode == "together" and images is not None:
-            copies = _group_siblings(dataset, images)
-        else:
-            copies = Copies.find(_join_groups_that_share_an_image(dataset))
-        return cls(copies, holdout_split(copies.dataset, config, copies.draw_keys))
+    def build(cls, dataset: Dataset, config: SplitConfig, record: Record | None = None) -> Self:
+        """Split a decoded data set. Images that are in `record` keep their places."""
+        copies = _find_copies(dataset, config)
+        if not dataset.is_user_data:
+            return cls(copies, splitting.holdout_split(copies.dataset, config))
+
+        copies, notes = _review_given_splits(copies, config)
+        given = copies.dataset.as_given().source_splits
+        if VALIDATION in given and TEST in given:
+            return cls(copies, splitting.holdout_split(copies.dataset, config), tuple(notes))
+
+        keys, rows = dataset.split_keys, np.flatnonzero(given == TRAIN)
+        places = [(record or {}).get(key, Place(UNASSIGNED)) for key in keys.tolist()]
+        earlier = np.array([place.split for place in places])
+        runs = _find_runs(copies.dataset, config, rows, places)
+        if runs:
+            copies = dataclasses.replace(copies, dataset=copies.dataset.with_runs(runs.keys))
+            earlier[runs.is_new] = UNASSIGNED
+            notes.append(runs.note)
+
+        assigned = splitting.assign(copies.dataset, config, earlier)
+        new_record = {
+            int(keys[row]): Place(
+                int(assigned[row]), int(runs.keys[row]) if runs and runs.is_in_run[row] else None
+            )
+            for row in rows
+        }
+        return cls(copies, Splits.of(dataset, assigned), tuple(notes), new_record)
 
     def save(self) -> None:
-        """Write data/split, and add the images' draw keys to the project's split record."""
+        """Write data/split."""
         folder, dataset, copies = paths.in_project(paths.SPLIT), self.dataset, self.copies
         self.splits.save(folder)
         save_arrays(folder / "copies", {"near": copies.near})
         if dataset.without_siblings:
-            save_arrays(folder / "sets", {"keys": dataset.split_keys})
-        if copies.draw_keys is not None:
-            keys = (dataset.without_siblings or dataset).split_keys
-            chained = np.array([copies.chained])
-            save_arrays(
-                folder / "siblings", {"own": keys, "drawn_by": copies.draw_keys, "chained": chained}
-            )
-            split_record.update(keys, copies.draw_keys)
+            save_arrays(folder / "sets", {"keys": dataset.set_keys})
+        if dataset.without_runs:
+            save_arrays(folder / "runs", {"keys": dataset.split_keys})
+        if copies.siblings_searched:
+            save_arrays(folder / "siblings", {"chained": np.array([copies.chained])})
+        if self.notes:
+            save_arrays(folder / "given", {"splits": dataset.as_given().source_splits})
+            write_json(folder / "notes.json", self.notes)
 
     @classmethod
     def load(cls) -> Self:
         """Load data/decoded and data/split."""
         dataset = Dataset.load(paths.in_project(paths.DECODED))
-        folder = paths.in_project(paths.SPLIT)
+        folder, notes = paths.in_project(paths.SPLIT), ()
+        if (folder / "given").is_dir():
+            dataset = dataset.with_given_splits(load_arrays(folder / "given")["splits"])
+            notes = tuple(read_json(folder / "notes.json"))
         if (folder / "sets").is_dir():
             dataset = dataset.with_sibling_sets(load_arrays(folder / "sets")["keys"])
-        near = load_arrays(folder / "copies")["near"]
+        if (folder / "runs").is_dir():
+            dataset = dataset.with_runs(load_arrays(folder / "runs")["keys"])
+        copies = Copies(dataset, load_arrays(folder / "copies")["near"])
         if (folder / "siblings").is_dir():
-            stored = load_arrays(folder / "siblings")
-            copies = Copies(dataset, near, stored["drawn_by"], int(stored["chained"][0]))
-        else:
-            copies = Copies(dataset, near)
-        return cls(copies, Splits.load(folder))
+            chained = int(load_arrays(folder / "siblings")["chained"][0])
+            copies = dataclasses.replace(copies, siblings_searched=True, chained=chained)
+        return cls(copies, Splits.load(folder), notes)
 
 
-def _group_siblings(dataset: Dataset, images: np.ndarray) -> Copies:
+def split_project(dataset: Dataset, config: SplitConfig) -> Partition:
+    """Split the project's data set by its split record, and save both."""
+    settings = split_record.settings_digest(config, dataset)
+    partition = Partition.build(dataset, config, split_record.load(settings))
+    # This refuses splits that nothing could be learned from, before they are recorded.
+    splitting.summarise(partition.dataset, partition.splits)
+    partition.save()
+    if partition.record:
+        split_record.update(settings, partition.record)
+    return partition
+
+
+def _find_copies(dataset: Dataset, config: SplitConfig) -> Copies:
+    """Make a group of each set of siblings or, where they are ignored, find the near-copies."""
     # faiss and SciPy are slow to import, and later stages only load the result.
     from fitgap.data.siblings.search import find_links
-    from fitgap.data.siblings.sets import build_sets
+    from fitgap.data.siblings.sets import NO_LINKS, build_sets
 
+    mode = config.siblings or ("together" if dataset.is_user_data else "ignore")
+    images = images_to_search(dataset)
+    if mode == "ignore" or images is None:
+        if dataset.groups is not None:
+            # Groups that share an image still have to be joined.
+            dataset = dataset.with_sibling_sets(build_sets(dataset, NO_LINKS).keys)
+        return Copies.find(dataset)
     sets = build_sets(dataset, find_links(images, distinct_rows(dataset)))
     return Copies(
         dataset=dataset.with_sibling_sets(sets.keys),
         near=dataset.identities[sets.links.pairs],
-        draw_keys=split_record.choose_draw_keys(dataset.split_keys, sets.keys),
+        siblings_searched=True,
         chained=sets.chained,
     )
 
 
-def _join_groups_that_share_an_image(dataset: Dataset) -> Dataset:
-    if dataset.groups is None:
-        return dataset
-    from fitgap.data.siblings.sets import NO_LINKS, build_sets
+def _review_given_splits(copies: Copies, config: SplitConfig) -> tuple[Copies, list[str]]:
+    """Give the source's own splits the roles that they can fill, and say what changed."""
+    given, notes = np.array(copies.dataset.as_given().source_splits), []
+    for split in (VALIDATION, TEST):
+        rows = np.flatnonzero(given == split)
+        if len(rows) and len(copies.leaks(rows, np.flatnonzero(given < split))) == len(rows):
+            given[rows] = TRAIN
+            notes.append(
+                f"Every image of the source's {SPLITS[split]} set is a copy or a sibling of one "
+                "that the model would learn from, so that set is not used as one."
+            )
+    if VALIDATION in given and TEST not in given and config.test:
+        given[given == VALIDATION] = TEST
+        notes.append(
+            f"The source has no test set, so its {(given == TEST).sum():,} validation images are "
+            "the test set. Settings are chosen on images that are held out of its training set."
+        )
+    if notes:
+        copies = dataclasses.replace(copies, dataset=copies.dataset.with_given_splits(given))
+    return copies, notes
 
-    return dataset.with_sibling_sets(build_sets(dataset, NO_LINKS).keys)
+
+@dataclass(frozen=True)
+class _Runs:
+    """Each array has an entry for every image."""
+
+    # The key of its run, or its split key if it is in none.
+    keys: np.ndarray
+    is_in_run: np.ndarray
+    # Whether it was in no run before, so that any split that it had no longer counts.
+    is_new: np.ndarray
+    note: str
+
+
+def _find_runs(
+    dataset: Dataset, config: SplitConfig, rows: np.ndarray, places: list[Place]
+) -> _Runs | None:
+    """Cut these rows into runs, if `split.by` asks for that or the images have an order."""
+    if config.by == "random" or not dataset.is_images or not len(rows):
+        return None
+    keys = dataset.split_keys.tolist()
+    known = {keys[row]: run for row in rows if (run := places[row].run) is not None}
+    items = order.Items.in_order(dataset, rows, dataset.as_given().labels)
+    if items.times is not None:
+        reason = "The images have times"
+    elif config.by == "order":
+        reason = "split.by is order"
+    elif known or order.neighbours_are_alike(items):
+        reason = "Files that follow each other look more alike than chance, as if from one sitting"
+        # Where only a new batch brings the order, the older images stay as they were split.
+        drawn_singly = {keys[row] for row in rows if places[row].split != UNASSIGNED} - known.keys()
+        is_single = np.isin(items.keys, np.array(list(drawn_singly), np.uint64))
+        if not is_single.all() and not order.neighbours_are_alike(items.select(is_single)):
+            items = items.select(~is_single)
+    else:
+        return None
+
+    run_by_key = order.extend_runs(items, known)
+    is_in_run = np.zeros(len(dataset), bool)
+    is_in_run[rows] = [keys[row] in run_by_key for row in rows]
+    run_keys = np.array([run_by_key.get(key, key) for key in keys], np.uint64)
+    count = len(np.unique(run_keys[is_in_run]))
+    note = (
+        f"{reason}, so {is_in_run.sum():,} images were cut into {count:,} runs of neighbours, and "
+        "each run stays in one split. The claim then holds for a later batch too. For a shuffled "
+        "split, set split.by to random."
+    )
+    return _Runs(run_keys, is_in_run, is_in_run & [place.run is None for place in places], note)

@@ -1,63 +1,65 @@
-"""split-keys.csv: the record that keeps images in their splits when new siblings arrive.
+"""split-keys.csv: the record that keeps a user's images in their splits as others are added.
 
-An image's split is drawn from a key. A set of siblings needs one key for all its members, and any
-key that is computed from the members alone could change when one is added. So the split stage
-records the key that each image was drawn from, and a set reuses the key of its older members.
+A stratified split depends on all the images, and so do sets of siblings and runs. Drawn afresh, it
+would move some images, and a new model could no longer be compared with an older one on them.
 
-The file lies beside params.yaml, for git to track. Each row has an image's split key (its identity
-or its group) and then its draw key, which is left empty where the two are equal.
+The file lies beside params.yaml, for git to track. Each row has a digest of the `split` settings,
+the key of an image or a group, its split, and the key of its run if it is in one.
 """
 
-import csv
 import re
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from fitgap.config import paths
+from fitgap.config.params import SplitConfig
+from fitgap.data.dataset import SPLITS, TRAIN, Dataset
+from fitgap.data.splitting import Splits
 from fitgap.errors import UserError
-from fitgap.utils.files import load_arrays, read_checksummed, write_text
+from fitgap.utils.files import digest, read_json, write_text
 
 FILE = Path("split-keys.csv")
-_ROW = re.compile(r"k([0-9a-f]{16}),(?:k([0-9a-f]{16}))?")
-
-# From an image's split key to its draw key.
-Record = dict[int, int]
+# The letters keep a spreadsheet from reading these as numbers.
+_ROW = re.compile(rf"(s\w+),k([0-9a-f]{{16}}),({'|'.join(SPLITS)}),(?:k([0-9a-f]{{16}}))?")
 
 
-def format_key(key: int) -> str:
-    # The letter keeps a spreadsheet from reading it as a number.
-    return f"k{key:016x}"
+class Place(NamedTuple):
+    split: int
+    run: int | None = None
 
 
-def choose_draw_keys(keys: np.ndarray, set_keys: np.ndarray) -> np.ndarray:
-    """Return each image's draw key: the commonest recorded one in its set, or else the set's key.
+# By an image's identity, or by the key of its group.
+Record = dict[int, Place]
 
-    `keys` are the images' split keys before siblings were grouped. A tie goes to the least key.
+
+def settings_digest(config: SplitConfig, dataset: Dataset) -> str:
+    """Return a digest of all that should draw the splits afresh when it changes."""
+    given = sorted(set(dataset.as_given().source_splits.tolist()))
+    return "s" + digest(config.model_dump(exclude_defaults=True), given, dataset.times is None)[:6]
+
+
+def load(settings: str) -> Record:
+    return _load_all().get(settings, {})
+
+
+def update(settings: str, record: Record) -> None:
+    """Add to the file of the project that is being run, which may be an experiment's copy.
+
+    Rows of other settings stay, and so do those of images that have left the source.
     """
-    record = _load()
-    votes = [
-        (set_key, record[key])
-        for key, set_key in zip(keys.tolist(), set_keys.tolist(), strict=True)
-        if key in record
-    ]
-    options, counts = np.unique(
-        np.array(votes, np.uint64).reshape(-1, 2), axis=0, return_counts=True
-    )
-    winners: dict[int, int] = {}
-    for set_key, draw_key in options[np.argsort(-counts, kind="stable")].tolist():
-        winners.setdefault(set_key, draw_key)
-    return np.array([winners.get(key, key) for key in set_keys.tolist()], np.uint64)
-
-
-def update(keys: np.ndarray, draw_keys: np.ndarray) -> None:
-    """Record these images' draw keys. Images that have left the source keep their rows."""
-    _save(_load() | _as_record(keys, draw_keys))
-
-
-def _as_record(keys: np.ndarray, draw_keys: np.ndarray) -> Record:
-    return dict(zip(keys.tolist(), draw_keys.tolist(), strict=True))
+    records = _load_all()
+    records[settings] = records.get(settings, {}) | record
+    lines = ["settings,key,split,run"]
+    for name, places in sorted(records.items()):
+        for key, (split, run) in sorted(places.items()):
+            lines.append(
+                f"{name},k{key:016x},{SPLITS[split]},{'' if run is None else f'k{run:016x}'}"
+            )
+    # Written among the stage's data and then moved, so that a kill cannot cut the record short.
+    unfinished = paths.in_project(paths.SPLIT) / f"{FILE}.part"
+    write_text(unfinished, "\n".join(lines) + "\n")
+    unfinished.replace(paths.in_project(FILE))
 
 
 def _find_file() -> Path | None:
@@ -66,61 +68,35 @@ def _find_file() -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def _load() -> Record:
+def _load_all() -> dict[str, Record]:
     path = _find_file()
-    if path is None:
-        return {}
-    record = {}
-    for line in path.read_text("utf-8", errors="replace").splitlines():
+    records: dict[str, Record] = {}
+    for line in path.read_text("utf-8", errors="replace").splitlines() if path else ():
         # Other lines, such as the header or the markers of a merge conflict, are skipped.
         if row := _ROW.fullmatch(line):
-            record[int(row[1], 16)] = int(row[2] or row[1], 16)
-    return record
-
-
-def _save(record: Record) -> None:
-    """Write the record to the project that is being run, which may be an experiment's copy."""
-    lines = ["key,drawn_by"]
-    for key, draw_key in sorted(record.items()):
-        lines.append(f"{format_key(key)},{'' if draw_key == key else format_key(draw_key)}")
-    # Written among the stage's data and then moved, so that a kill cannot cut the record short.
-    unfinished = paths.in_project(paths.SPLIT) / f"{FILE}.part"
-    write_text(unfinished, "\n".join(lines) + "\n")
-    unfinished.replace(paths.in_project(FILE))
+            settings, key, split, run = row.groups()
+            place = Place(SPLITS.index(split), int(run, 16) if run else None)
+            records.setdefault(settings, {})[int(key, 16)] = place
+    return records
 
 
 def migrate() -> None:
-    """Create the record for a project that was stored without one, from what it does hold.
+    """Record the splits of a project that was stored before there was a record.
 
-    Call this before data/split and reports/ are emptied.
+    Call this before data/decoded and data/split are emptied.
     """
-    if _find_file() is None:
-        record = _load_stored_split() or (_load_stored_cache() | _load_stored_report())
-        if record:
-            _save(record)
-
-
-def _load_stored_split() -> Record:
+    folder = paths.in_project(paths.SPLIT)
+    # With nothing stored, or something damaged, the splits are drawn afresh.
     with suppress(UserError, OSError, ValueError, KeyError):
-        stored = load_arrays(paths.in_project(paths.SPLIT) / "siblings")
-        return _as_record(stored["own"], stored["drawn_by"])
-    return {}
-
-
-def _load_stored_cache() -> Record:
-    content = read_checksummed(paths.cache_dir() / "sides") or b""
-    pairs = np.frombuffer(content, np.uint64).reshape(-1, 2)
-    # Where a key is listed twice, the first row counts.
-    return dict(pairs[::-1].tolist())
-
-
-def _load_stored_report() -> Record:
-    """Read the only copy that a fresh clone of such a project has. It lists just the sets."""
-    path = paths.in_project(paths.REPORTS) / "siblings.csv"
-    with (
-        suppress(OSError, ValueError, KeyError, TypeError),
-        path.open(encoding="utf-8-sig", newline="") as file,
-    ):
-        rows = csv.DictReader(file)
-        return {int(row["key"][1:], 16): int(row["drawn_by"][1:], 16) for row in rows}
-    return {}
+        settings = read_json(folder / "summary.json")["settings"]
+        if "by" in settings or _find_file():
+            return
+        dataset = Dataset.load(paths.in_project(paths.DECODED))
+        if not dataset.is_user_data:
+            return
+        record = {
+            key: Place(split)
+            for split, rows in enumerate(Splits.load(folder).by_name().values())
+            for key in dataset.split_keys[rows[dataset.source_splits[rows] == TRAIN]].tolist()
+        }
+        update(settings_digest(SplitConfig(**settings), dataset), record)

@@ -1,18 +1,20 @@
 """Which images train, validate and test: the holdout split, folds, and random splits."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from fitgap.config.params import SplitConfig
-from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION, Dataset
+from fitgap.data.dataset import DROPPED, SPLITS, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.identity import draws
 from fitgap.errors import UserError, join_names
 from fitgap.utils.files import load_arrays, save_arrays
 
 NO_ROWS = np.empty(0, np.int64)
+UNASSIGNED = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,55 +24,132 @@ class Splits:
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
+    # Left out of the validation set as leaks. A refit or another fold can still train on them.
+    spare: np.ndarray = field(default_factory=NO_ROWS.copy)
+    # They would be in the test set, had data.corrections not dropped them.
+    dropped_test: np.ndarray = field(default_factory=NO_ROWS.copy)
+
+    @classmethod
+    def of(cls, dataset: Dataset, assigned: np.ndarray) -> Self:
+        """Turn each image's split into rows, without the images that were dropped."""
+        is_dropped = dataset.source_splits == DROPPED
+        rows = {
+            name: np.flatnonzero((assigned == split) & ~is_dropped)
+            for split, name in enumerate(SPLITS)
+        }
+        return cls(**rows, dropped_test=np.flatnonzero((assigned == TEST) & is_dropped))
 
     def by_name(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in SPLITS}
 
     @property
     def non_test(self) -> np.ndarray:
-        return np.union1d(self.train, self.validation)
+        return np.union1d(self.train, np.concatenate([self.validation, self.spare]))
 
     def save(self, folder: Path) -> None:
-        save_arrays(folder, self.by_name())
+        save_arrays(folder, self.by_name() | {"dropped_test": self.dropped_test})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         return cls(**{name: np.array(rows) for name, rows in load_arrays(folder).items()})
 
 
-def holdout_split(
-    dataset: Dataset, config: SplitConfig, draw_keys: np.ndarray | None = None
-) -> Splits:
-    """Keep the splits that the source has, and draw the others from its training images.
+def holdout_split(dataset: Dataset, config: SplitConfig) -> Splits:
+    """Keep the splits that the source has, and draw the others from its training images."""
+    return Splits.of(dataset, assign(dataset, config, np.full(len(dataset), UNASSIGNED)))
 
-    `draw_keys` seed each image's draw, and are the data set's split keys by default.
+
+def assign(dataset: Dataset, config: SplitConfig, earlier: np.ndarray) -> np.ndarray:
+    """Return each image's split. `earlier` has the one that it must keep, or UNASSIGNED.
+
+    The draw ignores data.corrections, so that correcting one label moves no other image.
     """
-    if draw_keys is None:
-        draw_keys = dataset.split_keys
-    assigned = np.array(dataset.source_splits)
+    source = dataset.as_given()
+    keys, assigned = source.split_keys, np.array(source.source_splits)
     shares = {TEST: config.test, VALIDATION: config.validation}
-    split_draws = {
-        split: draws(draw_keys, SPLITS[split], config.seed)
-        for split in shares
-        if split not in dataset.source_splits
-    }
-    for split, draw in split_draws.items():
-        assigned[(draw < shares[split]) & (assigned == TRAIN)] = split
+    shares = {split: share for split, share in shares.items() if share and split not in assigned}
+    movable = assigned == TRAIN
+    still_holds = movable & np.isin(earlier, [TRAIN, *shares])
+    earlier = _commonest_by_key(keys, np.where(still_holds, earlier, UNASSIGNED))
+    is_free = movable & (earlier == UNASSIGNED)
+    assigned[movable & ~is_free] = earlier[movable & ~is_free]
+
+    for split, share in shares.items():
+        rows = np.flatnonzero(movable & (assigned <= split))
+        purpose = (SPLITS[split], config.seed)
+        is_in, may_move = assigned[rows] == split, is_free[rows] & (assigned[rows] == TRAIN)
+        drawn = _draw_share(source, rows, share, purpose, is_in, may_move)
+        assigned[rows[drawn]] = split
     # Generated points need no such care: they are plentiful, in two even classes.
     if dataset.is_images:
         _keep_every_class_in_train(dataset, assigned, config.seed)
-    if dataset.without_siblings:
-        for split, draw in split_draws.items():
-            if shares[split] and split not in assigned:
-                _fill_empty_split(dataset, assigned, split, draw)
-    return Splits(*(np.flatnonzero(assigned == split) for split in (TRAIN, VALIDATION, TEST)))
+    if dataset.is_user_data or dataset.without_siblings:
+        for split in shares:
+            if split not in assigned:
+                _fill_empty_split(source, assigned, split, draws(keys, SPLITS[split], config.seed))
+    return assigned
+
+
+def _commonest_by_key(keys: np.ndarray, splits: np.ndarray) -> np.ndarray:
+    """Give the images of each key their commonest split. A tie goes to train, which is safe."""
+    ids = np.unique(keys, return_inverse=True)[1]
+    votes = np.zeros((len(keys), len(SPLITS)), int)
+    is_known = splits != UNASSIGNED
+    np.add.at(votes, (ids[is_known], splits[is_known]), 1)
+    return np.where(votes.any(1), votes.argmax(1), UNASSIGNED)[ids]
+
+
+def _draw_share(
+    dataset: Dataset,
+    rows: np.ndarray,
+    share: float,
+    purpose: tuple[object, ...],
+    is_in: np.ndarray,
+    may_move: np.ndarray,
+) -> np.ndarray:
+    """Return a mask of the rows to hold out, so that with `is_in` they are `share` of each class.
+
+    Groups are visited in random order. One is taken if that brings its classes nearer to their
+    shares, and leaves each of them something to train on.
+    """
+    keys, labels = dataset.split_keys[rows], dataset.labels[rows]
+    draw = draws(keys, *purpose)
+    if not dataset.is_user_data:
+        # Built-in data are large and even, and their figures should stay comparable.
+        return may_move & (draw < share)
+
+    def count(mask: np.ndarray) -> np.ndarray:
+        return np.bincount(labels[mask], minlength=len(dataset.classes))
+
+    totals = count(np.ones(len(rows), bool))
+    wanted = share * totals
+    # Classes that are too small for half an image still add up, so some of them give one.
+    chance = draws(np.arange(len(totals), dtype=np.uint64), "small classes", *purpose)
+    wanted = np.where(wanted <= 0.5, chance < wanted, wanted)
+    lacking, left = (wanted - count(is_in)).tolist(), count(~is_in).tolist()
+    weights = (1 / totals.clip(1) ** 2).tolist()
+
+    groups: dict[int, Counter[int]] = defaultdict(Counter)
+    free = np.flatnonzero(may_move)
+    for index in free[np.argsort(draw[free], kind="stable")]:
+        groups[int(keys[index])][int(labels[index])] += 1
+    taken = []
+    for key, counts in groups.items():
+        # The fall in the squared distance from the shares.
+        gain = sum(weights[label] * n * (2 * lacking[label] - n) for label, n in counts.items())
+        if gain > 0 and all(n < left[label] for label, n in counts.items()):
+            taken.append(key)
+            for label, n in counts.items():
+                lacking[label] -= n
+                left[label] -= n
+    return may_move & np.isin(keys, np.array(taken, np.uint64))
 
 
 def _keep_every_class_in_train(dataset: Dataset, assigned: np.ndarray, seed: int) -> None:
     """Move one image or group back to train for each class that chance has held out entirely."""
     keys, labels = dataset.split_keys, dataset.labels
     movable = dataset.source_splits == TRAIN
-    untrained = ~np.isin(labels, labels[assigned == TRAIN])
+    untrained = ~np.isin(labels, labels[(assigned == TRAIN) & movable])
     rows = np.flatnonzero(untrained & movable)
     # Validation images come first, in random order, and then test images.
     rows = rows[np.lexsort((draws(keys[rows], "taken back", seed), assigned[rows]))]
@@ -79,9 +158,9 @@ def _keep_every_class_in_train(dataset: Dataset, assigned: np.ndarray, seed: int
 
 
 def _fill_empty_split(dataset: Dataset, assigned: np.ndarray, split: int, draw: np.ndarray) -> None:
-    """Move to `split` the set of siblings with the lowest draw whose classes train can spare.
+    """Move to `split` the group with the lowest draw whose classes train can spare.
 
-    With only a few large sets, all of them can miss a split by chance.
+    With only a few large groups, all of them can miss a split by chance.
     """
     keys, in_train = dataset.split_keys, assigned == TRAIN
     keys_by_draw = keys[in_train][np.argsort(draw[in_train], kind="stable")]
@@ -99,10 +178,12 @@ def _hold_out(outer: Splits, is_held_out: np.ndarray) -> Splits:
 
 def random_splits(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> list[Splits]:
     """Return `count` independent draws of a validation set from the non-test images."""
-    keys = dataset.split_keys[outer.non_test]
+    rows = outer.non_test
+    nothing = np.zeros(len(rows), bool)
+    purposes = [("random split", config.seed, number) for number in range(count)]
     return [
-        _hold_out(outer, draws(keys, "random split", config.seed, number) < config.validation)
-        for number in range(count)
+        _hold_out(outer, _draw_share(dataset, rows, config.validation, purpose, nothing, ~nothing))
+        for purpose in purposes
     ]
 
 
@@ -152,7 +233,7 @@ def _minimum_by(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def subsample(dataset: Dataset, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
     """Return a random `count` of the rows. A smaller sample lies within a larger one."""
-    order = np.argsort(draws(dataset.split_keys[rows], "train size", seed), kind="stable")
+    order = np.argsort(draws(dataset.set_keys[rows], "train size", seed), kind="stable")
     return np.sort(rows[order[:count]])
 
 

@@ -9,8 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fitgap.analysis.cures import DOUBTFUL
 from fitgap.analysis.evidence import Evidence
 from fitgap.analysis.performance import Performance
@@ -18,7 +16,6 @@ from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.summary import ProjectAnalysis, ProjectSummary, StudySummary
 from fitgap.analysis.uncertainty import DECIMALS, Estimate
 from fitgap.data.dataset import SPLITS, Dataset
-from fitgap.data.split_record import format_key
 from fitgap.reporting.cautions import list_cautions
 from fitgap.reporting.findings import describe_finding, doubtful_file_name
 from fitgap.reporting.verdict import describe_verdict
@@ -58,7 +55,7 @@ HEADERS = {
     "labels.csv": "path,side,label,suggested,doubt,flagged",
     "leaks.csv": "kind,side,image,label,other_image,other_label",
     "mistakes.csv": "study,image,label,predicted,probability,margin",
-    "siblings.csv": "set,path,label,side,key,drawn_by",
+    "siblings.csv": "set,path,label,side",
 }
 
 Row = dict[str, Any]
@@ -147,8 +144,8 @@ def metrics_row(study: StudySummary) -> Row:
         leaks = performance.leaks
         row["leaked_test_images"] = leaks.images
         row |= _estimate_columns(f"test_{study.metric}_without_leaks", leaks.error_without)
-    if study.error_ignoring_siblings is not None:
-        row["error_ignoring_siblings"] = study.error_ignoring_siblings
+    if performance and performance.error_ignoring_siblings is not None:
+        row["error_ignoring_siblings"] = performance.error_ignoring_siblings
     if performance and performance.corrections:
         row["corrected_test_labels"] = performance.corrections.changed_labels
         row["dropped_test_images"] = performance.corrections.dropped_images
@@ -360,24 +357,11 @@ def _leak_rows(project: ProjectAnalysis) -> Iterator[Row]:
 
 def _sibling_rows(project: ProjectAnalysis) -> Iterator[Row]:
     dataset = project.dataset
-    image_keys = (dataset.without_siblings or dataset).split_keys
-    draw_keys = project.copies.draw_keys
-    if draw_keys is None:
-        draw_keys = dataset.split_keys
-
-    def describe(set_number: int | None, row: int) -> Row:
-        return {
-            "set": set_number,
-            "path": dataset.names[row],
-            "label": dataset.classes[dataset.labels[row]],
-            "side": project.delivered.split_names[row],
-            "key": format_key(image_keys[row]),
-            "drawn_by": format_key(draw_keys[row]),
-        }
-
     for set_number, rows in enumerate(project.sibling_sets, 1):
         for row in rows:
-            yield describe(set_number, row)
-    # An image whose siblings were removed from the source stays in the split of their set.
-    for row in np.flatnonzero(~dataset.has_siblings & (image_keys != draw_keys)).tolist():
-        yield describe(None, row)
+            yield {
+                "set": set_number,
+                "path": dataset.names[row],
+                "label": dataset.classes[dataset.labels[row]],
+                "side": project.delivered.split_names[row],
+            }

@@ -156,9 +156,7 @@ def _describe_decay(study: StudySummary) -> str:
 
 
 def _describe_claim(study: StudySummary) -> str:
-    if study.claim:
-        return say("verdict.claim", study=study)
-    return say("verdict.no_claim") if study.performance else ""
+    return say("verdict.claim", study=study) if study.claim else ""
 
 
 def _describe_next_step(

@@ -44,8 +44,7 @@ def load_summary(params: Params) -> ProjectSummary:
 
 def _analyse_and_cache(params: Params, key: str) -> ProjectAnalysis:
     studies = load_studies(params)
-    partition = Partition.load()
-    project = ProjectAnalysis(studies, partition.copies, partition.splits, params)
+    project = ProjectAnalysis(studies, Partition.load(), params)
     cached = {"key": key, "summary": dataclasses.asdict(project.summary)}
     write_checksummed(_cache_file(), json.dumps(cached).encode())
     return project

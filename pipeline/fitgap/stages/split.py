@@ -6,16 +6,15 @@ from fitgap.config import paths
 from fitgap.config.params import Params
 from fitgap.data import splitting
 from fitgap.data.dataset import Dataset
-from fitgap.data.partition import Partition
+from fitgap.data.partition import split_project
 from fitgap.utils.console import echo
 from fitgap.utils.files import write_json
 
 
 def run(params: Params) -> None:
-    partition = Partition.build(Dataset.load(paths.in_project(paths.DECODED)), params.split)
+    partition = split_project(Dataset.load(paths.in_project(paths.DECODED)), params.split)
     dataset, splits = partition.dataset, partition.splits
     summary = splitting.summarise(dataset, splits)
-    partition.save()
     # Folds and label noise read these settings too, so training must depend on them.
     write_json(
         paths.in_project(paths.SPLIT) / "summary.json",
@@ -25,5 +24,9 @@ def run(params: Params) -> None:
     if dataset.siblings_matter:
         echo(f"Images with siblings, which show the same thing: {dataset.has_siblings.sum():,}.")
     has_folds = all(study.protocol.folds for study in params.studies.values())
-    for warning in summary.warnings(has_folds) + partition.copies.warnings(splits):
-        echo(warning)
+    for line in (
+        *partition.notes,
+        *summary.warnings(has_folds),
+        *partition.copies.warnings(splits),
+    ):
+        echo(line)

@@ -17,5 +17,5 @@ def run(params: Params, name: str, tracked: bool = True) -> None:
     for caution in thumbnail_cautions(dataset, name, *study.settings):
         echo(caution.text)
     live = LiveTracker(params.run.experiment, study, dataset.digest) if tracked else nullcontext()
-    with live as tracker, open_runner(params, name, dataset, partition.splits, tracker) as runner:
+    with live as tracker, open_runner(params, name, partition, tracker) as runner:
         run_study(runner)

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from fitgap.config import user_code
-from fitgap.config.params import MAX_TRIALS, SplitConfig, Study
+from fitgap.config.params import MAX_TRIALS, Params, Protocol, SplitConfig, Study
 from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
-from fitgap.data.dataset import Dataset
+from fitgap.data.dataset import Dataset, is_imbalanced
+from fitgap.data.leaks import Copies
+from fitgap.data.partition import Partition
 from fitgap.data.sources.decoding import DEFAULT_SIZE
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
@@ -56,15 +59,37 @@ class Planner:
         split_config: SplitConfig,
         has_bfloat16: bool = False,
         stored_for_encoders: bool = False,
+        copies: Copies | None = None,
+        outer_fold_count: int | None = None,
     ) -> None:
         """`splits` is the project's holdout split. `has_bfloat16` is that of the workers.
 
         `stored_for_encoders` says that the project's encoders chose the size of the images.
+        No trial is scored on an image that `copies` shows to repeat one that it learns from.
         """
-        self.dataset, self.splits, self.split_config = dataset, splits, split_config
+        self.copies = copies or Copies.exact(dataset)
+        self.dataset, self.split_config = dataset, split_config
+        self.splits = self.copies.without_leaks(splits)
         self.has_bfloat16, self.stored_for_encoders = has_bfloat16, stored_for_encoders
+        self.outer_fold_count = outer_fold_count
+        self.protocol = _with_metric(study.protocol, dataset, splits)
         settings = tuple(dict.fromkeys(map(self.limit_input_size, study.settings)))
-        self.study, self.protocol = dataclasses.replace(study, settings=settings), study.protocol
+        self.study = dataclasses.replace(study, protocol=self.protocol, settings=settings)
+
+    @classmethod
+    def for_project(
+        cls, study: Study, params: Params, partition: Partition, has_bfloat16: bool = False
+    ) -> Self:
+        return cls(
+            study,
+            partition.dataset,
+            partition.splits,
+            params.split,
+            has_bfloat16,
+            stored_for_encoders=bool(params.data.encoder_size),
+            copies=partition.copies,
+            outer_fold_count=params.outer_folds,
+        )
 
     @cached_property
     def ids(self) -> TrialIds:
@@ -106,21 +131,25 @@ class Planner:
         train = splitting.subsample(self.dataset, splits.train, size, self.split_config.seed)
         return dataclasses.replace(splits, train=train)
 
-    def folds(self, within: Splits) -> list[Splits]:
+    def folds(self, within: Splits, count: int | None = None) -> list[Splits]:
         """Returns the study's folds or random splits of these non-test images, if it has any."""
-        if not self.protocol.folds:
-            count = self.protocol.random_splits or 0
-            return splitting.random_splits(self.dataset, within, count, self.split_config)
-        count = self.protocol.folds
-        # The user cannot know how few groups the siblings make, or an outer fold leaves.
-        if self.dataset.without_siblings or within is not self.splits:
-            groups = len(np.unique(self.dataset.split_keys[within.non_test]))
-            count = max(2, min(count, groups))
-        return splitting.folds(self.dataset, within, count, self.split_config)
+        dataset, config = self.dataset, self.split_config
+        count = count or self.protocol.folds
+        if not count:
+            folds = splitting.random_splits(
+                dataset, within, self.protocol.random_splits or 0, config
+            )
+        else:
+            # The user cannot know how few groups siblings or runs make, or an outer fold leaves.
+            if dataset.without_siblings or dataset.without_runs or within is not self.splits:
+                count = max(2, min(count, len(np.unique(dataset.split_keys[within.non_test]))))
+            folds = splitting.folds(dataset, within, count, config)
+        return [self.copies.without_leaks(fold) for fold in folds]
 
     def outer_folds(self) -> list[Splits]:
         """Returns the folds of nested cross-validation, each with its held-out part as test."""
-        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in self.folds(self.splits)]
+        folds = self.folds(self.splits, self.outer_fold_count)
+        return [Splits(fold.train, NO_ROWS, fold.validation) for fold in folds]
 
     def trial(
         self,
@@ -245,6 +274,15 @@ class Planner:
                     raise UserError(
                         "a training set would hold one class only. Raise train_size, or add images."
                     )
+
+
+def _with_metric(protocol: Protocol, dataset: Dataset, splits: Splits) -> Protocol:
+    """Resolves `metric: auto`. With uneven classes, ignoring the rare ones would look good."""
+    if protocol.metric != "auto":
+        return protocol
+    counts = np.bincount(dataset.labels[splits.non_test], minlength=len(dataset.classes))
+    is_balanced = dataset.is_user_data and is_imbalanced(counts.tolist())
+    return protocol.model_copy(update={"metric": "balanced_error" if is_balanced else "error"})
 
 
 def _check_recipe(recipe: Recipe, dataset: Dataset) -> None:

@@ -14,8 +14,7 @@ import torch
 from fitgap.config import paths, user_code
 from fitgap.config.params import Params, RunConfig
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
-from fitgap.data.dataset import Dataset
-from fitgap.data.splitting import Splits
+from fitgap.data.partition import Partition
 from fitgap.errors import UserError
 from fitgap.models.networks import build_network, layer_outputs
 from fitgap.models.objective import output_count
@@ -245,19 +244,18 @@ def _open_workers(run: RunConfig, user_files: dict[str, bytes]) -> AbstractConte
 
 @contextmanager
 def open_runner(
-    params: Params, name: str, dataset: Dataset, splits: Splits, tracker: Tracker | None = None
+    params: Params, name: str, partition: Partition, tracker: Tracker | None = None
 ) -> Iterator[TrialRunner]:
     """Yields the runner for one study of a project, on the workers that `params.run` names."""
     hardware.use_threads(params.run.workers)
     # Every study is checked, so that a mistake in the last is found before the first trains.
     for study in params.studies.values():
-        Planner(study, dataset, splits, params.split).check()
+        Planner.for_project(study, params, partition).check()
         for reference in user_code.behaviour_digests(study.settings):
             user_code.load_function(reference)
 
     study = params.studies[name]
     with _open_workers(params.run, user_files_of(study)) as workers:
-        for_encoders = bool(params.data.encoder_size)
-        planner = Planner(study, dataset, splits, params.split, workers.has_bfloat16, for_encoders)
+        planner = Planner.for_project(study, params, partition, workers.has_bfloat16)
         folder, cache = paths.study_folder(name), TrialCache.in_project()
         yield TrialRunner(planner, folder, workers, cache, params.run.checkpoint_seconds, tracker)

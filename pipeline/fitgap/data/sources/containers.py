@@ -140,6 +140,7 @@ def _write_members(members: Iterable[_Member], archive: Path, folder: Path) -> N
 _IDX_NAME = re.compile(r"[^.].*[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
 _IDX_MAGIC_FOR_BYTES = [0, 0, 8]
 _ARRAY_KINDS = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
+_GROUP_ARRAY = re.compile(rf"(group|{tables.GROUP_WORDS})(id)?s?")
 
 
 def find_idx_files(folder: Path) -> list[Path]:
@@ -219,6 +220,8 @@ def _parse_array_name(name: str) -> tuple[int, str] | None:
     """Return the split and the kind of a name such as x_train, val_labels or t10k-images-idx3."""
     words = re.split(r"[-._]", name.lower())
     kind = next((_ARRAY_KINDS[word] for word in words if word in _ARRAY_KINDS), None)
+    if _GROUP_ARRAY.fullmatch("".join(word for word in words if word not in SPLIT_WORDS)):
+        kind = "groups"
     if kind is None:
         return None
     if "t10k" in words:
@@ -255,15 +258,19 @@ def _collect_arrays(arrays: dict[str, np.ndarray]) -> Collection:
         stack = as_image_stack(images_name, arrays[images_name])
         labels = label_names(labels_name, arrays[labels_name], len(stack))
         stacks[SPLITS[split]] = stack
+        groups: Sequence[str | None] = [None] * len(stack)
+        if groups_name := names.get((split, "groups")):
+            groups = label_names(groups_name, arrays[groups_name], len(stack))
         entries += [
-            Entry(f"{SPLITS[split]} {row}", label, split) for row, label in enumerate(labels)
+            Entry(f"{SPLITS[split]} {row}", label, split, group)
+            for row, (label, group) in enumerate(zip(labels, groups, strict=True))
         ]
 
     def read_array(name: str) -> np.ndarray:
         split_name, row = name.split()
         return images.from_array(stacks[split_name][int(row)])
 
-    return Collection(entries, array_reader=read_array)
+    return Collection(entries, array_reader=read_array, group_column=names.get((TRAIN, "groups")))
 
 
 # Parquet files with the images inside, as Hugging Face publishes them

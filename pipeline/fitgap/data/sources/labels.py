@@ -273,6 +273,8 @@ def _clean_groups(
         if not column and any(entry.group for entry in entries):
             raise UserError("data.group: the manifest has a group column too. Keep one of them.")
         groups, column = [_capture_group(data.group, entry.name) for entry in entries], None
+    elif data.columns.get("group") == NO_COLUMN and column:
+        return [entry._replace(group=None) for entry in entries]
     elif any(entry.group for entry in entries):
         groups = [_known_group(entry.group or "") for entry in entries]
     elif data.columns.get("group") != NO_COLUMN and _has_roboflow_copies(entries):

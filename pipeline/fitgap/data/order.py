@@ -1,0 +1,211 @@
+"""Runs: images that follow each other in time, or in the order of their files.
+
+Neighbours often come from one sitting, plant or production lot without being siblings. A random
+split puts them on both sides, and so understates the error on a later batch. Keeping runs of
+neighbours together does not. docs/methods/order.md explains the method.
+
+An item here is what a split keeps together anyway: an image, a group or a set of siblings.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy
+
+from fitgap.data.dataset import HEIGHT, WIDTH, Dataset
+from fitgap.data.images import resize_all
+from fitgap.data.sources.collection import natural_sorted
+
+# Files in no order exceed this z-score less than once in a hundred times.
+MIN_Z_SCORE = 2.75
+# Fewer items can neither show an order nor be cut into useful runs.
+MIN_ITEMS = 40
+# With fewer runs the intervals get very wide. More would be too short to hold a whole sitting,
+# so only a large data set gets more.
+MIN_RUNS, MAX_RUNS, ITEMS_PER_RUN = 20, 100, 250
+# Equal times stay together if there are enough different ones to fill five folds.
+MIN_DISTINCT_TIMES = 5
+# A class that is in less than this share of the runs that it could be in is cut by itself.
+MIN_SPREAD = 1 / 3
+MAX_CUT_POSITIONS = 2000
+FEATURE_SIZE = 8
+IMAGES_PER_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Items:
+    """Items in their order, each represented by its first image. Arrays have a row for each."""
+
+    keys: np.ndarray
+    labels: np.ndarray
+    # Unit vectors that say how an image differs from the rest of its class.
+    features: np.ndarray
+    # None in the order of the files.
+    times: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @classmethod
+    def in_order(cls, dataset: Dataset, rows: np.ndarray, labels: np.ndarray) -> Self:
+        """Order the items of these rows by time if there are times, or else by their files."""
+        rows = _sort_by_file(dataset.names, rows, labels)
+        times = None
+        if dataset.times is not None:
+            timed = rows[~np.isnan(dataset.times[rows])]
+            if len(np.unique(dataset.times[timed])) > 1:
+                times = dataset.times
+                rows = timed[np.argsort(times[timed], kind="stable")]
+        rows = rows[np.sort(np.unique(dataset.split_keys[rows], return_index=True)[1])]
+        return cls(
+            keys=dataset.split_keys[rows],
+            labels=labels[rows],
+            features=_describe(dataset, rows, labels[rows]),
+            times=None if times is None else times[rows],
+        )
+
+    def select(self, mask: np.ndarray) -> Self:
+        times = None if self.times is None else self.times[mask]
+        return type(self)(self.keys[mask], self.labels[mask], self.features[mask], times)
+
+
+def _sort_by_file(names: list[str], rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Sort by path without the class folders, since one numbering often spans all classes."""
+    parts = {row: names[row].split("/") for row in rows.tolist()}
+    class_folders: dict[int, set[str]] = {}
+    for row, (*folders, _) in parts.items():
+        class_folders.setdefault(labels[row], set(folders)).intersection_update(folders)
+    row_by_path = {}
+    for row, (*folders, file) in parts.items():
+        other_folders = [name for name in folders if name not in class_folders[labels[row]]]
+        # The row's number only tells equal paths apart.
+        row_by_path["/".join([*other_folders, file, str(row)])] = row
+    return np.array([row_by_path[path] for path in natural_sorted(row_by_path)], np.int64)
+
+
+def _describe(dataset: Dataset, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Describe what a camera, a light or a backdrop leaves in an image, whatever it shows."""
+    assert dataset.file_info is not None
+    layouts, tones = [], []
+    for start in range(0, len(rows), IMAGES_PER_BATCH):
+        images = dataset.inputs[rows[start : start + IMAGES_PER_BATCH]]
+        small = resize_all(images, FEATURE_SIZE).astype(np.float32)
+        colour, contrast = small.mean((1, 2)), small.std((1, 2))
+        layout = (small - colour[:, None, None]) / (1 + contrast[:, None, None])
+        sharpness = [abs(np.diff(image.astype(np.int16), axis=0)).sum() for image in images]
+        layouts.append(layout.reshape(len(images), -1))
+        tones.append(np.column_stack([colour, contrast, np.log1p(sharpness)]))
+    tone = np.hstack([np.vstack(tones), np.log(dataset.file_info[rows][:, [HEIGHT, WIDTH]])])
+
+    blocks = []
+    for block in (np.vstack(layouts), tone):
+        centred = _centre_each_class(block, labels)
+        standardised = centred / centred.std(0).clip(1e-3)
+        # The few numbers of the tone count as much as the many of the layout.
+        blocks.append(standardised / math.sqrt(max(standardised.var(0).sum(), 1)))
+    features = np.hstack(blocks)
+    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-3)
+
+
+def _centre_each_class(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    sums = np.zeros((labels.max() + 1, values.shape[1]))
+    np.add.at(sums, labels, values)
+    return values - sums[labels] / np.bincount(labels)[labels, None]
+
+
+def neighbours_are_alike(items: Items) -> bool:
+    """Test whether neighbours are more alike than they would be with each class shuffled.
+
+    Only images of one class are compared, since sorting files by class is no order. The statistic
+    is the sum of the neighbours' dot products, and the z-score uses its moments under shuffling.
+    """
+    if len(items) < MIN_ITEMS:
+        return False
+    excess = variance = 0.0
+    for label in np.flatnonzero(np.bincount(items.labels) > 2):
+        features = items.features[items.labels == label]
+        features = features - features.mean(0)
+        count, squares = len(features), np.square(features).sum(1)
+        # The mean and the mean square of the dot product of two different images.
+        mean = -squares.sum() / (count * (count - 1))
+        mean_square = np.square(features.T @ features).sum() - squares @ squares
+        mean_square /= count * (count - 1)
+        excess += (features[:-1] * features[1:]).sum() - (count - 1) * mean
+        variance += (count - 1) * (mean_square - mean**2)
+    return bool(variance > 1e-6 and excess > MIN_Z_SCORE * math.sqrt(variance))
+
+
+def cut_into_runs(items: Items) -> np.ndarray:
+    """Return the number of each item's run."""
+    count = min(len(items), MAX_RUNS, max(MIN_RUNS, len(items) // ITEMS_PER_RUN))
+    if items.times is not None and len(np.unique(items.times)) >= MIN_DISTINCT_TIMES:
+        cuts = _cut_at_pauses(items.times, count)
+    else:
+        cuts = _cut_at_changes(items.features, count)
+    runs = np.searchsorted(cuts, np.arange(len(items)), side="right")
+    count = runs[-1] + 1
+    # A class that lies in one stretch of the order could not be both trained on and tested.
+    for label in np.unique(items.labels):
+        (members,) = np.nonzero(items.labels == label)
+        if len(np.unique(runs[members])) < MIN_SPREAD * min(len(members), count):
+            runs[members] = np.arange(len(members)) * count // len(members)
+    return runs
+
+
+def _cut_at_pauses(times: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions at which runs start: each at the longest pause near an even cut."""
+    length, pauses = len(times) / count, np.diff(times, prepend=times[0])
+    positions = np.flatnonzero(pauses)
+    cuts = []
+    for even_cut in length * np.arange(1, count):
+        distances = abs(positions - even_cut)
+        is_near = distances <= max(length / 3, distances.min())
+        best = np.lexsort((distances[is_near], -pauses[positions[is_near]]))[0]
+        cuts.append(positions[is_near][best])
+    return np.unique(np.array(cuts, np.int64))
+
+
+def _cut_at_changes(features: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions at which runs start, so that the images vary least within runs.
+
+    This is Fisher's optimal partition, by dynamic programming. A run is at least half and at most
+    twice as long as the average.
+    """
+    total = len(features)
+    positions = np.linspace(0, total, 1 + min(total, MAX_CUT_POSITIONS)).round().astype(int)
+    sums = np.vstack([np.zeros_like(features[:1]), features.cumsum(0)])[positions]
+    # The variance that is explained by the mean of a run from position i to position j.
+    lengths = positions - positions[:, None]
+    explained = scipy.spatial.distance.cdist(sums, sums, "sqeuclidean") / lengths.clip(1)
+    explained[(lengths < total / count / 2) | (lengths > 2 * total / count)] = -np.inf
+
+    best, previous = explained[0], []
+    for _ in range(count - 1):
+        extended = best[:, None] + explained
+        previous.append(extended.argmax(0))
+        best = extended.max(0)
+    cuts = [len(positions) - 1]
+    for starts in reversed(previous):
+        cuts.append(starts[cuts[-1]])
+    return positions[cuts[:0:-1]]
+
+
+def extend_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
+    """Return the key of each item's run by the item's key. Items keep the runs in `known`.
+
+    New items make new runs, but a few among known ones join the run of the nearest.
+    """
+    numbers, keys = cut_into_runs(items), items.keys.tolist()
+    is_known = np.array([key in known for key in keys])
+    runs = dict(known)
+    for number in np.unique(numbers[~is_known]):
+        old = np.flatnonzero((numbers == number) & is_known)
+        new = np.flatnonzero((numbers == number) & ~is_known)
+        for position in new:
+            if len(new) > len(old):
+                runs[keys[position]] = keys[new[0]]
+            else:
+                runs[keys[position]] = known[keys[old[abs(old - position).argmin()]]]
+    return runs

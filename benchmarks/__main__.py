@@ -10,7 +10,7 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import advice, data_checks, kills, photos, speed
+from benchmarks import advice, data_checks, honesty, kills, photos, speed
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ CASES = {
     "search": Case(advice.search),
     "cures": Case(advice.cures_on_sample),
     "coin-tosses": Case(advice.coin_tosses),
+    "coin-toss-claims": Case(honesty.coin_toss_claims),
+    "later-batches": Case(honesty.later_batches, ("solar",)),
+    "false-orders": Case(honesty.false_orders, ("solar",)),
     "kills": Case(kills.kills),
     "jpegs": Case(photos.jpegs, ("clothing",)),
     "encoder": Case(photos.encoder, ("clothing",)),
@@ -50,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
-    for name in ("clothing", "tiles", "cifar"):
+    for name in ("clothing", "tiles", "cifar", "solar"):
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
     args = parser.parse_args()
     unknown = sorted(set(args.cases) - set(CASES))

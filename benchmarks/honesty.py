@@ -1,0 +1,139 @@
+"""Whether claims hold: on a later batch, under shuffled names, and for labels that mean nothing."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import numpy as np
+from ruamel.yaml import YAML
+
+import fitgap
+from benchmarks.timing import time_command
+from fitgap.commands import planner
+from fitgap.config import paths
+from fitgap.config.params import DataConfig
+from fitgap.config.parsing import parse_params
+from fitgap.data import order, sources
+from fitgap.data.dataset import Dataset
+from fitgap.stages import download, report, split, train
+from fitgap.utils.escaping import write_csv
+from fitgap.utils.files import read_json
+from fitgap.utils.formatting import percent
+
+NUM_BATCHES = 5
+NUM_SHUFFLES = 100
+NUM_COIN_TOSS_SEEDS, NUM_COIN_TOSS_IMAGES, COIN_TOSS_SIZE = 100, 300, 12
+
+
+def _read_solar_cells(solar: Path) -> list[dict[str, str]]:
+    """Returns the rows of the published table, in its order, with two classes."""
+    rows = (line.split() for line in (solar / "labels.csv").read_text().splitlines())
+    return [
+        {"path": str(solar / path), "label": "defective" if float(probability) > 0.5 else "ok"}
+        for path, probability, _ in rows
+    ]
+
+
+def _format_interval(metrics: dict[str, float], key: str) -> str:
+    low, high = percent(metrics[f"{key}_low"]), percent(metrics[f"{key}_high"])
+    return f"{percent(metrics[key])} ({low} to {high})"
+
+
+def later_batches(root: Path, solar: Path) -> None:
+    """Runs `fitgap fit` without each fifth of the solar cells, and then predicts that fifth."""
+    cells = _read_solar_cells(solar)
+    errors, claims, features = [], [], None
+    for number, batch in enumerate(np.array_split(np.arange(len(cells)), NUM_BATCHES), 1):
+        manifest, project = root / f"cells-{number}.csv", root / f"project-{number}"
+        write_csv(manifest, ["path", "label"], cells[: batch[0]] + cells[batch[-1] + 1 :])
+        # The images are mostly the same, so their features need not be computed again.
+        if features:
+            shutil.copytree(features, project / ".fitgap/features")
+        features = project / ".fitgap/features"
+        time_command("fitgap", "fit", manifest, "--into", project, cwd=root)
+
+        summary = read_json(project / "reports/summary.json")
+        metrics = read_json(project / "reports/metrics.json")[summary["study"]]
+        answers = fitgap.load(project).predict([cells[row]["path"] for row in batch])
+        labels = np.array([cells[row]["label"] for row in batch])
+        wrong, is_defective = answers.label.to_numpy() != labels, labels == "defective"
+        error = wrong.mean()
+        if summary["metric"] == "balanced_error":
+            error = (wrong[is_defective].mean() + wrong[~is_defective].mean()) / 2
+        recall = (answers.probability_defective[is_defective] >= metrics["threshold"]).mean()
+        errors.append(error)
+        claims.append(summary)
+        print(
+            f"- Without fifth {number}: claimed {summary['metric']} "
+            f"{_format_interval(summary, 'error')}, and {percent(error)} on the fifth "
+            f"({percent(wrong.mean())} plain). Stated recall "
+            f"{_format_interval(metrics, 'threshold_recall')}, and {percent(recall)} on the fifth.",
+            flush=True,
+        )
+    mean = float(np.mean(errors))
+    holding = sum(claim["error_low"] <= mean <= claim["error_high"] for claim in claims)
+    print(f"- The mean on the fifths is {percent(mean)}, which {holding} of the intervals hold.")
+
+
+def false_orders(root: Path, solar: Path) -> None:
+    """Counts how often an order is found in class folders whose files have shuffled names."""
+    write_csv(root / "cells.csv", ["path", "label"], _read_solar_cells(solar))
+    with paths.use_project(root):
+        cells = sources.read(DataConfig(source="cells.csv"))
+        fashion = sources.read(DataConfig(source="fashion-mnist-sample"))
+    fashion = dataclasses.replace(fashion, file_info=np.full((len(fashion), 4), 28))
+    print(f"- Solar cells as published: {'an' if _has_order(cells) else 'no'} order is found.")
+    random = np.random.default_rng(0)
+    for title, dataset in (("Solar cells", cells), ("Fashion-MNIST", fashion)):
+        found = 0
+        for _ in range(NUM_SHUFFLES):
+            numbers = random.permutation(len(dataset))
+            names = [f"{label}/{n}.png" for label, n in zip(dataset.labels, numbers, strict=True)]
+            found += _has_order(dataclasses.replace(dataset, names=names))
+        print(f"- {title}: an order is found in {found} of {NUM_SHUFFLES} shuffles.", flush=True)
+
+
+def _has_order(dataset: Dataset) -> bool:
+    items = order.Items.in_order(dataset, np.arange(len(dataset)), dataset.labels)
+    return order.neighbours_are_alike(items)
+
+
+def coin_toss_claims(root: Path) -> None:
+    """Counts how often the claim of `fit`'s plan holds 50%, when labels are coin tosses.
+
+    The images are noise. Each study keeps its folds, its choice of decay and its calibration, but
+    is a linear model on thumbnails of a size of its own, which stand in for its features.
+    """
+    half = NUM_COIN_TOSS_IMAGES // 2
+    survey = planner.Survey(NUM_COIN_TOSS_IMAGES, [half, half], False, False, COIN_TOSS_SIZE)
+    plan = planner.choose_plan(survey, planner.Machine(), None)
+    tree = YAML(typ="safe").load(plan.params_text("noise.npz"))
+    for name, size in (("pixels", 5), ("convnet", 8), ("encoder", COIN_TOSS_SIZE)):
+        keys = tree["studies"][name]
+        tree["studies"][name] = {key: keys[key] for key in ("folds", "refit", "calibrate")} | {
+            "input_size": size,
+            "sweep": {"weight_decay": [0.01, 0.1, 1, 10]},
+        }
+    params = parse_params(tree)
+
+    claims = []
+    for seed in range(NUM_COIN_TOSS_SEEDS):
+        random, project = np.random.default_rng(seed), root / str(seed)
+        project.mkdir()
+        shape = (NUM_COIN_TOSS_IMAGES, COIN_TOSS_SIZE, COIN_TOSS_SIZE)
+        images = random.integers(256, size=shape, dtype=np.uint8)
+        np.savez(project / "noise.npz", x=images, y=random.integers(2, size=len(images)))
+        with paths.use_project(project):
+            download.run(params)
+            split.run(params)
+            for name in params.studies:
+                train.run(params, name, tracked=False)
+            claim = report.load_summary(params).delivered.claim
+        assert claim
+        claims.append(claim.error)
+        shutil.rmtree(project)
+    holding = sum(error.low <= 0.5 <= error.high for error in claims)
+    print(
+        f"- The interval holds 50% for {holding} of {len(claims)} seeds. The mean claim is "
+        f"{percent(float(np.mean([error.value for error in claims])))}."
+    )

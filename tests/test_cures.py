@@ -9,7 +9,15 @@ from ruamel.yaml import YAML
 
 from fitgap.analysis.cures import CURES, DECAY, DOUBTFUL, apply_cure
 from fitgap.analysis.diagnosis import diagnose, find_classes_to_label
-from fitgap.analysis.evidence import Evidence, SettingStats, forecast_errors, prescribe
+from fitgap.analysis.evidence import (
+    CureEffect,
+    Evidence,
+    Prescription,
+    SettingStats,
+    forecast_errors,
+    prescribe,
+)
+from fitgap.analysis.findings import BestCure
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Mistakes, estimate_change
 from fitgap.config.params import SplitConfig
@@ -214,6 +222,29 @@ def test_leaving_out_wrong_labels_is_measured_without_a_look_at_validation(monke
         logged_error = logged[row["trial"]]["validation_error"]
         assert logged_error == pytest.approx(float(row["validation_error"]))
     assert {row["role"] for row in project.trials()} == {"holdout"}
+
+
+def advised_cures(errors_and_losses, baseline_error=0.8):
+    """Returns the key and the cure of each `BestCure`, among eight cures of a 16% model."""
+    before, effects = setting(0.1, 0.16, 1000), []
+    for cure, (error, loss) in errors_and_losses.items():
+        # It also swaps 30 mistakes for others, as a differently trained model would.
+        wrong = np.roll(with_error(error, 1000).wrong, round(1000 * (0.16 - error)) + 30)
+        after = replace(before, validation=make_mistakes(wrong), validation_loss=loss)
+        change, alone = (estimate_change(after.validation, before.validation, n) for n in (24, 3))
+        prescription, promising = Prescription({}, (0.1,), ()), alone.verdict == "helps"
+        effects.append(CureEffect(cure, before, after, change, True, prescription, promising))
+    baseline = with_error(baseline_error, 1000)
+    evidence = Evidence(before, baseline, {"a": 1, "b": 1}, 2000, cures_tried=True, effects=effects)
+    return [(found.key, found.cure) for found in diagnose(evidence) if isinstance(found, BestCure)]
+
+
+def test_the_advised_cure_does_not_turn_on_a_few_validation_images():
+    rival = {"HOG": (0.133, 0.4)}
+    assert advised_cures(rival | {"net": (0.12, 0.35)}) == [("cure", "net")]
+    assert advised_cures(rival | {"net": (0.134, 0.35)}) == [("promising_cure", "net")]
+    assert advised_cures({"net": (0.15, 0.35)}) == []
+    assert advised_cures({"net": (0.134, 0.35)}, baseline_error=0.16) == []
 
 
 def test_a_large_but_unproven_gain_from_more_data_is_not_called_small():

@@ -17,7 +17,7 @@ from fitgap.analysis.evidence import Evidence, SettingStats
 from fitgap.analysis.findings import Action, Finding
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Mistakes, estimate_change, estimate_error
-from fitgap.analysis.verdict import DecayComparison, Fit, judge_overfitting
+from fitgap.analysis.verdict import DecayComparison, Fit, find_shift, judge_overfitting
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import parse_study
 from fitgap.config.recipe import Recipe
@@ -169,6 +169,19 @@ def test_a_shift_needs_a_large_difference_on_enough_images(
     validation = estimate_error(make_mistakes(validation_error, images))
     test = estimate_error(make_mistakes(test_error, images))
     assert any(check_shift(validation, test)) is is_shift
+
+
+@pytest.mark.parametrize(("neighbours_error", "is_shift"), [(0.13, False), (0.09, True)])
+def test_a_lucky_winner_alone_is_no_shift(neighbours_error, is_shift):
+    def with_validation_error(name, error):
+        mistakes = {"validation": make_mistakes(error), "test": make_mistakes(0.13)}
+        return SimpleNamespace(
+            id=name, mistakes=mistakes.get, estimate=lambda split: estimate_error(mistakes[split])
+        )
+
+    line = list(map(with_validation_error, "abc", (neighbours_error, 0.09, neighbours_error)))
+    analysis = SimpleNamespace(decay_line=lambda _: line, barred=())
+    assert bool(find_shift(analysis, line[1], line[1].estimate("test"))) is is_shift
 
 
 def compare(weak, strong, images=5000, churn=0.03):

@@ -11,8 +11,9 @@ import numpy as np
 
 from fitgap.analysis import findings
 from fitgap.analysis.cures import DECAY
-from fitgap.analysis.evidence import Evidence, SettingStats
+from fitgap.analysis.evidence import CureEffect, Evidence, SettingStats
 from fitgap.analysis.findings import Advice, Finding
+from fitgap.analysis.selection import Candidate, select
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import (
     Estimate,
@@ -345,8 +346,15 @@ def check_cures(evidence: Evidence) -> Iterator[Finding]:
     if not helping:
         max_gain = -min((effect.change.low for effect in tried), default=0.0)
         yield findings.NoCureHelps(len(tried), len(evidence.chosen.validation.rows), max_gain)
+        # Where the model has learned nothing, a cure that looks good is most likely luck.
+        if any(check_baseline(evidence)):
+            return
+
+    # A gain near the threshold is clear in one run and not in the next. The advice is the same.
+    candidates = helping or [effect for effect in tried if effect.promising]
+    if not candidates:
         return
-    best = min(helping, key=lambda effect: effect.change.value)
+    best = _select_cure(candidates)
     assert best.prescription
     yield findings.BestCure(
         cure=best.cure,
@@ -356,7 +364,23 @@ def check_cures(evidence: Evidence) -> Iterator[Finding]:
         prescription=best.prescription,
         doubtful_images=len(evidence.doubtful_rows),
         nested=evidence.nested,
+        key="cure" if helping else "promising_cure",
     )
+
+
+def _select_cure(effects: list[CureEffect]) -> CureEffect:
+    """Pick as a sweep does: a near tie in the error goes to the lower loss, which varies less."""
+    candidates = [
+        Candidate(
+            mistakes=effect.after.validation,
+            loss=effect.after.validation_loss,
+            loss_kind=effect.after.recipe.loss,
+            weight_decay=effect.after.recipe.weight_decay,
+            parameters=0,
+        )
+        for effect in effects
+    ]
+    return effects[select(candidates, "loss")]
 
 
 RULES: Sequence[Callable[[Evidence], Iterator[Finding]]] = (

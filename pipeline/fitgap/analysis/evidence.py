@@ -71,6 +71,8 @@ class CureEffect:
     regularises: bool = True
     # None for a decay from the study's own sweep, which is in use already.
     prescription: Prescription | None = None
+    # Whether it would count as helping, had it been the only cure that was tried.
+    promising: bool = False
 
 
 @dataclass(frozen=True)
@@ -279,15 +281,14 @@ def _measure_effect(
     num_cures: int,
 ) -> CureEffect:
     # The interval allows for the other cures, and for the decays that this one was tried with.
-    comparisons = num_cures * pair.contenders
-    change = estimate_change(
-        after.validation, before.validation, comparisons, analysis.protocol.cross_validates
-    )
+    mistakes, on_folds = (after.validation, before.validation), analysis.protocol.cross_validates
+    change = estimate_change(*mistakes, num_cures * pair.contenders, on_folds)
+    promising = estimate_change(*mistakes, pair.contenders, on_folds).verdict == "helps"
     regularises = CURES[pair.cure].regularises
     if pair.cure == DECAY:
         regularises = after.recipe.weight_decay > before.recipe.weight_decay
     prescription = prescribe(analysis, pair.cure) if pair.cure in analysis.cured else None
-    return CureEffect(pair.cure, before, after, change, regularises, prescription)
+    return CureEffect(pair.cure, before, after, change, regularises, prescription, promising)
 
 
 def prescribe(analysis: StudyAnalysis, cure: str) -> Prescription:

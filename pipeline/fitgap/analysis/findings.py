@@ -212,7 +212,7 @@ class DistributionShift(_Finding):
 
 @dataclass(frozen=True)
 class BestCure(_Finding):
-    """The cure that lowers the validation error the most."""
+    """The cure that does best on validation. With the second key, its gain could be luck."""
 
     cure: str
     error_before: float
@@ -222,7 +222,7 @@ class BestCure(_Finding):
     # The number of images that the cure `DOUBTFUL` leaves out.
     doubtful_images: int
     nested: bool
-    key: Literal["cure"] = "cure"
+    key: Literal["cure", "promising_cure"]
 
 
 @dataclass(frozen=True)

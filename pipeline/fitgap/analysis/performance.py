@@ -16,9 +16,7 @@ from fitgap.analysis.uncertainty import (
     DECIMALS,
     Estimate,
     Mistakes,
-    PairedTest,
     estimate_error,
-    paired_test,
 )
 from fitgap.config.params import Params
 from fitgap.data.dataset import DROPPED
@@ -83,19 +81,6 @@ class Corrections:
 
 
 @dataclass(frozen=True)
-class DecayOnTest:
-    """The chosen decay against the weakest one, on the test images."""
-
-    chosen_error: float
-    weakest_error: float
-    weakest_decay: float
-    test: PairedTest
-    # Each error is the mean of this many trials of the sweep, which come before any refit.
-    trials: int
-    before_refit: bool
-
-
-@dataclass(frozen=True)
 class Detection:
     """For two classes: the threshold that should reach `target_recall`, and what it does."""
 
@@ -137,7 +122,6 @@ class Performance:
     # The test error under a shuffled split that separates siblings, if that was measured.
     error_ignoring_siblings: float | None
     corrections: Corrections | None
-    decay: DecayOnTest | None
     # The operating points.
     detection: Detection | None
     deferrals: tuple[Deferral, ...]
@@ -184,7 +168,6 @@ def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Perfo
         leaks=_measure_leaks(analysis),
         error_ignoring_siblings=_measure_ignoring_siblings(analysis),
         corrections=_measure_corrections(analysis),
-        decay=_compare_with_weakest_decay(analysis),
         detection=detection,
         deferrals=deferrals,
     )
@@ -258,20 +241,6 @@ def _measure_calibration(analysis: StudyAnalysis) -> CalibrationMetrics | None:
         temperature=analysis.stored.temperature,
         error=round(analysis.reliability.expected_error, DECIMALS),
         error_before=round(analysis.raw_reliability.expected_error, DECIMALS),
-    )
-
-
-def _compare_with_weakest_decay(analysis: StudyAnalysis) -> DecayOnTest | None:
-    chosen, weakest = analysis.chosen, analysis.weakest
-    if analysis.nested or chosen is None or weakest is None or chosen is weakest:
-        return None
-    return DecayOnTest(
-        chosen_error=chosen.mistakes("test").error,
-        weakest_error=weakest.mistakes("test").error,
-        weakest_decay=weakest.recipe.weight_decay,
-        test=paired_test(chosen.mistakes("test"), weakest.mistakes("test")),
-        trials=len(chosen.results),
-        before_refit=bool(analysis.in_role("refit")),
     )
 
 

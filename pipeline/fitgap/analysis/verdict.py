@@ -20,7 +20,14 @@ from fitgap.analysis.evidence import Evidence
 from fitgap.analysis.findings import Finding
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.uncertainty import ROUNDING_ERROR, Change, Estimate, estimate_change
+from fitgap.analysis.uncertainty import (
+    ROUNDING_ERROR,
+    Change,
+    Estimate,
+    Mistakes,
+    estimate_change,
+    estimate_error,
+)
 
 # A change of under `SMALL_GAIN` still matters if it is this share of the error.
 NOTABLE_SHARE_OF_ERROR = 0.1
@@ -142,7 +149,7 @@ def reach_verdict(analysis: StudyAnalysis, evidence: Evidence | None) -> Verdict
     found = diagnose(evidence)
     # A refit on many more images is expected to do better than the validated setting did.
     if claim and not analysis.nested and not evidence.refit_images:
-        found += check_shift(chosen.estimate("validation"), claim.error)
+        found += find_shift(analysis, chosen, claim.error)
 
     fit = decay = None
     if claim:
@@ -176,6 +183,23 @@ def judge_overfitting(fit: Fit, decay: DecayComparison | None, cure_helps: bool)
         return "cure_helps"
     # A strong decay that was not chosen may still win on the test images.
     return "decay_does_not_help" if decay and decay.effect != "helps" else "overfits"
+
+
+def find_shift(analysis: StudyAnalysis, chosen: Setting, test_error: Estimate) -> list[Finding]:
+    """Report test images that are unlike the others, if the neighbouring decays show it too.
+
+    The chosen decay won partly by luck on validation, which alone widens its difference.
+    """
+    line = [setting for setting in analysis.decay_line(chosen) if setting.id not in analysis.barred]
+    position = line.index(chosen)
+    nearby = line[max(0, position - 1) : position + 2]
+    validation, test = (
+        estimate_error(Mistakes.mean([setting.mistakes(split) for setting in nearby]))
+        for split in ("validation", "test")
+    )
+    if not any(check_shift(validation, test)):
+        return []
+    return list(check_shift(chosen.estimate("validation"), test_error))
 
 
 def _find_larger_fault(found: list[Finding]) -> Outcome | None:

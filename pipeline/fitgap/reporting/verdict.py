@@ -16,7 +16,7 @@ BASELINE_KEYS = ("too_few_to_validate", "no_better_than_baseline")
 FIT_KEYS = (*BASELINE_KEYS, "underfits", "overfits", "overfits_without_decay")
 DECAY_KEYS = ("decay_helps_error", "decay_helps_loss", "decay_helps_nothing")
 MORE_DATA_KEYS = ("more_data_would_help", "more_data_would_not_help", "more_data_unknown")
-CURE_KEYS = ("cure", "no_cure")
+CURE_KEYS = ("cure", "promising_cure", "no_cure")
 CAUTION_KEYS = (
     "test_set_too_small",
     "test_unlike_training",
@@ -120,8 +120,8 @@ def describe_verdict(study: StudySummary, in_python: bool = False) -> VerdictTex
 
 
 def choose_next_step(described: list[FindingText]) -> FindingText | None:
-    """Return a cure that was seen to help, or else the first advice, or else that none helps."""
-    cure = [finding for finding in described if finding.key == "cure"]
+    """Return the cure that did best, or else the first advice, or else that none helps."""
+    cure = [finding for finding in described if finding.key in ("cure", "promising_cure")]
     advice = [finding for finding in described if finding.change]
     no_cure = [finding for finding in described if finding.key == "no_cure"]
     return next(iter(cure + advice + no_cure), None)

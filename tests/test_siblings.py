@@ -20,6 +20,7 @@ from fitgap.data import split_record
 from fitgap.data.dataset import SPLITS
 from fitgap.data.partition import Partition
 from fitgap.data.siblings import search
+from fitgap.data.siblings.sets import label_components
 from fitgap.results import StudyResults
 from fitgap.stages import download, source, split
 from projects import run_stages
@@ -72,10 +73,45 @@ def test_a_shared_banner_links_nothing():
     assert not linked_pairs(list(pictures))
 
 
+def on_backdrop(backdrop, thing, left=22):
+    picture = np.array(scene(backdrop))
+    picture[22:42, left : left + 20] = np.asarray(scene(thing, 20))
+    return picture
+
+
+def count_sets(pairs, count):
+    return len(set(label_components(np.array(list(pairs)), count)))
+
+
+def test_different_things_of_one_design_are_not_siblings_but_their_copies_are():
+    things = [on_backdrop(900 + seed % 3, seed) for seed in range(120)]
+    kinds = ["mirrored", "brightened", "recompressed"] * 2
+    copies = [AUGMENTATIONS[kind](Image.fromarray(things[row])) for row, kind in enumerate(kinds)]
+    assert linked_pairs(things + copies) == {(row, 120 + row) for row in range(len(copies))}
+
+
+def test_a_long_burst_from_a_fixed_camera_is_not_taken_for_a_design():
+    noise = np.random.default_rng(0).normal(0, 3, (40, 64, 64))
+    still = list((np.asarray(scene(900)) + noise).clip(0, 255).astype(np.uint8))
+    passing = [on_backdrop(901, 0, left) for left in range(40)]
+    pairs = linked_pairs([*still, *passing, *map(scene, range(40))])
+    assert all(first // 40 == second // 40 < 2 for first, second in pairs)
+    assert count_sets(pairs, 80) == 2
+
+
+def test_near_copies_are_found_though_their_fine_detail_is_lost():
+    garments = fashion(train=400, test=0, size=28).inputs
+    copies = [recompressed(Image.fromarray(garment[..., 0])) for garment in garments[:100]]
+    pixels = np.concatenate([garments, np.stack(copies)[..., None]])
+    pairs = search.find_near_copies(pixels, np.arange(len(pixels)))
+    assert pairs.tolist() == [[row, 400 + row] for row in range(100)]
+
+
 @pytest.mark.parametrize("shape", [(2, 1, 1, 1), (3, 5, 9, 3), (40, 8, 8, 1)])
 def test_few_or_tiny_images_are_searched_without_fault(shape):
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     assert not len(search.find_links(pixels, np.arange(len(pixels))).pairs)
+    assert not len(search.find_near_copies(pixels, np.arange(len(pixels))))
 
 
 def write_sets(count=60, kinds=("mirrored", "brightened"), start=0, root="photos"):
@@ -235,9 +271,7 @@ def test_one_endless_chain_is_cut_and_reported():
 
 def test_a_shared_backdrop_does_not_make_one_set():
     for seed in range(120):
-        picture = np.array(scene(999))
-        picture[22:42, 22:42] = np.asarray(scene(seed, 20))
-        save(picture, f"photos/{seed % 2}/{seed}-.png")
+        save(on_backdrop(999, seed), f"photos/{seed % 2}/{seed}-.png")
     partition = Partition.build(read("photos"), SplitConfig())
     assert not partition.dataset.siblings_matter
     assert not partition.copies.by_kind(partition.splits)

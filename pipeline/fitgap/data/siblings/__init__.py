@@ -1,5 +1,6 @@
 """Finds siblings, images that show the same thing, and groups them into sets.
 
 `similarity` scores a pair of images, `search` chooses the pairs to score and decides which are
-linked, and `sets` turns the links into sets that a split keeps together.
+linked, `designs` rejects links that rest only on a shared design, and `sets` turns the links into
+sets that a split keeps together.
 """

@@ -2,7 +2,8 @@
 
 Comparing all pairs would be too slow, so each image is compared only with its nearest neighbours.
 A pair is linked if it is very similar, or far more similar than its images are to their
-look-alikes: images that are close to them, but too far down the list to be siblings.
+look-alikes: images that are close to them, but too far down the list to be siblings. A link that
+is not far stronger than those must also hold once the design that they share is taken out.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 import faiss
 import numpy as np
 
+from fitgap.data.siblings.designs import share_more_than_a_design
 from fitgap.data.siblings.sets import Links
 from fitgap.data.siblings.similarity import Descriptors, grey_squares
 
@@ -26,6 +28,8 @@ MIN_LOOK_ALIKE_RANK, MAX_LOOK_ALIKE_RANK = 8, 32
 
 # At this size, the RMS difference of near-copies is at most this share of their contrast.
 NEAR_COPY_SIZE, MAX_NEAR_COPY_DIFFERENCE = 16, 0.1
+# A pair that differs by this share of what its neighbours do needs no other evidence.
+MAX_SHARE_OF_USUAL_DIFFERENCE = 0.4
 PAIRS_PER_BATCH = 4096
 
 # Up to this many images, an index would cost more to build than it saves.
@@ -53,7 +57,7 @@ def find_links(images: np.ndarray, rows: np.ndarray) -> Links:
     descriptors = Descriptors(images, rows)
     counts = THOROUGH_SEARCH if len(rows) <= MAX_IMAGES_FOR_THOROUGH_SEARCH else QUICK_SEARCH
     look_alike_rank = min(MAX_LOOK_ALIKE_RANK, max(MIN_LOOK_ALIKE_RANK, len(rows) // 10))
-    ranking = _nearest_neighbours(descriptors.sketches, look_alike_rank)
+    ranking = _nearest_neighbours(descriptors.sketches, MAX_LOOK_ALIKE_RANK)
     candidates = [
         ranking[:, : 1 + counts.upright],
         _nearest_neighbours(_without_orientation(descriptors.sketches), counts.turned),
@@ -69,14 +73,21 @@ def find_links(images: np.ndarray, rows: np.ndarray) -> Links:
     # What chance gives differs from image to image: all handwritten ones look alike.
     is_likely = (evidence >= LIKELY_EVIDENCE) | (correlation >= LIKELY_CORRELATION)
     chance_evidence, chance_correlation = _score_look_alikes(
-        descriptors, ranking, np.unique(pairs[is_likely]), counts.look_alikes
+        descriptors,
+        ranking[:, : 1 + look_alike_rank],
+        np.unique(pairs[is_likely]),
+        counts.look_alikes,
     )
     min_evidence = np.maximum(LIKELY_EVIDENCE, MIN_EVIDENCE_RATIO * chance_evidence[pairs].max(1))
     min_correlation = 1 - (1 - chance_correlation[pairs].max(1)) / MIN_DISTANCE_RATIO
     min_correlation = min_correlation.clip(LIKELY_CORRELATION, SURE_CORRELATION)
     stands_out = (evidence >= min_evidence) | (correlation >= min_correlation)
-    links = Links(rows[pairs], evidence, stands_out)
-    return links.select(stands_out | (evidence >= SURE_EVIDENCE))
+    is_linked = stands_out | (evidence >= SURE_EVIDENCE)
+    is_doubtful = evidence < min_evidence
+    is_linked[is_linked] = share_more_than_a_design(
+        descriptors, ranking, pairs[is_linked], evidence[is_linked], is_doubtful[is_linked]
+    )
+    return Links(rows[pairs], evidence, stands_out).select(is_linked)
 
 
 def find_near_copies(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -86,23 +97,37 @@ def find_near_copies(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
     exposure. The pixels are tested first, since that is cheap and rules out nearly every pair.
     """
     descriptors = Descriptors(images, rows)
-    candidates = _unique_pairs(_nearest_neighbours(descriptors.sketches, THOROUGH_SEARCH.upright))
-    batches = np.array_split(candidates, 1 + len(candidates) // PAIRS_PER_BATCH)
-    pairs = np.concatenate([batch[_pixels_agree(descriptors.grey, batch)] for batch in batches])
+    ranking = _nearest_neighbours(descriptors.sketches, THOROUGH_SEARCH.upright)
+    candidates = _unique_pairs(ranking)
+    differences = _pixel_differences(descriptors.grey, candidates)
+    pixels_agree = differences <= MAX_NEAR_COPY_DIFFERENCE
+    pairs, differences = candidates[pixels_agree], differences[pixels_agree]
+
     # Two plain trousers can agree in their pixels, but not in their fine detail.
     similarity = descriptors.compare(pairs)
     is_likely = similarity.evidence >= LIKELY_EVIDENCE
-    return rows[pairs[is_likely | (similarity.pixel_correlation >= SURE_CORRELATION)]]
+    is_likely |= similarity.pixel_correlation >= SURE_CORRELATION
+
+    # A blurred copy has lost that detail, but it is far nearer than the other neighbours are.
+    neighbours = ranking[pairs.ravel(), 1:]
+    others = np.column_stack([pairs.repeat(THOROUGH_SEARCH.upright), neighbours.ravel()])
+    usual = _pixel_differences(descriptors.grey, others).reshape(neighbours.shape)
+    usual = np.median(usual, axis=1).reshape(-1, 2).min(1)
+    return rows[pairs[is_likely | (differences < MAX_SHARE_OF_USUAL_DIFFERENCE * usual)]]
 
 
-def _pixels_agree(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    a, b = (
-        grey_squares(grey[column, ..., None], NEAR_COPY_SIZE).astype(np.float32)
-        for column in pairs.T
-    )
-    difference = np.sqrt(np.square(a - b).mean((1, 2)))
-    contrast = np.minimum(a.std((1, 2)), b.std((1, 2)))
-    return difference <= MAX_NEAR_COPY_DIFFERENCE * contrast
+def _pixel_differences(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return the RMS difference of each pair's thumbnails, as a share of their lower contrast."""
+    differences = np.empty(len(pairs))
+    for start in range(0, len(pairs), PAIRS_PER_BATCH):
+        batch = slice(start, start + PAIRS_PER_BATCH)
+        a, b = (
+            grey_squares(grey[column, ..., None], NEAR_COPY_SIZE).astype(np.float32)
+            for column in pairs[batch].T
+        )
+        contrast = np.minimum(a.std((1, 2)), b.std((1, 2)))
+        differences[batch] = np.sqrt(np.square(a - b).mean((1, 2))) / contrast.clip(1e-6)
+    return differences
 
 
 def _score_look_alikes(

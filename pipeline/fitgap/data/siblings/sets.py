@@ -55,7 +55,7 @@ def build_sets(dataset: Dataset, links: Links) -> SiblingSets:
 
     def in_oversized_set(pairs: np.ndarray) -> np.ndarray:
         """Return for each image whether these pairs put it in a set that is too large."""
-        components = _components(nodes[pairs], len(keys))
+        components = label_components(nodes[pairs], len(keys))
         is_large = np.bincount(components, node_sizes) > max_set_size
         has_several_nodes = np.bincount(components) > 1
         return (is_large & has_several_nodes)[components[nodes]]
@@ -73,7 +73,7 @@ def build_sets(dataset: Dataset, links: Links) -> SiblingSets:
     keep = ~needs_cutting
     keep[needs_cutting] = _edges_within_limit(edges[needs_cutting], node_sizes, max_piece_size)
 
-    components = _components(edges[keep], len(keys))
+    components = label_components(edges[keep], len(keys))
     least_keys = keys[np.unique(components, return_index=True)[1]]
     return SiblingSets(least_keys[components[nodes]], links, int(chained.sum()))
 
@@ -104,7 +104,7 @@ def _joining_pairs(dataset: Dataset, links: Links) -> np.ndarray:
     return links.pairs[splits[:, 0] == splits[:, 1]]
 
 
-def _components(edges: np.ndarray, node_count: int) -> np.ndarray:
+def label_components(edges: np.ndarray, node_count: int) -> np.ndarray:
     """Return the number of each node's connected component."""
     graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), (node_count, node_count))
     return connected_components(graph, directed=False)[1]

@@ -63,6 +63,28 @@ class Similarity:
     same_texture: np.ndarray
 
 
+@dataclass(frozen=True)
+class Alignment:
+    """How to lay the second image of each pair over the first."""
+
+    pairs: np.ndarray
+    orientations: np.ndarray
+    y_framings: np.ndarray
+    x_framings: np.ndarray
+
+    def turn(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the first image of each pair, and the second turned to match it."""
+        return _gather(images, self.pairs, self.orientations)
+
+    def reframe(self, turned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the second images in the frames of the first, and a mask of where they overlap."""
+        matrices = _framing_matrices(turned.shape[1])
+        inside = matrices.sum(2) > 0.9
+        overlap = inside[self.y_framings][:, :, None] & inside[self.x_framings][:, None, :]
+        reframed = matrices[self.y_framings] @ turned @ matrices[self.x_framings].swapaxes(1, 2)
+        return reframed * overlap, overlap
+
+
 class Descriptors:
     """What is computed once for each image, so that pairs can be proposed and compared quickly."""
 
@@ -81,14 +103,13 @@ class Descriptors:
             for level, size in enumerate(sizes):
                 texture = _texture(_low_pass(brightness, size))
                 self.textures[level][batch] = np.rint(32 * texture).clip(-127, 127)
-                freedom = _degrees_of_freedom(texture).clip(max=MAX_DEGREES_OF_FREEDOM)
-                self.degrees_of_freedom[level, batch] = freedom
+                self.degrees_of_freedom[level, batch] = degrees_of_freedom(texture)
             return (
                 _low_frequencies(self.textures[0][batch].astype(np.float32), SKETCH_FREQUENCIES),
                 _low_frequencies(brightness, OUTLINE_FREQUENCIES),
             )
 
-        batches = self._map_batches(describe, count, "Looking for siblings", "images")
+        batches = self.map_batches(describe, count, "Looking for siblings", "images")
         # Unit vectors for the neighbour search, (n, frequencies, frequencies): a sketch is of the
         # smallest texture, and an outline of the picture itself.
         self.sketches = np.concatenate([sketches for sketches, _ in batches])
@@ -98,7 +119,7 @@ class Descriptors:
         """Score (pairs, 2) of indices into the described images."""
         if not len(pairs):
             return Similarity(np.empty(0), np.empty(0), np.empty(0, bool))
-        batches = self._map_batches(
+        batches = self.map_batches(
             lambda batch: self._compare_batch(pairs[batch]), len(pairs), "Comparing", "pairs"
         )
         return Similarity(
@@ -107,36 +128,37 @@ class Descriptors:
             np.concatenate([batch.same_texture for batch in batches]),
         )
 
-    def _compare_batch(self, pairs: np.ndarray) -> Similarity:
+    def align(self, pairs: np.ndarray) -> Alignment:
+        """Find how the second image of each pair is best laid over the first."""
         first, second = pairs.T
         orientations = _best_orientations(self.sketches[first], self.sketches[second])
-
-        def gather(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            turned = _orient(images[second], orientations)
-            return images[first].astype(np.float32), turned.astype(np.float32)
-
+        levels = [_gather(textures, pairs, orientations) for textures in self.textures[:2]]
         # Align twice at the smallest size, then once at the next.
-        levels = [gather(textures) for textures in self.textures]
         x_framings = np.full(len(pairs), IDENTITY_FRAMING)
-        for a, b in (levels[0], *levels[:2]):
+        for a, b in (levels[0], *levels):
             y_framings, x_framings = _refine_framings(a, b, x_framings)
+        return Alignment(pairs, orientations, y_framings, x_framings)
+
+    def _compare_batch(self, pairs: np.ndarray) -> Similarity:
+        alignment = self.align(pairs)
 
         # Score at the two largest sizes, and keep the better.
         evidence = best_correlation = np.zeros(len(pairs))
-        for (a, b), freedom in zip(levels[-2:], self.degrees_of_freedom[-2:], strict=True):
-            aligned = _correlation(*_overlay(a, b, y_framings, x_framings))
-            correlation = np.maximum(aligned, _correlation(a, b)).clip(0, 0.999)
-            # Fisher's z-transform of a correlation has a standard error of 1 / sqrt(freedom).
-            z_score = np.arctanh(correlation) * np.sqrt(freedom[pairs].min(1))
-            evidence = np.maximum(evidence, z_score)
+        for textures, freedom in zip(self.textures[-2:], self.degrees_of_freedom[-2:], strict=True):
+            a, b = alignment.turn(textures)
+            reframed, overlap = alignment.reframe(b)
+            aligned = correlate(a * overlap, reframed)
+            correlation = np.maximum(aligned, correlate(a, b))
+            evidence = np.maximum(evidence, z_score(correlation, freedom[pairs].min(1)))
             best_correlation = np.maximum(best_correlation, correlation)
 
-        a, b = (grey - grey.mean((1, 2), keepdims=True) for grey in gather(self.grey))
-        return Similarity(evidence, _correlation(a, b), best_correlation >= MIN_TEXTURE_CORRELATION)
+        a, b = (grey - grey.mean((1, 2), keepdims=True) for grey in alignment.turn(self.grey))
+        return Similarity(evidence, correlate(a, b), best_correlation >= MIN_TEXTURE_CORRELATION)
 
-    def _map_batches(
+    def map_batches(
         self, function: Callable[[slice], T], count: int, title: str, unit: str
     ) -> list[T]:
+        """Call `function` on slices of range(count) in threads, and show the progress."""
         batch_size = PIXELS_PER_BATCH // self.grey[0].size
         batches = (slice(start, start + batch_size) for start in range(0, count, batch_size))
         results = []
@@ -151,11 +173,24 @@ class Descriptors:
         return results
 
 
-def _correlation(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def correlate(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.einsum("nij,nij->n", left, right)
 
     return dot(a, b) / np.sqrt(dot(a, a) * dot(b, b) + 1e-12)
+
+
+def z_score(correlation: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Return the evidence that a correlation gives, in standard errors of chance."""
+    # Fisher's z-transform of a correlation has a standard error of 1 / sqrt(freedom).
+    return np.arctanh(correlation.clip(0, 0.999)) * np.sqrt(freedom)
+
+
+def _gather(
+    images: np.ndarray, pairs: np.ndarray, orientations: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    turned = _orient(images[pairs[:, 1]], orientations)
+    return images[pairs[:, 0]].astype(np.float32), turned.astype(np.float32)
 
 
 # Textures. Resizing, blurring and the DCT are linear, so each is a matrix that a whole batch is
@@ -183,6 +218,10 @@ def _apply_2d(matrix: np.ndarray, images: np.ndarray) -> np.ndarray:
     """Return matrix @ image @ matrix.T for each image."""
     rows = images.reshape(-1, images.shape[2]) @ matrix.T
     return matrix @ rows.reshape(len(images), -1, len(matrix))
+
+
+def blur(images: np.ndarray, sigma: float) -> np.ndarray:
+    return _apply_2d(_blur_matrix(images.shape[1], sigma), images)
 
 
 def grey_squares(images: np.ndarray, size: int) -> np.ndarray:
@@ -218,15 +257,11 @@ def _low_frequencies(values: np.ndarray, count: int) -> np.ndarray:
 
 def _texture(brightness: np.ndarray) -> np.ndarray:
     """Return a difference of Gaussians, divided by its local contrast."""
-
-    def blur(values: np.ndarray, sigma: float) -> np.ndarray:
-        return _apply_2d(_blur_matrix(values.shape[1], sigma), values)
-
     detail = blur(brightness, FINE_SIGMA) - blur(brightness, COARSE_SIGMA)
     return detail / np.sqrt(blur(detail * detail, CONTRAST_SIGMA) + CONTRAST_FLOOR**2)
 
 
-def _degrees_of_freedom(textures: np.ndarray) -> np.ndarray:
+def degrees_of_freedom(textures: np.ndarray) -> np.ndarray:
     """Estimate how many independent values each texture holds: few in a stroke, many in a fabric.
 
     That is the share of the area that has detail, times the number of frequencies in use.
@@ -236,7 +271,8 @@ def _degrees_of_freedom(textures: np.ndarray) -> np.ndarray:
         return energy.sum((1, 2)) ** 2 / (energy * energy).sum((1, 2)).clip(1e-9)
 
     area_share = effective_count(textures * textures) / textures[0].size
-    return area_share * 2 * effective_count(abs(rfft2(textures)) ** 2)
+    freedom = area_share * 2 * effective_count(abs(rfft2(textures)) ** 2)
+    return freedom.clip(max=MAX_DEGREES_OF_FREEDOM)
 
 
 # Orientation
@@ -302,14 +338,3 @@ def _refine_framings(
     y_framings = _best_y_framings(a, b @ matrices[x_framings].swapaxes(1, 2))
     x_framings = _best_y_framings(a.swapaxes(1, 2), (matrices[y_framings] @ b).swapaxes(1, 2))
     return y_framings, x_framings
-
-
-def _overlay(
-    a: np.ndarray, b: np.ndarray, y_framings: np.ndarray, x_framings: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return `a` and the reframed `b`, both zero where they do not overlap."""
-    matrices = _framing_matrices(a.shape[1])
-    inside = matrices.sum(2) > 0.9
-    overlap = inside[y_framings][:, :, None] & inside[x_framings][:, None, :]
-    reframed = matrices[y_framings] @ b @ matrices[x_framings].swapaxes(1, 2)
-    return a * overlap, reframed * overlap

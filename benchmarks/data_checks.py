@@ -21,7 +21,8 @@ from fitgap.config.recipe import DEFAULT_ENCODER, Recipe
 from fitgap.data import images, sources, splitting
 from fitgap.data.dataset import Dataset
 from fitgap.data.partition import Partition
-from fitgap.data.siblings.search import find_links
+from fitgap.data.siblings.search import find_links, find_near_copies
+from fitgap.data.siblings.sets import label_components
 from fitgap.models.features import build_extractor
 from fitgap.results import StudyResults
 from fitgap.utils.escaping import write_csv
@@ -29,6 +30,7 @@ from fitgap.utils.formatting import percent
 
 NUM_SEEDS = 5
 COPIES_PER_ALTERATION = 200
+NUM_NEAR_COPY_ORIGINALS = 3000
 FLIP_PROBABILITY = 0.1
 
 
@@ -43,12 +45,19 @@ def _crop(image: Image.Image) -> Image.Image:
     return image.crop((0.05 * width, 0.05 * height, 0.95 * width, 0.95 * height))
 
 
-ALTERATIONS: dict[str, Callable[[Image.Image], Image.Image]] = {
+Alterations = dict[str, Callable[[Image.Image], Image.Image]]
+
+ALTERATIONS: Alterations = {
     "mirrored": lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
     "turned": lambda image: image.transpose(Image.Transpose.ROTATE_90),
     "brightened by 30%": lambda image: ImageEnhance.Brightness(image).enhance(1.3),
     "at JPEG quality 50": lambda image: _compress(image, 50),
     "cropped by 5% all round": _crop,
+}
+NEAR_COPY_ALTERATIONS: Alterations = {
+    "at JPEG quality 50": lambda image: _compress(image, 50),
+    "doubled in size": lambda image: image.resize((56, 56)),
+    "shrunk to 20 pixels": lambda image: image.resize((20, 20)),
 }
 
 
@@ -58,7 +67,29 @@ def siblings_and_labels(root: Path, clothing: Path, tiles: Path) -> None:
         _count_copies_found("Clothing", DataConfig(source=str(clothing)))
         _count_copies_found("Tiles", DataConfig(source=str(tiles), exclude=work.TILE_MASKS))
         _count_copies_found("Fashion-MNIST", DataConfig(source="fashion-mnist"))
+        _count_near_copies_found()
     _compare_with_cleanlab(root, clothing)
+
+
+def solar_siblings(root: Path, solar: Path) -> None:
+    """Prints how many solar cells of each kind are linked, though no cell is shown twice."""
+    table = next(solar.rglob("labels.csv"))
+    rows = [line.split() for line in table.read_text().splitlines()]
+    manifest = root / "solar.csv"
+    cells = [{"path": table.parent / path, "label": kind} for path, _, kind in rows]
+    write_csv(manifest, ["path", "label"], cells)
+    with paths.use_project(root):
+        dataset = sources.read(DataConfig(source=str(manifest)))
+    pairs = find_links(dataset.inputs, np.arange(len(dataset))).pairs
+    sets = label_components(pairs, len(dataset))
+    set_sizes = np.bincount(sets)[sets]
+    for label, kind in enumerate(dataset.classes):
+        sizes = set_sizes[dataset.labels == label]
+        print(
+            f"- {kind}: {np.sum(sizes > 1):,} of {len(sizes):,} cells are linked, "
+            f"in sets of up to {sizes.max()}.",
+            flush=True,
+        )
 
 
 def _compare_tile_groupings(root: Path, tiles: Path) -> None:
@@ -130,6 +161,28 @@ def _count_copies_found(title: str, data: DataConfig) -> None:
         f"{num_linked_originals:,} of its own {len(dataset):,} images are linked.",
         flush=True,
     )
+
+
+def _count_near_copies_found() -> None:
+    """Prints what the narrower rule of `split.siblings: ignore` finds in Fashion-MNIST."""
+    dataset = sources.read(DataConfig(source="fashion-mnist"))
+    originals = dataset.inputs[:NUM_NEAR_COPY_ORIGINALS]
+    alterations = list(NEAR_COPY_ALTERATIONS.values())
+    copies = []
+    for row in range(COPIES_PER_ALTERATION * len(alterations)):
+        copy = alterations[row // COPIES_PER_ALTERATION](images.to_pil(originals[row]))
+        pixels = images.from_pil(copy)
+        copies.append(images.prepare(pixels, originals.shape[1:], dataset.preprocessing))
+
+    all_images = np.concatenate([originals, copies])
+    first, second = find_near_copies(all_images, np.arange(len(all_images))).T
+    is_copy = second - first == len(originals)
+    counts = np.bincount(first[is_copy] // COPIES_PER_ALTERATION, minlength=len(alterations))
+    results = [
+        f"{percent(count / COPIES_PER_ALTERATION)} {name}"
+        for name, count in zip(NEAR_COPY_ALTERATIONS, counts, strict=True)
+    ]
+    print(f"- Near-copies: {', '.join(results)}. {np.sum(~is_copy)} other pairs.", flush=True)
 
 
 def _compare_with_cleanlab(root: Path, clothing: Path) -> None:

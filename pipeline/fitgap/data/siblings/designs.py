@@ -30,8 +30,8 @@ MIN_REMAINING_CORRELATION = 0.85
 MAX_SIZE_OF_SMALL_SET, LINKS_SAMPLED = 24, 16
 # In a film, what remains of neighbouring frames correlates at least this much.
 MIN_FILM_CORRELATION = 0.4
-# After a blur of this many pixels, noise and exposure stay under this share of the contrast.
-DIFFERENCE_SIGMA, MIN_VISIBLE_DIFFERENCE = 1.0, 0.4
+# After a blur of this many pixels, noise and shake stay under this share of the contrast.
+DIFFERENCE_SIGMA, MIN_VISIBLE_DIFFERENCE = 1.0, 0.6
 
 
 def share_more_than_a_design(

@@ -29,7 +29,7 @@ MIN_LOOK_ALIKE_RANK, MAX_LOOK_ALIKE_RANK = 8, 32
 # At this size, the RMS difference of near-copies is at most this share of their contrast.
 NEAR_COPY_SIZE, MAX_NEAR_COPY_DIFFERENCE = 16, 0.1
 # A pair that differs by this share of what its neighbours do needs no other evidence.
-MAX_SHARE_OF_USUAL_DIFFERENCE = 0.4
+MAX_SHARE_OF_USUAL_DIFFERENCE = 0.3
 PAIRS_PER_BATCH = 4096
 
 # Up to this many images, an index would cost more to build than it saves.
@@ -79,11 +79,12 @@ def find_links(images: np.ndarray, rows: np.ndarray) -> Links:
         counts.look_alikes,
     )
     min_evidence = np.maximum(LIKELY_EVIDENCE, MIN_EVIDENCE_RATIO * chance_evidence[pairs].max(1))
-    min_correlation = 1 - (1 - chance_correlation[pairs].max(1)) / MIN_DISTANCE_RATIO
-    min_correlation = min_correlation.clip(LIKELY_CORRELATION, SURE_CORRELATION)
+    rare_correlation = 1 - (1 - chance_correlation[pairs].max(1)) / MIN_DISTANCE_RATIO
+    min_correlation = rare_correlation.clip(LIKELY_CORRELATION, SURE_CORRELATION)
     stands_out = (evidence >= min_evidence) | (correlation >= min_correlation)
     is_linked = stands_out | (evidence >= SURE_EVIDENCE)
-    is_doubtful = evidence < min_evidence
+    # A design can give any fixed score, but not one far beyond the look-alikes'.
+    is_doubtful = (evidence < min_evidence) & (correlation < rare_correlation)
     is_linked[is_linked] = share_more_than_a_design(
         descriptors, ranking, pairs[is_linked], evidence[is_linked], is_doubtful[is_linked]
     )

@@ -44,6 +44,7 @@ CASES = {
     "cures-clothing": Case(advice.cures_on_clothing, ("clothing",)),
     "cures-tiles": Case(advice.cures_on_tiles, ("tiles",)),
     "claims": Case(data_checks.siblings_and_labels, ("clothing", "tiles")),
+    "solar-siblings": Case(data_checks.solar_siblings, ("solar",)),
     "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
     "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
 }

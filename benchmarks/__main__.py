@@ -46,6 +46,7 @@ CASES = {
     "claims": Case(data_checks.siblings_and_labels, ("clothing", "tiles")),
     "solar-siblings": Case(data_checks.solar_siblings, ("solar",)),
     "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
+    "estimate": Case(photos.estimate, ("clothing",)),
     "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
 }
 

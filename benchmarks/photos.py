@@ -21,6 +21,7 @@ NUM_JPEGS = 48
 JPEG_WIDTH, JPEG_HEIGHT = 4000, 3000
 DECODED_SIZE = 224
 NUM_ENCODED = 512
+FEW_PHOTOS_PER_CLASS = 30
 FASTAI_NETWORK = "resnet18.tv_in1k"
 
 
@@ -127,6 +128,24 @@ def fit_tiles(root: Path, tiles: Path) -> None:
     shutil.copytree(root / "tiles/.fitgap/features", root / "grouped/.fitgap/features")
     manifest = work.write_tile_manifest(tiles, root / "tiles.csv")
     _time_fit("Tiles, with the 214 groups", manifest, root / "grouped")
+
+
+def estimate(root: Path, clothing: Path) -> None:
+    """Compares the time that `fitgap fit` expects to take with the time that it then takes."""
+    few = root / "few"
+    for folder in (clothing / "train").iterdir():
+        (few / folder.name).mkdir(parents=True)
+        for path in sorted(folder.iterdir())[:FEW_PHOTOS_PER_CLASS]:
+            shutil.copy(path, few / folder.name)
+    for title, source in (("A few photos, in nested folds", few), ("All the photos", clothing)):
+        project = root / f"{source.name}-study"
+        timing = time_module("benchmarks.ours.fit", source, project, cwd=root)
+        expected = timing.output["expected_seconds"]
+        print(
+            f"- {title}: **{expected / timing.seconds:.2f}** times the real time. "
+            f"{expected:.0f} s expected, {timing.seconds:.0f} s taken",
+            flush=True,
+        )
 
 
 def _time_fit(title: str, source: Path, project: Path) -> Timing:

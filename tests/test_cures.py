@@ -139,7 +139,7 @@ def test_an_interval_covers_the_true_change_and_a_few_images_prove_nothing():
 class NoTraining(ThisProcess):
     """Workers that fail the test if they are given anything to train."""
 
-    def run(self, jobs, log_epoch):
+    def run(self, jobs, log_epoch, report_progress):
         assert jobs == []
         return ()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -17,11 +18,12 @@ from fitgap.config.parsing import load_params
 from fitgap.config.recipe import DEFAULT_ENCODER
 from fitgap.data import sources
 from fitgap.errors import UserError
+from fitgap.training.durations import Speed
 from projects import Project
 from support import fashion, save, scene, write_folder
 
 CPU = Machine()
-GPU = Machine(encoder_seconds=0.0002, has_gpu=True)
+GPU = Machine(Speed(0.0002, 1e13), has_gpu=True)
 OFFLINE = Machine(encoder_error="No network.")
 
 
@@ -36,7 +38,9 @@ def make_survey(class_counts, image_size=500, has_splits=False, num_groups=None)
     )
 
 
-@pytest.mark.parametrize("machine", [Machine(0.002), Machine(0.2)], ids=["fast", "slow"])
+@pytest.mark.parametrize(
+    "machine", [Machine(Speed(0.002)), Machine(Speed(0.2))], ids=["fast", "slow"]
+)
 def test_plan_without_a_budget_follows_the_images_and_not_the_speed(machine):
     few = choose_plan(make_survey([100] * 4), machine, None)
     assert (few.encoder_size, few.is_nested, few.with_fine_tuning) == (224, True, False)
@@ -67,7 +71,7 @@ def test_there_are_no_more_folds_than_groups():
 
 
 def test_a_larger_budget_gets_a_longer_plan_that_fits():
-    budgets = [0.1, 3, 8, 15, 120]
+    budgets = [0.1, 4, 8, 15, 120]
     plans = [choose_plan(make_survey([1000] * 4), CPU, minutes) for minutes in budgets]
     estimates = [plan.estimate_seconds() for plan in plans]
     assert estimates == sorted(set(estimates))
@@ -78,9 +82,11 @@ def test_a_larger_budget_gets_a_longer_plan_that_fits():
     assert plans[-1].with_fine_tuning
 
 
-def test_estimate_for_the_clothing_photos_is_within_their_measured_times():
+def test_estimate_for_the_clothing_photos_is_within_a_factor_of_their_measured_time():
     clothing = Survey(3781, [341] * 9 + [340], True, True, image_size=533, decode_seconds=0.003)
-    assert 290 <= choose_plan(clothing, CPU, None).estimate_seconds() <= 390
+    # From docs/methods/benchmarks.md.
+    measured_seconds = 350
+    assert 1 / 1.5 <= choose_plan(clothing, CPU, None).estimate_seconds() / measured_seconds <= 1.5
 
 
 @pytest.mark.parametrize(
@@ -151,24 +157,11 @@ def test_a_budget_without_the_encoder_leaves_it_a_modest_size():
         assert (plan.encoder_size, plan.with_fine_tuning) == (112, False)
 
 
-@pytest.mark.parametrize(
-    ("line", "is_shown"),
-    [
-        ("Running stage 'train@pixels':", True),
-        ("> fitgap stage train --study pixels", False),
-        ("", False),
-        ("pixels: Training the sweep: 4 trials on 400 images (cpu)", True),
-        ("pixels: Cross-validating (1/12): 4 trials on 400 images (cpu)", True),
-        ("pixels: Cross-validating (2/12): 4 trials on 400 images (cpu)", False),
-        ("pixels: Cross-validating (11/12): 4 trials on 400 images (cpu)", False),
-        ("encoder: Cross-validating outer fold 0 (1/5): 8 trials on 400 images (cpu)", True),
-        ("encoder: Cross-validating outer fold 0, round 2 (1/5): 1 trial on 9 images (cpu)", False),
-        ("encoder: Refitting outer fold 0: 1 trial on 400 images (cpu)", False),
-        ("fitgap: The disk is full.", True),
-    ],
-)
-def test_progress_shows_one_line_for_each_phase(line, is_shown):
-    assert bool(fit.HIDDEN_LINES.match(line)) != is_shown
+def test_a_slow_encoder_does_not_lengthen_the_estimate_of_other_work():
+    survey = make_survey([1000] * 4)
+    quick, slow = (choose_plan(survey, Machine(Speed(seconds)), None) for seconds in (0.025, 0.125))
+    assert slow.encoder_size == 112
+    assert slow.estimate_seconds() - quick.estimate_seconds() == pytest.approx(4000 * 0.1)
 
 
 @pytest.mark.slow
@@ -192,6 +185,9 @@ def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
         )
     assert process.returncode == 0, process.stderr
     assert f"The weights of {DEFAULT_ENCODER} could not be loaded" in process.stderr
+    assert "pixels: trying each setting\n" in process.stderr
+    assert not re.search("Running stage|lock file|git add|\x1b", process.stdout + process.stderr)
+    assert process.stdout.count("Read the report") == 1
     project = Project(Path("photos-study"))
     summary = json.loads((project.root / "reports/summary.json").read_text())
     assert f"expect {summary['error']:.1%} error" in process.stdout

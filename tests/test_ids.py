@@ -227,6 +227,7 @@ def test_dvc_never_records_a_result_beside_inputs_that_changed_meanwhile():
     edited = project.run("dvc", "repro", "train@a", check=False)
     assert "the result of train@a is not recorded" in edited.stderr
     again = project.run("dvc", "repro", "train@a")
-    assert "1 trial already trained" in again.stderr
+    # The first setting, and its five checks of the labels.
+    assert "6 trials already trained" in again.stderr
     assert len(StudyResults.load(project.root / "models/a").results) == 2
     assert len(Dataset.load(project.root / "data/decoded")) == 52

@@ -86,7 +86,7 @@ def test_the_tables_hold_the_promised_columns_and_agree(reports):
 
 def test_the_closing_table_shows_a_study_that_has_no_model(awkward_project, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
-    print_results(awkward_project.summary, Path("reports"))
+    print_results(awkward_project.summary)
     assert re.search(r"lost .* No model: training diverged", capsys.readouterr().out)
 
 

@@ -68,7 +68,7 @@ def test_a_search_is_blind_to_test_labels_and_resumes_without_training(capsys):
     assert len(first.settings) > 16
     capsys.readouterr()
     again = run_study(dataset, study, SplitConfig(), cache=cache)
-    assert "images (cpu)" not in capsys.readouterr().err
+    assert capsys.readouterr().err == f"a: {len(first.stored.results)} trials already trained\n"
     assert [result.digest for result in again.stored.results] == [
         result.digest for result in first.stored.results
     ]

@@ -84,11 +84,12 @@ def test_a_member_with_dropout_does_not_deny_the_others_their_threads():
     ]
 
 
-def test_a_study_with_little_memory_trains_in_several_stacks(capsys):
+def test_a_study_with_little_memory_trains_in_several_stacks():
     cramped = ThisProcess("cpu")
     cramped.max_stack_bytes = 100_000
+    cramped.run = Mock(wraps=cramped.run)
     assert digests(CONVNET, workers=cramped) == digests(CONVNET)
-    assert "(3/3)" in capsys.readouterr().err
+    assert [len(job.recipes) for job in cramped.run.call_args_list[0].args[0]] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("keys", [CONVNET, SWEEP, SWEEP | {"optimizer": "sgd", "epochs": 2}])
@@ -109,8 +110,10 @@ def test_a_finished_stack_frees_its_tensors_at_once(keys):
 @pytest.mark.slow
 def test_a_process_for_each_gpu_shares_the_stacks(capsys):
     with one_process_per_gpu("cpu", ["", ""], {}) as workers:
+        workers.run = Mock(wraps=workers.run)
         assert digests(CONVNET, workers=workers) == digests(CONVNET)
-    assert "(2/2): 1 trial" in capsys.readouterr().err
+    assert [len(job.recipes) for job in workers.run.call_args_list[0].args[0]] == [2, 1]
+    assert "3 trials on 2 GPUs" in capsys.readouterr().err
 
 
 def test_ray_is_told_of_the_gpu_where_it_gives_each_stack_a_new_process(monkeypatch):
@@ -121,7 +124,7 @@ def test_ray_is_told_of_the_gpu_where_it_gives_each_stack_a_new_process(monkeypa
     monkeypatch.setattr(cluster, "ray", ray)
     monkeypatch.setattr(cluster, "Queue", Mock())
     workers = cluster.RayCluster(RunConfig(), {})
-    assert (list(workers.run([], print)), workers.slots) == ([], 2)
+    assert (list(workers.run([], print, print)), workers.slots) == ([], 2)
     assert [call.kwargs["num_gpus"] for call in ray.remote.call_args_list] == [1, 1]
 
 

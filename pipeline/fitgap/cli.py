@@ -59,10 +59,10 @@ def fit(
     data_lines: DataLines = None,
 ) -> None:
     """Look at the images, write a project that suits them, run it, and give the verdict."""
-    from fitgap.commands.fit import fit_project, format_result
+    from fitgap.commands.fit import fit_project, print_project_results
 
     folder = fit_project(source, into, minutes, data_lines or ())
-    print(format_result(folder))
+    print_project_results(folder)
 
 
 @app.command()

@@ -26,6 +26,7 @@ from fitgap.config.parsing import load_params, parse_params
 from fitgap.data import split_record
 from fitgap.errors import UserError
 from fitgap.reporting.cautions import list_cautions
+from fitgap.reporting.closing import print_results_in_python
 from fitgap.reporting.outputs import metrics_row, trial_rows
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import StudyResults, has_study, load_studies
@@ -129,10 +130,12 @@ def study(
         project.clear_outputs(name)
         split_stage.run(params)
         train_stage.run(params, name, tracked=folder is not None)
-        report_stage.run(params)
+        summary = report_stage.run(params)
         if folder is not None:
             project.run_track_stage(root)
-        return _gather_results(params, in_python=True)
+        found = _gather_results(params, in_python=True)
+        print_results_in_python(summary, found.report)
+        return found
 
 
 def fit(
@@ -152,7 +155,10 @@ def fit(
     with preserve_caller_state():
         root = fit_project(os.fspath(source), folder, minutes, data_lines)
         with paths.use_project(root):
-            return _gather_results(load_params(root / paths.PARAMS))
+            params = load_params(root / paths.PARAMS)
+            found = _gather_results(params)
+            print_results_in_python(report_stage.load_summary(params), found.report)
+            return found
 
 
 def load(folder: str | Path, study: str | None = None) -> Model:

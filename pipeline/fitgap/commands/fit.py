@@ -1,8 +1,8 @@
 """`fitgap fit`: writes a project that suits the images, and runs `dvc repro` in it."""
 
 import contextlib
-import re
-import shlex
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,36 +18,12 @@ from fitgap.data.partition import Partition
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.data.sources.collection import format_params
 from fitgap.errors import UserError
-from fitgap.reporting.cautions import list_cautions
-from fitgap.reporting.verdict import describe_verdict
+from fitgap.reporting.closing import print_results
 from fitgap.stages.report import load_summary
 from fitgap.utils.console import echo
 from fitgap.utils.files import write_text
-from fitgap.utils.formatting import count
+from fitgap.utils.formatting import duration
 
-# Lines of `dvc repro` that would bury the progress, matched from their start.
-HIDDEN_LINES = re.compile(
-    "|".join(
-        [
-            r"$",
-            # What DVC says of its own work and of git.
-            r"> fitgap ",
-            r"Stage '",
-            r"(Generating|Updating) lock file",
-            r"To (track|enable) ",
-            r"\t(git add|dvc config)",
-            r"Use `dvc push`",
-            r"ERROR: failed to reproduce",
-            # The stages' advice, since fit ends with its own.
-            r"Read the report",
-            r"Compare the runs",
-            # One line for each phase of training, and for each outer fold, is enough.
-            r".* \((?!1/)\d+/\d+\): ",
-            r".* outer fold \d+, round",
-            r".*: Refitting outer fold",
-        ]
-    )
-)
 ERROR_PREFIX = "fitgap: "
 
 
@@ -80,26 +56,13 @@ def fit_project(
     return folder
 
 
-def format_result(folder: Path) -> str:
-    """Returns the closing lines for a project that has run: its verdict, and what to do next."""
+def print_project_results(folder: Path) -> None:
+    """Prints the table, the verdict and the next commands of a project that has run."""
     with paths.use_project(folder):
         summary = load_summary(load_params(folder / paths.PARAMS))
-    verdict = describe_verdict(summary.delivered)
-    claim = verdict.claim_sentence
-    num_cautions = len(list_cautions(summary))
-    if num_cautions:
-        claim += f" Mind the {'caution' if num_cautions == 1 else 'cautions'} above."
     if postponed.has_postponed_studies(folder / paths.PARAMS):
-        claim += f"\n{postponed.WITHOUT_ENCODER}"
-    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
-    return "\n".join(
-        [
-            f"\nThe model is that of the study {summary.delivered.name}. {verdict.headline}.",
-            claim,
-            f"Read the report:  {folder / paths.REPORTS / 'report.html'}",
-            f"Use the model:    {enter}fitgap predict PATH...    (or: fitgap export model.onnx)",
-        ]
-    )
+        print(f"\n{postponed.WITHOUT_ENCODER}")
+    print_results(summary, folder)
 
 
 def _resolve_source(source: str, base: Path = Path()) -> str:
@@ -154,12 +117,12 @@ def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: 
     if machine.encoder_error:
         echo(f"{machine.encoder_error}\n{postponed.WITHOUT_ENCODER}")
     seconds = plan.estimate_seconds()
-    duration = count(max(1, round(seconds / 60)), "minute")
+    estimate = duration(seconds)
     if minutes is not None and seconds > 60 * minutes:
-        duration += ", and no smaller plan is worth running"
+        estimate += ", and no smaller plan is worth running"
     echo(
         f"Wrote {folder / paths.PARAMS} for {survey.num_images:,} images. It should take about "
-        f"{duration}."
+        f"{estimate}."
     )
 
 
@@ -177,12 +140,16 @@ def _run_pipeline(folder: Path, *stages: str) -> None:
     if mend_lock(folder):
         echo(LOCK_WAS_DAMAGED)
     cause = ""
-    with start_program("dvc", "repro", *stages, folder=folder) as process:
-        for line in map(str.rstrip, process.stdout or ()):
+    # DVC talks of its own work on stdout, and the stages show their progress on stderr. A terminal
+    # is handed to them for their bars. Anything else, such as a notebook, is passed their lines.
+    stderr = None if sys.stderr.isatty() else subprocess.PIPE
+    with start_program(
+        "dvc", "repro", *stages, folder=folder, stdout=subprocess.DEVNULL, stderr=stderr
+    ) as process:
+        for line in map(str.rstrip, process.stderr or ()):
             if line.startswith(ERROR_PREFIX):
                 cause = f" {line.removeprefix(ERROR_PREFIX)}"
-            if not HIDDEN_LINES.match(line):
-                echo(line)
+            echo(line)
     if process.returncode:
         raise UserError(
             f"The run in {folder} stopped.{cause} Once that is mended, run fit again: finished "

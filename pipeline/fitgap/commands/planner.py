@@ -1,13 +1,14 @@
 """Plans the studies that `fitgap fit` writes, from the images, the machine and the time budget."""
 
 import os
-import time
+import timeit
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import jinja2
 import numpy as np
+import torch
 
 from fitgap.commands.postponed import POSTPONED_MARKER
 from fitgap.config.params import DataConfig, RunConfig, SplitConfig
@@ -16,9 +17,9 @@ from fitgap.config.recipe import DEFAULT_ENCODER
 from fitgap.data import sources
 from fitgap.data.dataset import TEST, VALIDATION, is_imbalanced
 from fitgap.errors import UserError
-from fitgap.models.features import encoder_extractor
-from fitgap.training import costs
-from fitgap.training.hardware import choose_device
+from fitgap.models.features import IMAGES_PER_CALL, IMAGES_PER_THREAD, encoder_extractor
+from fitgap.training.durations import TIMED_ENCODER_SIZE, Durations, Speed, SplitSizes, plan_sweeps
+from fitgap.training.hardware import choose_device, use_threads
 
 # Sizes in pixels. The encoder's are whole numbers of its 14-pixel patches.
 ENCODER_SIZES = (224, 168, 112, 56)
@@ -39,16 +40,17 @@ OTHER_FOLDS = 3
 CONVNET_IMAGES = 45_000
 MIN_CONVNET_EPOCHS, MAX_CONVNET_EPOCHS = 2, 15
 
-# The number of features that the default encoder's last layer gives.
-ENCODER_WIDTH = 384
-TIMED_BATCH_SIZES = {"cpu": 16, "cuda": 128}
-# Time that a faster processor hardly shortens: starting programs, and reading and writing files.
-SECONDS_PER_RUN = 15
-SECONDS_PER_TRAIN_STAGE = 8
-SECONDS_PER_STACK = 0.4
-SECONDS_PER_FILE = 0.002
-# `weight_decay: auto` trains about this many stacks on each split.
-SEARCH_ROUNDS = 3
+# The work around training, in seconds that `Speed.python_factor` scales. A study's is to start its
+# process and to draw its figures, a trial's to record it in MLflow, and a file's to look for its
+# siblings.
+SECONDS_PER_RUN = 16
+SECONDS_PER_STUDY = 14
+SECONDS_PER_TRIAL = 0.05
+SECONDS_PER_FILE = 0.005
+CURE_TRIALS_PER_SPLIT = 18
+# The loop that `measure_machine` times takes this long where `Speed.python_factor` is 1.
+TIMED_LOOP_LENGTH, TIMED_LOOP_SECONDS = 1_000_000, 0.08
+TIMED_MATRIX_SIZE = 1024
 # Preparing an image takes this many times as long as decoding it alone.
 PREPARING_FACTOR = 1.5
 
@@ -118,32 +120,42 @@ def _survey_named_source(data: DataConfig) -> Survey:
 class Machine:
     """How fast this machine is, and whether it could load the encoder."""
 
-    # To encode one image of BASE_ENCODER_SIZE. The default is typical of two CPU cores.
-    encoder_seconds: float = 0.025
+    speed: Speed = field(default_factory=Speed)
     has_gpu: bool = False
     # Why the encoder could not be loaded, or "" if it could.
     encoder_error: str = ""
 
-    @property
-    def time_factor(self) -> float:
-        """Its seconds for each second of the cost model's reference machine."""
-        return self.encoder_seconds / (costs.ENCODER_SECONDS_PER_PIXEL * BASE_ENCODER_SIZE**2)
-
 
 def measure_machine() -> Machine:
-    """Times the encoder on a batch of blank images."""
-    device = choose_device(RunConfig())
+    """Times the three kinds of work in a run: Python, matrix products and the encoder."""
+    run = RunConfig()
+    use_threads(run.workers)
+    device = choose_device(run)
+    matrix = torch.ones(TIMED_MATRIX_SIZE, TIMED_MATRIX_SIZE, device=device)
+    loop_seconds = _least_seconds(lambda: sum(n * n for n in range(TIMED_LOOP_LENGTH)))
+    # `item` waits for a GPU.
+    product_seconds = _least_seconds(lambda: (matrix @ matrix)[0, 0].item())
+    speed = Speed(
+        flops_per_second=2 * TIMED_MATRIX_SIZE**3 / product_seconds,
+        python_factor=loop_seconds / TIMED_LOOP_SECONDS,
+    )
+
     has_gpu = device == "cuda"
-    batch = np.zeros((TIMED_BATCH_SIZES[device], BASE_ENCODER_SIZE, BASE_ENCODER_SIZE, 3), np.uint8)
+    # Enough to keep every thread busy, as in training.
+    count = min(IMAGES_PER_CALL, IMAGES_PER_THREAD * torch.get_num_threads())
+    shape = (IMAGES_PER_CALL if has_gpu else count, TIMED_ENCODER_SIZE, TIMED_ENCODER_SIZE, 3)
+    batch = np.zeros(shape, np.uint8)
     try:
-        extract = encoder_extractor(DEFAULT_ENCODER, BASE_ENCODER_SIZE, device)
-        # The first call loads the weights and warms up.
-        extract(batch)
+        extract = encoder_extractor(DEFAULT_ENCODER, TIMED_ENCODER_SIZE, device)
+        encoder_seconds = _least_seconds(lambda: extract(batch)) / len(batch)
     except UserError as error:
-        return Machine(has_gpu=has_gpu, encoder_error=str(error))
-    start = time.perf_counter()
-    extract(batch)
-    return Machine((time.perf_counter() - start) / len(batch), has_gpu)
+        return Machine(speed, has_gpu, encoder_error=str(error))
+    return Machine(replace(speed, encoder_seconds=encoder_seconds), has_gpu)
+
+
+def _least_seconds(function: Callable[[], object]) -> float:
+    """The first call warms up, and another program can hold up any one of them."""
+    return min(timeit.repeat(function, number=1, repeat=4))
 
 
 @dataclass(frozen=True)
@@ -235,33 +247,31 @@ class Plan:
     def estimate_seconds(self) -> float:
         """Returns roughly how long the whole run takes on this machine."""
         survey, sizes = self.survey, self._split_sizes()
-        cost_model = costs.CostModel(
-            input_shape=(self.image_size, self.image_size, 3),
-            num_classes=len(survey.class_counts),
-            num_images=survey.num_images,
-            encoder_width=ENCODER_WIDTH,
+        speed, shape = self.machine.speed, (self.image_size, self.image_size, 3)
+        durations = Durations(shape, len(survey.class_counts), speed)
+        seconds = (
+            survey.num_images * PREPARING_FACTOR * survey.decode_seconds / (os.cpu_count() or 1)
         )
-        decode_seconds = PREPARING_FACTOR * survey.decode_seconds / (os.cpu_count() or 1)
-        seconds = SECONDS_PER_RUN + survey.num_images * (SECONDS_PER_FILE + decode_seconds)
+        overhead = SECONDS_PER_RUN + survey.num_images * SECONDS_PER_FILE
 
         params = parse_params(parse_yaml(self.params_text("images").encode()))
         for study in params.studies.values():
-            num_stacks = len(costs.sweep_splits(sizes, study.protocol.folds))
-            if study.searched:
-                num_stacks *= SEARCH_ROUNDS
-            seconds += SECONDS_PER_TRAIN_STAGE + SECONDS_PER_STACK * num_stacks
-            seconds += self.machine.time_factor * cost_model.planned_study_seconds(study, sizes)
-        return seconds
+            forecast = durations.forecast(study, sizes, survey.num_images, params.outer_folds)
+            seconds += sum(forecast.values())
+            sweeps = plan_sweeps(study, sizes, params.outer_folds).values()
+            num_trials = len(study.settings) * sum(map(len, sweeps))
+            if study.protocol.cures:
+                num_trials += CURE_TRIALS_PER_SPLIT * (study.protocol.folds or 1)
+            overhead += SECONDS_PER_STUDY + SECONDS_PER_TRIAL * num_trials
+        return seconds + overhead * speed.python_factor
 
-    def _split_sizes(self) -> costs.SplitSizes:
+    def _split_sizes(self) -> SplitSizes:
         """Returns the approximate sizes of the splits that the pipeline will make."""
         defaults, non_test = SplitConfig(), sum(self.survey.class_counts)
         if not self.survey.has_test and not self.is_nested:
             non_test = round(non_test * (1 - defaults.test))
         validation = round(non_test * defaults.validation)
-        return costs.SplitSizes(
-            non_test - validation, validation, self.survey.num_images - non_test
-        )
+        return SplitSizes(non_test - validation, validation, self.survey.num_images - non_test)
 
 
 def choose_plan(survey: Survey, machine: Machine, minutes: float | None) -> Plan:

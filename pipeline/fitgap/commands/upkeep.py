@@ -43,15 +43,19 @@ def _python_command(module: str, arguments: Sequence[str]) -> list[str]:
 
 
 def start_program(
-    module: str, *arguments: str, folder: Path | None = None
+    module: str,
+    *arguments: str,
+    folder: Path | None = None,
+    stdout: int = subprocess.PIPE,
+    stderr: int | None = subprocess.STDOUT,
 ) -> subprocess.Popen[str]:
-    """Starts `dvc` or `fitgap` from this Python, with its errors merged into its output."""
+    """Starts `dvc` or `fitgap` from this Python, by default with its two outputs as one."""
     return subprocess.Popen(
         _python_command(module, arguments),
         cwd=folder,
         env=_environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stdout=stdout,
+        stderr=stderr,
         text=True,
         errors="replace",
     )

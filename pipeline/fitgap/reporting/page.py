@@ -28,6 +28,7 @@ from fitgap.reporting.verdict import (
     describe_untried_cures,
     describe_verdict,
 )
+from fitgap.utils.console import progress
 from fitgap.utils.escaping import Verbatim, markdown_code, markdown_text
 from fitgap.utils.files import write_text
 
@@ -149,13 +150,15 @@ def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCac
     analyses = list(project.studies.values())
     others = [analysis for analysis in analyses if analysis is not project.delivered]
     delivered_first = [project.delivered, *others]
-    project_figures = figures.save_project_figures(delivered_first, folder)
     # Studies that only competed with the delivered one are folded away whole.
     main_studies = 1 if len(summary.chosen_among) > 1 else MAX_MAIN_STUDIES
-    sections = [
-        _build_section(project, analysis, folder, thumbnails, in_main_part=index < main_studies)
-        for index, analysis in enumerate(delivered_first)
-    ]
+    sections = []
+    with progress("Drawing the report", 1 + len(analyses), "parts") as advance:
+        project_figures = figures.save_project_figures(delivered_first, folder)
+        for index, analysis in enumerate(delivered_first):
+            advance(1 + index)
+            in_main_part = index < main_studies
+            sections.append(_build_section(project, analysis, folder, thumbnails, in_main_part))
     all_cautions = cautions.list_cautions(summary)
     return Page(
         title=dataset.title,

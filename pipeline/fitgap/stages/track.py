@@ -1,6 +1,5 @@
 """The track stage: makes MLflow agree with the project's files, and prints the results."""
 
-from fitgap.config import paths
 from fitgap.config.params import Params
 from fitgap.reporting.closing import print_results
 from fitgap.results import load_studies
@@ -14,4 +13,4 @@ def run(params: Params) -> None:
     summary = load_summary(params)
     with explain_failures(), project_lock("track"):
         sync_project(Store(params.run.experiment), studies, summary)
-    print_results(summary, paths.in_project(paths.REPORTS))
+    print_results(summary)

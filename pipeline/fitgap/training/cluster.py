@@ -20,7 +20,13 @@ from fitgap.errors import UserError
 from fitgap.models.devices import has_bfloat16
 from fitgap.training import hardware
 from fitgap.training.fit import StackJob, TrialOutput, fit
-from fitgap.training.workers import FinishedJobs, JobLogger, announce, as_completed, without_table
+from fitgap.training.workers import (
+    FinishedJobs,
+    JobLogger,
+    JobProgress,
+    as_completed,
+    without_table,
+)
 
 MAX_RETRIES = 3
 # Ray does not say how much memory a GPU has.
@@ -60,6 +66,7 @@ class RayCluster:
         on_gpu = run.device != "cpu" and any(node["Resources"].get("GPU") for node in nodes)
         if run.device == "cuda" and not on_gpu:
             raise UserError("params.yaml: run.device: cuda, but the Ray cluster has no GPU.")
+        self.description = f"Ray's {'GPUs' if on_gpu else 'CPUs'}"
         threads = run.workers or 1
         self._task_resources = {"num_cpus": threads, "num_gpus": int(on_gpu)}
 
@@ -95,7 +102,9 @@ class RayCluster:
         # table keeps its id from being used again.
         self._tables: dict[int, tuple[np.ndarray, Any]] = {}
 
-    def run(self, jobs: Sequence[StackJob], log_epoch: JobLogger) -> FinishedJobs:
+    def run(
+        self, jobs: Sequence[StackJob], log_epoch: JobLogger, report_progress: JobProgress
+    ) -> FinishedJobs:
         # `num_gpus` must be set here for Ray to start a new process for each task, on its GPU.
         task = ray.remote(max_retries=MAX_RETRIES, **self._task_resources)(_fit_on_node)
         futures = []
@@ -103,12 +112,11 @@ class RayCluster:
             if id(job.table) not in self._tables:
                 self._tables[id(job.table)] = job.table, ray.put(job.table)
             _, table = self._tables[id(job.table)]
-            announce(job, f"Ray, {self._context.device}")
             # Workers share no disk, so a stack that is retried starts again.
             remote_job = dataclasses.replace(without_table(job), checkpoint=None)
             futures.append(task.remote(index, remote_job, table, self._context).future())
         try:
-            yield from as_completed(futures, self._context.epochs, log_epoch)
+            yield from as_completed(futures, self._context.epochs, log_epoch, report_progress)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, UserError):

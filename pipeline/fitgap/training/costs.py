@@ -1,19 +1,17 @@
-"""Estimates how long training takes, in seconds on a reference machine of two slow CPU cores.
+"""The cures' budget: what trials cost, in seconds on a reference machine of two slow CPU cores.
 
-The estimates come from operation counts and never from a clock, so the cures' budget admits the
-same cures on every machine. `fitgap fit` scales them by the speed that it has measured.
+The costs come from operation counts and never from a clock, so the budget admits the same cures on
+every machine. Changing them changes which cures are tried. `durations` forecasts the real time.
 """
 
 import functools
 import math
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from fitgap.config.params import Study
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
 from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.models.features import hog
@@ -44,42 +42,6 @@ TYPICAL_ITERATIONS = 50
 L1_SLOWDOWN = 4
 SOLVER_EVALUATIONS = 10
 
-# What a typical study trains beyond the settings that params.yaml lists.
-SEARCH_FACTOR = 1.5
-DATA_CHECK_FOLDS = 5
-CURE_TRIALS = 20
-
-
-@dataclass(frozen=True)
-class SplitSizes:
-    """The number of images in each split. With no test images, folds are nested."""
-
-    train: int
-    validation: int
-    test: int
-
-    @property
-    def total(self) -> int:
-        return self.train + self.validation + self.test
-
-    def fold(self, num_folds: int) -> "SplitSizes":
-        """Returns the sizes when one fold of the non-test images is the validation set."""
-        non_test = self.train + self.validation
-        validation = non_test // num_folds
-        return SplitSizes(non_test - validation, validation, self.test)
-
-
-def sweep_splits(sizes: SplitSizes, num_folds: int | None) -> list[SplitSizes]:
-    """Lists the splits that a study trains all its settings on: the plain one, and each fold."""
-    if not num_folds:
-        return [sizes]
-    fold = sizes.fold(num_folds)
-    splits = [sizes] + [fold] * num_folds
-    if not sizes.test:
-        inner_fold = SplitSizes(fold.train, 0, 0).fold(num_folds)
-        splits += [inner_fold] * num_folds**2
-    return splits
-
 
 @functools.cache
 def _forward_flops(recipe: Recipe, shape: tuple[int, ...], num_classes: int) -> int:
@@ -108,8 +70,6 @@ class CostModel:
     num_classes: int
     # How many images need features.
     num_images: int
-    # The width of an encoder's last layer. None asks the encoder, which loads its weights.
-    encoder_width: int | None = None
 
     @classmethod
     def for_dataset(cls, dataset: Dataset, num_images: int) -> Self:
@@ -176,43 +136,6 @@ class CostModel:
             )
         return seconds
 
-    def planned_study_seconds(self, study: Study, sizes: SplitSizes) -> float:
-        """Returns the cost of a study that has not run yet, with its checks and its cures."""
-        folds = study.protocol.folds
-        sweeps = sum(self._sweep_seconds(study, split) for split in sweep_splits(sizes, folds))
-        if study.searched:
-            sweeps *= SEARCH_FACTOR
-
-        # The winner is not known, so a trial of it is taken to cost as much as the average one.
-        winner_trial = statistics.mean(
-            self.trial_seconds(recipe, sizes.train, sizes.total) for recipe in study.settings
-        )
-        if folds:
-            # The refit, and one more for each outer fold.
-            num_winner_trials = 1 if sizes.test else 1 + folds
-        elif study.settings[0].optimizer == "exact":
-            num_winner_trials = DATA_CHECK_FOLDS
-        else:
-            num_winner_trials = 0
-
-        seconds = SECONDS_PER_STUDY + self.feature_seconds(study.settings)
-        seconds += sweeps + num_winner_trials * winner_trial
-        if study.protocol.cures:
-            seconds += min(CURE_TRIALS * (folds or 1) * winner_trial, CURE_BUDGET_FACTOR * seconds)
-        return seconds
-
-    def _sweep_seconds(self, study: Study, sizes: SplitSizes) -> float:
-        """Returns the cost of training every setting on one split."""
-        seconds = sum(
-            self.trial_seconds(recipe, sizes.train, sizes.total) for recipe in study.settings
-        )
-        first = study.settings[0]
-        if first.fine_tunes:
-            # The stack shares the frozen blocks. Augmented images pass them again in each epoch.
-            num_passes = sizes.total + (first.epochs * sizes.train if first.augment else 0)
-            seconds += num_passes * _encoder_seconds(first)
-        return seconds
-
     def _forward_seconds(self, recipe: Recipe) -> float:
         """Returns the time of one input's forward pass through the layers that train."""
         if recipe.fine_tunes:
@@ -224,7 +147,7 @@ class CostModel:
     def _network_input(self, recipe: Recipe) -> tuple[int, ...]:
         """Returns the shape of what the network gets: pixels, a point or a feature vector."""
         if recipe.uses_encoder:
-            width = self.encoder_width or pooled_width(recipe.features)
+            width = pooled_width(recipe.features)
             return (width * MIDDLE_LAYERS_FACTOR if recipe.layers == "middle" else width,)
         *leading, last = self.input_shape
         shape = recipe.input_shape((*leading, min(last, recipe.dimensions or last)))

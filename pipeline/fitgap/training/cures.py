@@ -94,16 +94,14 @@ class CureTrials:
     def run(self) -> None:
         curve = self._plan_learning_curve()
         if self._spend(curve):
-            self._train(curve, "Measuring the learning curve")
-        self._train(
-            [planned for name in CURES for planned in self._plan_cure(name)], "Trying cures"
-        )
-        for number in range(MAX_EXTRA_ROUNDS):
+            self._train(curve)
+        self._train([planned for name in CURES for planned in self._plan_cure(name)])
+        for _ in range(MAX_EXTRA_ROUNDS):
             plan = [planned for name in self._folds_by_cure for planned in self._plan_wider(name)]
-            self._train(plan, f"Trying cures, round {number + 2}")
+            self._train(plan)
 
-    def _train(self, plan: Sequence[PlannedTrial], phase: str) -> list[Result]:
-        results = self.runner.run(plan, phase)
+    def _train(self, plan: Sequence[PlannedTrial]) -> list[Result]:
+        results = self.runner.run(plan)
         self.results += results
         return results
 
@@ -210,7 +208,7 @@ class CureTrials:
             plan += [planner.trial(best.recipe, "screen", s, best.trial.seed, fold) for s in inner]
         if not self._spend(plan):
             return {}
-        results = self._train(plan, "Checking for wrong labels")
+        results = self._train(plan)
         cleaned = {}
         for fold, splits in self.folds.items():
             flagged = _flagged_rows(self.dataset, [r for r in results if r.trial.fold == fold])

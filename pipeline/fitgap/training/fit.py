@@ -61,8 +61,6 @@ class StackJob:
     grid: np.ndarray | None = None
     checkpoint: Path | None = None
     checkpoint_seconds: float = 0
-    # For the console.
-    title: str = ""
     # As in `PlannedTrial`.
     probe_holdout: np.ndarray | None = None
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from fitgap.training.batches import SplitRows
 from fitgap.training.cache import TrialCache
 from fitgap.training.ids import TrialIds
 from fitgap.training.plan import Planner
-from fitgap.utils.console import progress
 from fitgap.utils.files import digest, read_checksummed, write_checksummed
 
 # Along each axis of the grid on which a decision boundary is drawn, by the number of dimensions.
@@ -27,13 +26,22 @@ GRID_POINTS = {1: 400, 2: 121}
 IMAGES_PER_CACHE_FILE = 256
 KEY_BYTES = 16
 
+# Is given a recipe, and how many more images' features were computed, and read from the cache.
+FeatureProgress = Callable[[Recipe, int, int], None]
+
 
 class StudyInputs:
     """Lives as long as a study, so that each table is made at most once."""
 
-    def __init__(self, planner: Planner, device: str, cache: TrialCache) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        device: str,
+        cache: TrialCache,
+        report_progress: FeatureProgress | None = None,
+    ) -> None:
         self.planner, self.dataset = planner, planner.dataset
-        self.device, self.cache = device, cache
+        self.device, self.cache, self.report_progress = device, cache, report_progress
         # The rows of the data set that get features, in order.
         self.used_rows = planner.used_rows
         self._tables: dict[tuple[object, ...], np.ndarray] = {}
@@ -65,7 +73,9 @@ class StudyInputs:
         if recipe.features == "pixels":
             return inputs
         ids = self.planner.ids
-        return feature_table(recipe, inputs, self.used_rows, self.device, self.cache, ids)
+        return feature_table(
+            recipe, inputs, self.used_rows, self.device, self.cache, ids, self.report_progress
+        )
 
     def split_rows(self, recipe: Recipe, splits: Splits) -> dict[str, SplitRows]:
         """Returns each split's rows in `table(recipe)`, with the labels to fit or measure by."""
@@ -112,6 +122,7 @@ def feature_table(
     device: str,
     cache: TrialCache,
     ids: TrialIds,
+    report_progress: FeatureProgress | None = None,
 ) -> np.ndarray:
     """Returns the features of these rows of `images`, memory-mapped, (rows, features).
 
@@ -122,7 +133,6 @@ def feature_table(
     missing = defaultdict(list)
     for position, row in enumerate(rows):
         missing[hashlib.sha256(images[row].tobytes()).digest()[:KEY_BYTES]].append(position)
-    total = len(missing)
     # An encoder takes seconds to load, and may not be needed.
     get_extractor = functools.cache(lambda: build_extractor(recipe, device))
 
@@ -131,7 +141,13 @@ def feature_table(
         if recipe.uses_encoder:
             # A network's rounding depends on the size of its batch, so the last one is padded.
             batch = np.pad(batch, (0, -len(batch) % IMAGES_PER_CALL), "edge")
-        content = _pack(keys, get_extractor()(images[batch]))
+        parts = []
+        for start in range(0, len(batch), IMAGES_PER_CALL):
+            parts.append(get_extractor()(images[batch[start : start + IMAGES_PER_CALL]]))
+            if report_progress:
+                report_progress(recipe, min(IMAGES_PER_CALL, len(keys) - start), 0)
+        check_widths(recipe.features, {part.shape[1] for part in parts})
+        content = _pack(keys, np.concatenate(parts))
         write_checksummed(cache.features / f"{prefix}-{digest(b''.join(keys).hex())}", content)
         return content
 
@@ -141,14 +157,13 @@ def feature_table(
                 if content := read_checksummed(path):
                     yield content
         keys = list(missing)
+        if report_progress:
+            report_progress(recipe, 0, len(rows) - len(keys))
         for start in range(0, len(keys), IMAGES_PER_CACHE_FILE):
             yield compute(keys[start : start + IMAGES_PER_CACHE_FILE])
 
     widths = set()
-    with (
-        tempfile.TemporaryFile(dir=cache.scratch) as file,
-        progress(f"Features ({recipe.features})", total, "images") as report_progress,
-    ):
+    with tempfile.TemporaryFile(dir=cache.scratch) as file:
         for content in cache_files():
             for key, features in _unpack(content):
                 widths.add(len(features))
@@ -156,7 +171,6 @@ def feature_table(
                     file.seek(position * len(features))
                     file.write(features)
             check_widths(recipe.features, widths)
-            report_progress(total - len(missing))
         file.flush()
         return np.memmap(file, np.float32, "r").reshape(len(rows), -1)
 

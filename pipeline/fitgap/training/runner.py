@@ -26,9 +26,9 @@ from fitgap.training.fit import StackJob, TrialOutput
 from fitgap.training.inputs import StudyInputs
 from fitgap.training.module import Metrics, stack_key
 from fitgap.training.plan import PlannedTrial, Planner, user_files_of
+from fitgap.training.progress import StudyProgress
 from fitgap.training.workers import ThisProcess, Workers, one_process_per_gpu
 from fitgap.utils.console import echo
-from fitgap.utils.formatting import count
 
 # Beyond this a stack saves no more time, and its first results come later.
 MAX_TRIALS_PER_STACK = 32
@@ -62,38 +62,38 @@ class TrialRunner:
         self.planner, self.dataset, self.folder = planner, planner.dataset, folder
         self.workers, self.cache, self.tracker = workers, cache, tracker
         self.checkpoint_seconds = checkpoint_seconds
-        self.inputs = StudyInputs(planner, workers.device, cache)
+        self.progress = StudyProgress(planner, workers.description)
+        self.inputs = StudyInputs(planner, workers.device, cache, self.progress.report_features)
         self._member_bytes = functools.cache(member_bytes)
 
-    def run(self, plan: Sequence[PlannedTrial], phase: str, tracked: bool = True) -> list[Result]:
-        """Returns the results in the plan's order. `phase` is for the console."""
-        title = f"{self.planner.study.name}: {phase}"
+    def run(self, plan: Sequence[PlannedTrial], *, tracked: bool = True) -> list[Result]:
+        """Returns the results in the plan's order."""
         tracker = self.tracker if tracked else None
         results = {}
         for planned in plan:
             if cached := self.cache.fetch(planned.trial.id, self.folder):
                 results[planned.trial.id] = cached.with_trial(planned.trial)
-        if results:
-            echo(f"{title}: {count(len(results), 'trial')} already trained")
+        self.progress.begin_plan(plan, finished=set(results))
 
         stacks = self._stacks_to_train(plan, finished=set(results))
         jobs = []
-        for number, stack in enumerate(stacks, 1):
+        for stack in stacks:
             self.cache.begin_stack(_ids(stack))
-            position = f" ({number}/{len(stacks)})" if len(stacks) > 1 else ""
-            jobs.append(self._job(stack, title + position))
+            jobs.append(self._job(stack))
+        self.progress.begin_stacks(stacks)
 
         def log_epoch(job: int, member: int, metrics: Metrics) -> None:
             if tracker:
                 tracker.log_epoch(stacks[job][member].trial, metrics)
 
-        for job, outputs in self.workers.run(jobs, log_epoch):
+        for job, outputs in self.workers.run(jobs, log_epoch, self.progress.report_epochs):
             for planned, output in zip(stacks[job], outputs, strict=True):
                 result = results[planned.trial.id] = self._save(planned, output)
                 self.cache.add(result)
                 if tracker:
                     tracker.log_result(result)
             self.cache.end_stack(_ids(stacks[job]))
+            self.progress.end_stack(job)
         return [results[trial_id] for trial_id in _ids(plan)]
 
     def _stacks_to_train(self, plan: Sequence[PlannedTrial], finished: set[str]) -> list[Stack]:
@@ -116,7 +116,7 @@ class TrialRunner:
         shape = self.inputs.table(recipe).shape[1:]
         return self._member_bytes(recipe, shape, images, len(self.dataset.classes))
 
-    def _job(self, stack: Stack, title: str) -> StackJob:
+    def _job(self, stack: Stack) -> StackJob:
         first, recipe = stack[0], stack[0].trial.recipe
         return StackJob(
             recipes=[planned.trial.recipe for planned in stack],
@@ -128,7 +128,6 @@ class TrialRunner:
             grid=self.inputs.grid_inputs(recipe) if first.trial.role in ROLES_WITH_GRID else None,
             checkpoint=self.cache.checkpoint_path(_ids(stack)),
             checkpoint_seconds=self.checkpoint_seconds,
-            title=title,
             probe_holdout=first.probe_holdout,
         )
 

@@ -15,25 +15,31 @@ from fitgap.data.perceptual_hash import hash_images
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.results import Result, Role, StudyResults
 from fitgap.training import search
-from fitgap.training.costs import DATA_CHECK_FOLDS
 from fitgap.training.cures import MIN_GROUPS_TO_CHECK_LABELS, try_cures
+from fitgap.training.durations import DATA_CHECK_FOLDS
 from fitgap.training.plan import PlannedTrial, Planner, user_files_of
 from fitgap.training.runner import TrialRunner
 
-# Trains these recipes. The text goes after the phase's name on the console.
-TrainSweep = Callable[[Sequence[Recipe], str], list[Result]]
+TrainSweep = Callable[[Sequence[Recipe]], list[Result]]
 
 
 def run_study(runner: TrialRunner) -> StudyResults:
     """Trains all of a study's trials, and stores the study in the runner's folder."""
+    with runner.progress:
+        stored = _train_study(runner)
+    stored.save(runner.folder)
+    return stored
+
+
+def _train_study(runner: TrialRunner) -> StudyResults:
     planner = runner.planner
     study, protocol, dataset = planner.study, planner.protocol, planner.dataset
 
-    def train_sweep(recipes: Sequence[Recipe], suffix: str) -> list[Result]:
+    def train_sweep(recipes: Sequence[Recipe]) -> list[Result]:
         holdout = planner.sweep(recipes, "holdout", planner.splits)
         folds = planner.cross_validation(recipes, "fold", planner.splits)
-        results = runner.run(holdout, f"Training the sweep{suffix}")
-        return results + runner.run(folds, f"Cross-validating{suffix}")
+        results = runner.run(holdout)
+        return results + runner.run(folds)
 
     role = selection.selection_role(protocol)
     results = _sweep_and_search(planner, train_sweep, role)
@@ -42,17 +48,17 @@ def run_study(runner: TrialRunner) -> StudyResults:
         validated = [result for result in results if result.trial.role == role]
         all_images = Splits(planner.splits.non_test, NO_ROWS, planner.splits.test)
         diverged = selection.diverged_settings(results)
-        results += runner.run(_plan_refit(planner, validated, all_images, diverged), "Refitting")
+        results += runner.run(_plan_refit(planner, validated, all_images, diverged))
     if planner.nested:
         for fold, splits in enumerate(planner.outer_folds()):
             results += _run_outer_fold(runner, fold, splits)
 
     delivered = selection.delivered_trial(results, protocol, _scorer(planner))
     # These test the data and are no part of the sweep, so MLflow is not told of them.
-    checks = runner.run(_plan_data_checks(planner, delivered), "Checking the data", tracked=False)
+    checks = runner.run(_plan_data_checks(planner, delivered), tracked=False)
     cures, untried_cures = try_cures(runner, results + checks, delivered)
 
-    stored = StudyResults(
+    return StudyResults(
         name=study.name,
         protocol=protocol,
         swept=study.swept,
@@ -70,8 +76,6 @@ def run_study(runner: TrialRunner) -> StudyResults:
         untried=untried_cures,
         image_hashes=hash_images(dataset),
     )
-    stored.save(runner.folder)
-    return stored
 
 
 def _scorer(planner: Planner) -> Scorer:
@@ -81,10 +85,10 @@ def _scorer(planner: Planner) -> Scorer:
 def _sweep_and_search(planner: Planner, train_sweep: TrainSweep, role: str) -> list[Result]:
     """Trains the study's settings, then searches any `auto` keys by the trials in this role."""
     study = planner.study
-    results = train_sweep(study.settings, "")
+    results = train_sweep(study.settings)
     if not study.searched:
         return results
-    for number in range(search.MAX_ROUNDS):
+    for _ in range(search.MAX_ROUNDS):
         validated = [result for result in results if result.trial.role == role]
         diverged = selection.diverged_settings(results)
         recipes = []
@@ -92,7 +96,7 @@ def _sweep_and_search(planner: Planner, train_sweep: TrainSweep, role: str) -> l
             recipes += search.next_recipes(settings, study.searched, diverged)
         if not recipes:
             break
-        results += train_sweep(recipes, f", round {number + 2}")
+        results += train_sweep(recipes)
     return sorted(results, key=lambda result: [getattr(result.recipe, k) for k in study.searched])
 
 
@@ -125,13 +129,13 @@ def _run_outer_fold(runner: TrialRunner, fold: int, splits: Splits) -> list[Resu
     planner = runner.planner
     within = Splits(splits.train, NO_ROWS, NO_ROWS)
 
-    def train_sweep(recipes: Sequence[Recipe], suffix: str) -> list[Result]:
+    def train_sweep(recipes: Sequence[Recipe]) -> list[Result]:
         plan = planner.cross_validation(recipes, "inner", within, fold)
-        return runner.run(plan, f"Cross-validating outer fold {fold}{suffix}")
+        return runner.run(plan)
 
     inner = _sweep_and_search(planner, train_sweep, "inner")
     refit = _plan_refit(planner, inner, splits, set(), fold)
-    return inner + runner.run(refit, f"Refitting outer fold {fold}")
+    return inner + runner.run(refit)
 
 
 def _plan_data_checks(planner: Planner, delivered: Result | None) -> list[PlannedTrial]:

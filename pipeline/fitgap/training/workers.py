@@ -23,11 +23,11 @@ from fitgap.models.devices import has_bfloat16
 from fitgap.training import hardware
 from fitgap.training.fit import StackJob, TrialOutput, fit
 from fitgap.training.module import Metrics
-from fitgap.utils.console import echo, progress
-from fitgap.utils.formatting import count
 
 # Is given a job's index, a member's index in that job's stack, and a new row of its history.
 JobLogger = Callable[[int, int, Metrics], None]
+# Is given a job's index, and the epochs or solver iterations that it has done.
+JobProgress = Callable[[int, float], None]
 # Each job's index with its outputs, in the order in which they finish.
 FinishedJobs = Iterator[tuple[int, list[TrialOutput]]]
 
@@ -40,13 +40,12 @@ class Workers(Protocol):
     max_stack_bytes: int
     # Decides `precision: auto`, and with it the trials' ids.
     has_bfloat16: bool
+    # For the console, such as "the CPU".
+    description: str
 
-    def run(self, jobs: Sequence[StackJob], log_epoch: JobLogger) -> FinishedJobs: ...
-
-
-def announce(job: StackJob, where: str) -> None:
-    trials, images = count(len(job.recipes), "trial"), len(job.splits["train"].rows)
-    echo(f"{job.title}: {trials} on {images:,} images ({where})")
+    def run(
+        self, jobs: Sequence[StackJob], log_epoch: JobLogger, report_progress: JobProgress
+    ) -> FinishedJobs: ...
 
 
 class ThisProcess:
@@ -56,19 +55,16 @@ class ThisProcess:
         self.device, self.slots = device, 1
         self.max_stack_bytes = hardware.max_stack_bytes(device)
         self.has_bfloat16 = has_bfloat16(device)
+        self.description = "the GPU" if device == "cuda" else "the CPU"
 
-    def run(self, jobs: Sequence[StackJob], log_epoch: JobLogger) -> FinishedJobs:
+    def run(
+        self, jobs: Sequence[StackJob], log_epoch: JobLogger, report_progress: JobProgress
+    ) -> FinishedJobs:
         # MPS lacks float64, in which every trial is measured.
         device = "cpu" if self.device == "mps" else self.device
         for index, job in enumerate(jobs):
-            announce(job, device)
-            if job.recipes[0].optimizer == "exact":
-                bar = progress(job.title, None, "iterations")
-            else:
-                bar = progress(job.title, job.last_epoch or job.recipes[0].epochs, "epochs")
-            with bar as report_progress:
-                outputs = fit(job, device, functools.partial(log_epoch, index), report_progress)
-            yield index, outputs
+            log_job = functools.partial(log_epoch, index)
+            yield index, fit(job, device, log_job, functools.partial(report_progress, index))
 
 
 def without_table(job: StackJob) -> StackJob:
@@ -76,23 +72,25 @@ def without_table(job: StackJob) -> StackJob:
     return dataclasses.replace(job, table=np.empty(0))
 
 
-def as_completed(futures: list[Future[Any]], epochs: Any, log_epoch: JobLogger) -> FinishedJobs:
+def as_completed(
+    futures: list[Future[Any]], epochs: Any, log_epoch: JobLogger, report_progress: JobProgress
+) -> FinishedJobs:
     """Waits for the jobs. `epochs` is a queue on which workers put the arguments of `log_epoch`."""
     pending = {future: index for index, future in enumerate(futures)}
     failures = []
-    with progress("Training", len(futures), "stacks") as report_progress:
-        while pending:
-            done = wait(pending, timeout=1, return_when=FIRST_COMPLETED).done
-            while not epochs.empty():
-                log_epoch(*epochs.get())
-            for future in done:
-                index = pending.pop(future)
-                # After a failure the other stacks go on, since their trials will be cached.
-                if failure := future.exception():
-                    failures.append(failure)
-                else:
-                    yield index, future.result()
-            report_progress(len(futures) - len(pending))
+    while pending:
+        done = wait(pending, timeout=1, return_when=FIRST_COMPLETED).done
+        while not epochs.empty():
+            job, member, metrics = epochs.get()
+            log_epoch(job, member, metrics)
+            report_progress(job, metrics["epoch"])
+        for future in done:
+            index = pending.pop(future)
+            # After a failure the other stacks go on, since their trials will be cached.
+            if failure := future.exception():
+                failures.append(failure)
+            else:
+                yield index, future.result()
     if failures:
         raise failures[0]
 
@@ -131,20 +129,22 @@ class GpuProcesses:
         self.device, self.slots = device, slots
         self.max_stack_bytes = hardware.max_stack_bytes(device, slots)
         self.has_bfloat16 = has_bfloat16(device)
+        self.description = f"{slots} GPUs"
         self._pool, self._epochs = pool, epochs
 
-    def run(self, jobs: Sequence[StackJob], log_epoch: JobLogger) -> FinishedJobs:
+    def run(
+        self, jobs: Sequence[StackJob], log_epoch: JobLogger, report_progress: JobProgress
+    ) -> FinishedJobs:
         with tempfile.TemporaryDirectory(dir=paths.scratch_dir()) as tables:
             futures = []
             for index, job in enumerate(jobs):
                 table = Path(tables, f"{id(job.table)}.npy")
                 if not table.exists():
                     np.save(table, job.table)
-                announce(job, f"{self.device}, one of {self.slots}")
                 arguments = (index, without_table(job), table, self.device)
                 futures.append(self._pool.submit(_fit_in_worker, *arguments))
             try:
-                yield from as_completed(futures, self._epochs, log_epoch)
+                yield from as_completed(futures, self._epochs, log_epoch, report_progress)
             except BrokenProcessPool:
                 raise UserError(
                     "A training process was killed, perhaps for lack of memory. Run dvc repro to "

@@ -1,5 +1,6 @@
 """Messages and progress on the terminal, without credentials or libraries' log lines."""
 
+import bisect
 import logging
 import os
 import re
@@ -7,12 +8,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-SECONDS_BETWEEN_LINES = 10
+from fitgap.utils.formatting import duration
+
+SECONDS_BETWEEN_LINES = 30
+# The speed over less time than this says too little about the time left.
+MIN_MEASURED_SECONDS = 2
 SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|ACCESS_KEY|API_KEY|CONNECTION_STRING")
 # Shorter values, such as 1 or true, are switches, and masking them would garble the text.
 MIN_SECRET_LENGTH = 6
@@ -23,28 +28,81 @@ def echo(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+class ProgressBar:
+    """A bar with the time left on a terminal, and an occasional plain line anywhere else."""
+
+    def __init__(self, title: str, total: float | None, unit: str = "") -> None:
+        """Without a `unit`, lines give the amount done in percent."""
+        self.title, self.total, self.unit = title, total, unit
+        self.done: float = 0
+        # Pairs of a time and the amount done by then, about one a second.
+        self._samples = [(time.monotonic(), 0.0)]
+        self._last_line_time = time.monotonic()
+        self._display: Progress | None = None
+
+    def __enter__(self) -> Self:
+        console = Console(stderr=True)
+        if sys.stderr.isatty() and not console.is_dumb_terminal:
+            self._display = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TaskProgressColumn(),
+                TextColumn("{task.fields[time_left]}"),
+                console=console,
+                transient=True,
+                # Results on stdout must not end up on stderr.
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._display.add_task(self.title, total=self.total, time_left="")
+            self._display.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._display:
+            self._display.stop()
+            self._display = None
+
+    def begin_step(self, title: str) -> None:
+        """Renames the bar, or prints a line."""
+        self.title = title
+        if self._display:
+            self._display.update(self._task, description=title)
+        else:
+            echo(title)
+
+    def update(self, done: float) -> None:
+        now, self.done = time.monotonic(), done
+        if now - self._samples[-1][0] >= 1:
+            self._samples.append((now, done))
+        seconds = self.seconds_left()
+        time_left = f"about {duration(seconds)} left" if seconds else ""
+        if self._display:
+            self._display.update(self._task, total=self.total, completed=done, time_left=time_left)
+        elif now - self._last_line_time >= SECONDS_BETWEEN_LINES:
+            self._last_line_time = now
+            echo(f"{self.title}: {self._format_amount()}" + (f", {time_left}" if time_left else ""))
+
+    def seconds_left(self) -> float | None:
+        """Extrapolates from the later half of the time so far, which leaves out a slow start."""
+        now, start = time.monotonic(), self._samples[0][0]
+        middle = bisect.bisect_right(self._samples, (start + now) / 2, key=lambda pair: pair[0])
+        then, done_then = self._samples[middle - 1]
+        if not self.total or now - start < MIN_MEASURED_SECONDS or self.done <= done_then:
+            return None
+        return max(0, self.total - self.done) * (now - then) / (self.done - done_then)
+
+    def _format_amount(self) -> str:
+        if not self.unit:
+            return f"{self.done / (self.total or 1):.0%}"
+        of_total = f" of {self.total:,}" if self.total else ""
+        return f"{self.done:,.0f}{of_total} {self.unit}"
+
+
 @contextmanager
 def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[float], None]]:
-    """Shows a bar on a terminal, or an occasional line in a log.
-
-    Yields a function to call with the amount done so far.
-    """
-    if sys.stderr.isatty():
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(escape(title), total=total)
-            yield lambda done: bar.update(task, completed=done)
-        return
-
-    of_total = f" of {total:,}" if total else ""
-    last_line_time = time.monotonic()
-
-    def advance(done: float) -> None:
-        nonlocal last_line_time
-        if time.monotonic() - last_line_time >= SECONDS_BETWEEN_LINES:
-            last_line_time = time.monotonic()
-            echo(f"{title}: {round(done, 1):,}{of_total} {unit}")
-
-    yield advance
+    """Shows a `ProgressBar`, and yields a function to call with the amount done so far."""
+    with ProgressBar(title, total, unit) as bar:
+        yield bar.update
 
 
 @contextmanager

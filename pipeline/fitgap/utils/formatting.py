@@ -58,6 +58,15 @@ def p_value(p: float) -> str:
     return f"p = {p:.{decimals}f}"
 
 
+def duration(seconds: float) -> str:
+    """Formats a time as people say it: "40 seconds", "12 minutes", "2.5 hours"."""
+    if seconds < 90:
+        return count(max(1, round(seconds)), "second")
+    if seconds < 120 * 60:
+        return count(round(seconds / 60), "minute")
+    return f"{seconds / 3600:.1f} hours"
+
+
 def count(amount: int, noun: str) -> str:
     """Formats a number with its noun: "1 class", "1,200 classes"."""
     if amount != 1:

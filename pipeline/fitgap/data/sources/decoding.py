@@ -226,7 +226,7 @@ class Decoder:
     def _decode_into_buffer(self, names: Sequence[str]) -> dict[str, scaling.Measures]:
         """Decode the images, and return those that have to wait for the range."""
         deep = {}
-        results = parallel_map(self._try_decode, names, "Decoding")
+        results = parallel_map(self._try_decode, names, "Reading the images")
         for name, result in zip(names, results, strict=True):
             if isinstance(result, _DecodedImage):
                 self.image_info[name], self._offsets[name] = result.info, self._buffer.tell()

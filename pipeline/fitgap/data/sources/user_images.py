@@ -344,7 +344,7 @@ def fingerprint(source: Path, data: DataConfig) -> str:
             return None
 
     def compute() -> str:
-        checksums = parallel_map(checksum, entries, "Fingerprinting")
+        checksums = parallel_map(checksum, entries, "Checking the files for changes")
         return _fingerprint_entries(entries, checksums, classes, selection.notes)
 
     files = (_path(collection, entry) for entry in entries)

@@ -3,24 +3,32 @@
 import colorsys
 import json
 import math
+import statistics
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 
+from fitgap.analysis.summary import DecayPoint
 from fitgap.commands.gate import gate
+from fitgap.config.params import Protocol
 from fitgap.config.parsing import load_params
+from fitgap.config.recipe import Recipe
 from fitgap.stages import track
-from fitgap.tracking import provenance, ui
+from fitgap.tracking import provenance, views
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.runs import decay_colour
 from fitgap.tracking.store import Store
+from fitgap.tracking.sweep import DecayChart
+from fitgap.utils import formatting
 from fitgap.utils.escaping import markdown_text
-from projects import run_stages
+from mlflow_views import drawn_lines, runs_in_view, saved_views, view_state
+from projects import Project, run_stages
 
 
 def run_sweep(*decays, **study_keys):
@@ -36,14 +44,11 @@ def runs_of_kind(project, kind):
     return [run for run in project.runs() if run.data.tags["fitgap.kind"] == kind]
 
 
-def runs_in_view(project, view_key):
-    """Return the runs that a saved view lists, in its order."""
-    experiment = project.client.get_experiment_by_name("fitgap")
-    state = json.loads(json.loads(experiment.tags[ui.VIEW_TAG_PREFIX + view_key])["state"])
-    order = f"{state['orderByKey']} {'ASC' if state['orderByAsc'] else 'DESC'}"
-    return project.client.search_runs(
-        [experiment.experiment_id], state["searchFilter"], order_by=[order]
-    )
+def registered_by_decay(project):
+    return {
+        run.data.metrics["weight_decay"]: run.data.tags["fitgap.registered"]
+        for run in runs_in_view(project, views.HISTORY_VIEW)
+    }
 
 
 def track_and_list_commits(project):
@@ -96,11 +101,12 @@ def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_for_each_
 
     current, *replaced = [
         (run.data.metrics["weight_decay"], run.info.run_name[0])
-        for run in runs_in_view(project, ui.HISTORY_VIEW)
+        for run in runs_in_view(project, views.HISTORY_VIEW)
     ]
     assert current == (0.1, "★")
     assert sorted(replaced) == [(5, "a"), (7, "a")]
-    winners = runs_in_view(project, ui.WINNERS_VIEW)
+    assert registered_by_decay(project) == {0.1: "champion, version 1", 5: "no", 7: "no"}
+    winners = runs_in_view(project, views.WINNERS_VIEW)
     assert [run.info.run_id for run in winners] == [summary.info.run_id]
 
     (model,) = project.client.search_logged_models(
@@ -110,7 +116,127 @@ def test_a_result_names_the_commit_that_holds_it_and_history_has_a_row_for_each_
     claimed_error = project.metrics()["a"]["claimed_error"]
     assert metrics["claimed_error"] == (claimed_error, summary.data.tags["fitgap.data"])
     assert str(model.status) == "READY"
+    assert json.loads(model.tags["mlflow.modelVersions"]) == [{"name": "fitgap-a", "version": "1"}]
     assert Path(model.artifact_location.removeprefix("file://"), "MLmodel").is_file()
+
+
+def test_a_result_that_a_merge_brings_names_that_merge():
+    project = Project(Path.cwd())
+    project.run("git", "init", "--quiet", "--initial-branch", "main")
+    Path(".gitattributes").write_text("*.lock -diff\n")
+
+    def commit_lock(md5):
+        Path("dvc.lock").write_text(f"outs:\n    - path: a\n      md5: {md5}.dir\n")
+        return project.commit()
+
+    commit_lock("base")
+    project.run("git", "switch", "--create", "other")
+    theirs = commit_lock("theirs")
+    project.run("git", "switch", "main")
+    commit_lock("ours")
+    assert project.run("git", "merge", "other", check=False).returncode == 1
+    merge = commit_lock("rerun")
+
+    finder = provenance.CommitFinder(Store("fitgap"))
+    for md5, commit in [("theirs.dir", theirs), ("rerun.dir", merge)]:
+        tags = finder.commit_tags({}, md5)
+        assert tags["fitgap.commit"] == commit
+        git_log = project.run("sh", "-c", tags["fitgap.find_commit"]).stdout
+        assert git_log.startswith(f"commit {commit}")
+
+
+@pytest.mark.slow
+def test_a_saved_chart_follows_new_decays_and_never_draws_no_decay_as_a_decay():
+    project = run_sweep(0.1, 10)
+    saved = view_state(project, views.study_view_key("a"))
+    first_lines = drawn_lines(project, saved)
+    first_run_ids = {run.info.run_id for run in runs_of_kind(project, "sweep")}
+
+    run_sweep(0, 0.1, 1, 10)
+    assert view_state(project, views.study_view_key("a")) == saved
+    lines = drawn_lines(project, saved)
+    no_decay, *decayed = project.trials()
+    for split in ("train", "validation", "test"):
+        errors = [float(row[f"{split}_error"]) for row in decayed]
+        assert lines[split] == ([-1, 0, 1], pytest.approx(errors))
+    level = pytest.approx([float(no_decay["train_error"])] * 3)
+    assert lines["train, no decay"] == ([-1, 0, 1], level)
+    chosen = formatting.value(float(project.metrics()["a"]["weight_decay"]))
+    (starred,) = (name for name in lines if "★" in name)
+    assert starred.split(",")[0] == f"★ chosen: decay {chosen}"
+
+    # So Compare shows a trial's own errors, and no others.
+    assert len({frozenset(run.data.metrics) for run in runs_of_kind(project, "trial")}) == 1
+
+    run_sweep(0.1, 10)
+    assert drawn_lines(project, saved) == first_lines
+    current = runs_in_view(project, views.study_view_key("a"))
+    assert {run.info.run_id for run in current} == first_run_ids
+
+
+def test_a_chosen_decay_of_zero_is_starred_on_its_level_line():
+    study = SimpleNamespace(
+        protocol=Protocol(),
+        swept=("weight_decay",),
+        require_delivered=lambda: SimpleNamespace(recipe=Recipe(weight_decay=0)),
+    )
+    # Without a test set.
+    points = (DecayPoint(0, True, 0.1, 0.2, math.nan), DecayPoint(10, False, 0.3, 0.4, math.nan))
+    lines = DecayChart(study, SimpleNamespace(by_decay=points)).lines()
+    assert {line.label: line.points for line in lines} == {
+        "train": [(1, 0.3)],
+        "validation": [(1, 0.4)],
+        "train, no decay": [(0.5, 0.1), (1, 0.1), (1.5, 0.1)],
+        "★ chosen: decay 0, validation": [(0.5, 0.2), (1, 0.2), (1.5, 0.2)],
+    }
+
+
+@pytest.mark.slow
+def test_a_chart_says_when_it_draws_means_and_one_slice_of_the_sweep():
+    sweep = {"weight_decay": [0.1, 10], "dimensions": [2, 4]}
+    study = {"sweep": sweep, "seeds": 2, "optimizer": "sgd", "epochs": 2}
+    study["metric"] = "balanced_error"
+    project = run_stages(data={"source": "gaussians", "samples": 300}, studies={"a": study})
+    state = view_state(project, views.study_view_key("a"))
+    assert state["compareRunSections"][0]["name"] == "Means over seeds, at one dimensions"
+    assert state["compareRunCharts"][0]["metricKey"] == "balanced error rate"
+
+    lines = drawn_lines(project, state)
+    *names, chosen = lines
+    assert names == ["mean train", "mean test", "mean validation"]
+    assert chosen.endswith(", dimensions 4")
+    rows = [row for row in project.trials() if row["dimensions"] == "4"]
+    means = [
+        statistics.mean(
+            float(row["test_balanced_error"]) for row in rows if float(row["weight_decay"]) == decay
+        )
+        for decay in sweep["weight_decay"]
+    ]
+    assert lines["mean test"] == ([-1, 1], pytest.approx(means))
+
+
+@pytest.mark.slow
+def test_a_removed_study_leaves_the_views_menu_and_a_users_view_stays():
+    data = {"source": "gaussians", "samples": 300}
+    studies = {"old": {"sweep": {"weight_decay": [0.1, 10]}}, "kept": {"weight_decay": 1}}
+    project = run_stages(data=data, studies=studies)
+    assert saved_views(project)[:3] == [
+        "old: train against test",
+        "old: each trial",
+        "kept: train against test",
+    ]
+    mine = json.dumps({"name": "Mine", "createdAt": 0, "state": "{}"})
+    project.client.set_experiment_tag(
+        Store("fitgap").experiment_id, f"{views.VIEW_TAG_PREFIX}1", mine
+    )
+
+    run_stages(data=data, studies={"kept": studies["kept"]})
+    assert saved_views(project) == [
+        "kept: train against test",
+        "Delivered models across commits",
+        "The studies' winners",
+        "Mine",
+    ]
 
 
 @pytest.mark.slow
@@ -118,7 +244,7 @@ def test_a_users_edits_stay_and_the_rest_follows_the_files():
     project = run_sweep(10, 1000)
     client = project.client
     (summary,) = runs_of_kind(project, "summary")
-    chosen, other = runs_in_view(project, ui.study_view_key("a"))
+    chosen, other = runs_in_view(project, views.curves_view_key("a"))
     assert (chosen.info.run_name, other.info.run_name) == ("★ decay=10 a", "decay=1000 a")
     client.set_tag(summary.info.run_id, "mlflow.note.content", "Mine")
     client.update_run(other.info.run_id, name="My run")
@@ -129,7 +255,7 @@ def test_a_users_edits_stay_and_the_rest_follows_the_files():
     assert client.get_run(summary.info.run_id).data.tags["mlflow.note.content"] == "Mine"
 
     run_sweep(0.1, 10, 1000)
-    runs = runs_in_view(project, ui.study_view_key("a"))
+    runs = runs_in_view(project, views.curves_view_key("a"))
     assert [run.info.run_name for run in runs] == ["★ decay=0.1 a", "decay=10 a", "My run"]
     colours = [run.data.tags["mlflow.runColor"] for run in runs]
     assert colours[1:] == [chosen.data.tags["mlflow.runColor"], "#123456"]

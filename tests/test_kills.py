@@ -63,7 +63,7 @@ def wait_for_file(project, pattern):
 
 
 def check_runs_are_complete(project):
-    """Check every run. Return the trial ids of the trials' runs, and the number of other runs."""
+    """Check every run. Return the trial ids of the trials' runs, and the number of summaries."""
     runs, curves = project.runs(), project.curves()
     experiment_id = runs[0].info.experiment_id
     with_deleted = project.client.search_runs([experiment_id], run_view_type=ViewType.ALL)
@@ -73,7 +73,10 @@ def check_runs_are_complete(project):
     for tags in trial_tags:
         steps = [step for step, _ in curves[tags["fitgap.result"], "test_error"]]
         assert steps == list(range(1, EPOCHS + 1))
-    return sorted(tags["fitgap.trial"] for tags in trial_tags), len(runs) - len(trial_tags)
+    lines = [run.data.tags["fitgap.line"] for run in runs if "fitgap.line" in run.data.tags]
+    assert len(lines) == len(set(lines)) >= 5
+    num_summaries = len(runs) - len(trial_tags) - len(lines)
+    return sorted(tags["fitgap.trial"] for tags in trial_tags), num_summaries
 
 
 def test_kills_end_as_an_unbroken_run_and_twin_experiments_log_once():

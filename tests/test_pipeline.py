@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,8 +18,9 @@ import pytest
 import fitgap
 from fitgap.results import StudyResults
 from fitgap.tracking.provenance import dvc_folder_hash
+from mlflow_views import BROWSER_TIMEOUT_MS, assert_in_sight, read_chart
 from projects import Project
-from servers import is_listening
+from servers import is_listening, wait_until
 from support import browser_page, printed_pages
 
 pytestmark = pytest.mark.slow
@@ -45,7 +47,6 @@ from torch import nn
 def build(shape, outputs):
     return nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.Flatten(), nn.Dropout(), nn.Linear(144, outputs))
 """
-BROWSER_TIMEOUT_MS = 90_000
 
 
 def create_and_run_project(root, params):
@@ -125,73 +126,57 @@ def test_each_trial_is_one_flat_run_with_its_settings_and_curves(project):
 
 @contextlib.contextmanager
 def run_ui(project):
-    """Run `fitgap ui`, and yield the four links that it prints."""
+    """Run `fitgap ui`, and yield the five links that it prints."""
     command = ["fitgap", "ui", "--port", "0"]
     with subprocess.Popen(command, cwd=project.root, stdout=subprocess.PIPE, text=True) as process:
         try:
             # Each link follows a line with its title.
-            links = [process.stdout.readline().strip() for _ in range(8)][1::2]
+            links = [process.stdout.readline().strip() for _ in range(10)][1::2]
             yield links
         finally:
             process.terminate()
     assert not is_listening(urlsplit(links[0]).port)
 
 
-def read_chart(page, condition):
-    """Wait for a chart that meets a JavaScript condition, and return its lines as (dash, x, y)."""
-    # In one step, because MLflow removes a chart that scrolls out of view.
-    script = f"""[...document.querySelectorAll(".js-plotly-plot")]
-        .find((plot, index) => plot.data && plot.querySelector(".trace") && {condition})
-        ?.data.map(trace => [trace.line.dash, trace.x, trace.y])"""
-    return page.wait_for_function(script, timeout=BROWSER_TIMEOUT_MS).json_value()
-
-
-def read_decay_chart(page):
-    """Return (x, y) of the first chart's lines, by their dash style."""
-    lines = read_chart(page, "index == 0 && plot.data.filter(trace => trace.x.length).length >= 4")
-    return {dash: (x, pytest.approx(y)) for dash, x, y in lines}
-
-
-def read_epoch_chart(page):
-    page.get_by_text("By epoch:").evaluate("title => title.scrollIntoView()")
-    # Its lines start at an epoch, and those of the decay chart at a negative logarithm.
-    return read_chart(page, "plot.data.filter(trace => trace.x[0] >= 0).length >= 6")
-
-
 def test_the_printed_links_open_on_the_charts(project):
-    log_decays = [-4, -1, 1]
-    train_line = (log_decays, [float(row["train_error"]) for row in linear_trials(project)])
-    test_line = (log_decays, [float(row["test_error"]) for row in linear_trials(project)])
     with browser_page(1280, 800) as page:
-        with run_ui(project) as (linear_link, _, history_link, winners_link):
+        with run_ui(project) as (linear_link, _, trials_link, history_link, winners_link):
+            commit = project.commit()
             assert linear_link.startswith("http://127.0.0.1:")
             page.goto(linear_link)
-            lines = read_decay_chart(page)
-            assert (lines["solid"], lines["dash"]) == (train_line, test_line)
-            # The vertical line at the chosen decay.
-            assert [-1, -1] in [x for x, _ in lines.values()]
+            lines = {line["name"]: line for line in read_chart(page, 4)}
+            for split in ("train", "validation", "test"):
+                errors = [float(row[f"{split}_error"]) for row in linear_trials(project)]
+                assert lines[split]["x"] == [-4, -1, 1]
+                assert lines[split]["y"] == pytest.approx(errors)
+            assert set(lines["★ chosen: decay 0.1"]["x"]) == {-1}
+            assert len({line["colour"] for line in lines.values()}) == 4
 
             # The Assistant's panel opens on a first visit, but has no API behind it.
             assistant_api = linear_link.partition("#")[0] + "ajax-api/3.0/mlflow/assistant/config"
             assert page.request.get(assistant_api).status == 404
-            page.get_by_role("button", name="Close", exact=True).click()
-            page.wait_for_function("document.querySelector('.js-plotly-plot').clientWidth > 600")
-            box = page.locator(".js-plotly-plot").first.bounding_box()
-            assert box["y"] + box["height"] < 800
+            legend = [f"{name} (error rate)" for name in lines]
+            assert_in_sight(page, "MLflow Assistant", "error by weight decay", *legend)
 
-            # As the printed hint advises, so that the view survives a reload and going back.
+            page.goto("about:blank")
+            page.goto(trials_link)
+            epoch_lines = read_chart(page, 6)
+            # As the printed hint advises, so that the view survives going back.
             page.get_by_role("button", name="Override saved view").click()
-            page.reload()
-            assert read_decay_chart(page).keys() == lines.keys()
             page.get_by_role("link", name="★ decay=0.1").click()
             page.get_by_role("tab", name="Artifacts").wait_for()
             page.go_back()
-            assert read_decay_chart(page)["solid"] == train_line
-            epoch_lines = read_epoch_chart(page)
+            assert read_chart(page, 6) == epoch_lines
 
-            for link in (history_link, winners_link):
-                page.goto(link)
-                page.locator(".barlayer .point").nth(1).wait_for(timeout=BROWSER_TIMEOUT_MS)
+            page.goto(winners_link)
+            page.locator(".barlayer .point").nth(1).wait_for(timeout=BROWSER_TIMEOUT_MS)
+
+            # The commit was made while the server ran.
+            summaries = partial(current_runs, project, "summary")
+            wait_until(lambda: {run.data.tags["fitgap.commit"] for run in summaries()} == {commit})
+            page.goto("about:blank")
+            page.goto(history_link)
+            page.get_by_role("gridcell", name=commit).first.wait_for(timeout=BROWSER_TIMEOUT_MS)
 
         # Checked here because this project has several studies and a browser is open.
         page.goto((project.root / "reports/report.html").as_uri())
@@ -206,8 +191,8 @@ def test_the_printed_links_open_on_the_charts(project):
         return {tuple(value for _, value in curves[result, name]) for result in results}
 
     # Equal to the last digit, so nothing is smoothed.
-    solid = {tuple(y) for dash, _, y in epoch_lines if dash == "solid"}
-    dashed = {tuple(y) for dash, _, y in epoch_lines if dash != "solid"}
+    solid = {tuple(line["y"]) for line in epoch_lines if line["dash"] == "solid"}
+    dashed = {tuple(line["y"]) for line in epoch_lines if line["dash"] != "solid"}
     assert solid == logged_curves("train_error")
     assert dashed == logged_curves("test_error")
 
@@ -221,7 +206,7 @@ def test_a_second_run_trains_nothing_and_adds_no_run(project):
 
 
 def test_a_deleted_store_is_restored_without_training(project):
-    runs = current_runs(project, "trial") + current_runs(project, "summary")
+    runs = [run for kind in ("trial", "sweep", "summary") for run in current_runs(project, kind)]
     results = {run.data.tags["fitgap.result"] for run in runs}
     before = {key: curve for key, curve in project.curves().items() if key[0] in results}
     (project.root / "mlflow.db").unlink()

@@ -20,7 +20,7 @@ from fitgap.commands.gate import gate
 from fitgap.config.parsing import load_params
 from fitgap.errors import DamagedFileError, UserError
 from fitgap.tracking.registry import Registry
-from fitgap.tracking.store import explain_failures
+from fitgap.tracking.store import SUMMARY_RUNS, Store, explain_failures
 from projects import run_stages
 from support import REPOSITORY, fashion, save, scene, write_folder
 
@@ -95,12 +95,18 @@ def test_renamed_study_keeps_its_champion_or_is_told_how_to(two_versions):
     assert not Path("gate/verdict.json").exists()
 
 
+def registered_versions():
+    """Return what the view across commits says of the delivered models."""
+    return {run.data.tags["fitgap.registered"] for run in Store("fitgap").runs(SUMMARY_RUNS)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "failing_method",
     ["set_model_version_tag", "set_registered_model_alias", "delete_registered_model_tag"],
 )
 def test_interrupted_rollback_goes_back_only_once(two_versions, failing_method):
+    assert registered_versions() == {"version 1", "champion, version 2"}
     with (
         mock.patch.object(MlflowClient, failing_method, side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
@@ -108,6 +114,7 @@ def test_interrupted_rollback_goes_back_only_once(two_versions, failing_method):
         open_registry().roll_back(None)
     message = open_registry().roll_back(None)
     assert "now version 1. The gate will not promote version 2" in message
+    assert registered_versions() == {"champion, version 1", "rolled back, version 2"}
 
 
 @pytest.mark.slow

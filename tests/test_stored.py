@@ -20,6 +20,8 @@ from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.serving.predict import predict
 from fitgap.stages import download, report, source, split, track
+from fitgap.tracking import views
+from mlflow_views import drawn_lines, saved_views, view_state
 from projects import Project, run_stages
 from support import REPOSITORY
 
@@ -60,6 +62,20 @@ def champion_labels(project):
     return list(model.predict([file.read_bytes() for file in files]).label)
 
 
+def assert_views_are_in_step(project):
+    lines = drawn_lines(project, view_state(project, views.study_view_key("linear")))
+    _, errors = lines.get("test") or lines["mean test"]
+    points = report.load_summary(load_params()).studies["linear"].by_decay
+    assert errors == [point.test_error for point in points if point.weight_decay]
+    names = saved_views(project)
+    assert (names[0], len(names)) == ("linear: train against test", len(set(names)))
+
+    run = project.client.get_run(champion(project).run_id)
+    assert run.data.tags["fitgap.registered"] == f"champion, version {champion(project).version}"
+    model = project.client.get_logged_model(run.data.tags["fitgap.logged_model"])
+    assert json.loads(model.tags["mlflow.modelVersions"])[0]["name"] == "fitgap-convnet"
+
+
 def images_by_split():
     identities = np.load("data/decoded/identities.npy")
     return {
@@ -80,6 +96,7 @@ def test_its_results_runs_and_champion_open_whole(archive):
     for study, old in metrics.items():
         assert {key: project.metrics()[study][key] for key in old} == pytest.approx(old)
     assert curves.items() <= project.curves().items()
+    assert_views_are_in_step(project)
 
     labels, probabilities = stored_predictions()
     assert current_predictions() == (labels, pytest.approx(probabilities, abs=1e-4))

@@ -1,21 +1,22 @@
 """Retraining in a team: a shared git repository, MLflow on PostgreSQL, and an S3 remote."""
 
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
-from fitgap.tracking import ui
+from fitgap.tracking import views
 from fitgap.utils.console import mask_credentials
-from projects import Project
+from mlflow_views import BROWSER_TIMEOUT_MS, assert_in_sight, read_chart, runs_in_view
+from projects import Project, run_stages
 from servers import find_program, free_port, mlflow_server, postgresql, s3_server
 from support import REPOSITORY, browser_page, fashion, write_folder
 from workflow import Job, read_verdict
 
 KEY, SECRET, PASSWORD = "team-access-key", "s3-secret-7f3a9c", "mlflow-pass-52e1d8"
 PARAMS = "data: {source: photos}\nstudies:\n  linear:\n    weight_decay: 0.01\n"
-PAGE_TIMEOUT_MS = 90_000
 
 
 class Team:
@@ -121,25 +122,48 @@ def test_retraining_across_clones(team):
     assert team.champion().tags["fitgap.commit"] == proposed_commit
     assert len(team.runs()) == 6
 
-    assert_saved_views_work(team)
     assert_no_secret_is_written(team, runner)
+    assert_saved_views_work(team, runner, proposed_commit)
 
 
-def assert_saved_views_work(team):
-    server, experiment = team.client.tracking_uri, team.experiment_id()
+def assert_saved_views_work(team, project, champions_commit):
+    link = partial(views.view_link, team.client.tracking_uri, team.experiment_id())
+
+    def sweep(decays):
+        """Trains and tracks these decays, in this process."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(project.root)
+            patch.setenv("MLFLOW_TRACKING_URI", team.client.tracking_uri)
+            studies = {"linear": {"sweep": {"weight_decay": decays}}}
+            run_stages(data={"source": "photos"}, studies=studies)
+
     with browser_page(1280, 800) as page:
-        page.goto(ui.view_link(server, experiment, ui.study_view_key("linear")))
+        page.goto(link(views.study_view_key("linear")))
         # With one decay there is no line to draw, so each split has a bar.
-        page.locator(".barlayer .point").nth(2).wait_for(timeout=PAGE_TIMEOUT_MS)
+        page.locator(".barlayer .point").nth(2).wait_for(timeout=BROWSER_TIMEOUT_MS)
         assert page.get_by_role("link", name="★").count() == 1
 
         page.goto("about:blank")
-        page.goto(ui.view_link(server, experiment, ui.HISTORY_VIEW))
-        page.locator(".barlayer .point").nth(2).wait_for(timeout=PAGE_TIMEOUT_MS)
-        assert "Override saved view" in page.locator("body").text_content()
+        page.goto(link(views.HISTORY_VIEW))
+        assert_in_sight(page, "champion, version 2")
+        champion = page.get_by_role("row").filter(has_text="champion, version 2")
+        assert champion.get_by_role("gridcell", name=champions_commit).bounding_box()["x"] < 800
+
+        # The browser keeps its copy of the view, which must draw a decay that is added later.
+        sweep([0.01, 1])
+        page.goto("about:blank")
+        page.goto(link(views.study_view_key("linear")))
+        read_chart(page, 4)
         page.get_by_role("button", name="Override saved view").click()
+        page.wait_for_url(lambda url: "viewStateShareKey" not in url)
+        sweep([0, 0.01, 0.1, 1])
         page.reload()
-        page.get_by_text("is current").wait_for(timeout=PAGE_TIMEOUT_MS)
+        page.get_by_text("train, no decay").wait_for(timeout=BROWSER_TIMEOUT_MS)
+        current = runs_in_view(team, views.study_view_key("linear"))
+        lines = {line["name"]: line for line in read_chart(page, len(current))}
+        errors = [float(row["test_error"]) for row in project.trials()[1:]]
+        assert (lines["test"]["x"], lines["test"]["y"]) == ([-2, -1, 0], pytest.approx(errors))
+        assert_in_sight(page, *(f"{name} (" for name in lines))
 
 
 def assert_no_secret_is_written(team, project):

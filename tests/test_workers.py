@@ -188,4 +188,5 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
         repro.result()
     assert Path("under way").exists()
     assert project.trials() == local
-    assert sorted(run.info.status for run in project.runs()) == ["FINISHED"] * 5
+    runs = [run for run in project.runs() if run.data.tags["fitgap.kind"] != "sweep"]
+    assert [run.info.status for run in runs] == ["FINISHED"] * 5

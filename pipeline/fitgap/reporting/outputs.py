@@ -193,7 +193,7 @@ def verdict_record(study: StudySummary) -> Row:
 
 
 def decay_rows(study: StudySummary) -> list[Row]:
-    """Return `by_decay` of verdicts.json. MLflow's metric names hold a digest of these rows."""
+    """Return `by_decay` of verdicts.json."""
     rows = [
         {
             "weight_decay": point.weight_decay,

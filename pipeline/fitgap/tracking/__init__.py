@@ -1,8 +1,8 @@
 """Shows a project's results in MLflow. Nothing outside this package imports mlflow.
 
 The files under models/ are the truth, and MLflow is a view of them: `live` streams curves during
-training, and `sync` then adds whatever is missing. `runs` and `model` define what is logged,
-`registry` keeps the champion, and `ui` has the charts.
+training, and `sync` then adds whatever is missing. `runs`, `sweep` and `model` define what is
+logged, `registry` keeps the champion, and `views` has the charts.
 """
 
 import os

@@ -2,7 +2,7 @@
 
 A result is made before it is committed, so its run records the hash that DVC gives the study's
 folder. Each later `dvc repro`, `fitgap gate` or `fitgap ui` looks for that hash in the git history
-of dvc.lock, and fills in the commit.
+of dvc.lock, and fills in the commit. `fitgap ui` does so again at each commit while it runs.
 
 The writing process is recorded to tell a run that is still being written from one that was killed.
 """
@@ -57,8 +57,13 @@ def _git(*arguments: str) -> str:
     return git_output(*arguments, folder=paths.project_root())
 
 
+def head_commit() -> str:
+    """Return the commit that is checked out, or "" if there is none."""
+    return _git("rev-parse", "--verify", "--quiet", "HEAD")
+
+
 def _describe_checkout() -> str:
-    commit = _git("rev-parse", "--verify", "--quiet", "HEAD") or "no commit"
+    commit = head_commit() or "no commit"
     without_outputs = (".", ":!dvc.lock", f":!{paths.REPORTS}")
     if _git("status", "--porcelain", "--untracked-files=no", "--", *without_outputs):
         return f"{commit}, with uncommitted edits"
@@ -119,7 +124,7 @@ class CommitFinder:
         pattern = "|".join(md5[:12] for md5 in hashes)
         tags[Tag.FOLDER_HASHES] = " ".join(hashes)
         tags[Tag.COMMIT] = commit
-        tags[Tag.FIND_COMMIT] = f"git log --all --reverse -G '{pattern}' -- dvc.lock"
+        tags[Tag.FIND_COMMIT] = f"git log --all --reverse -m -s --text -G '{pattern}' -- dvc.lock"
         if commit != UNCOMMITTED:
             tags[Tag.SOURCE_COMMIT] = commit
         return tags
@@ -137,7 +142,9 @@ class CommitFinder:
     def _first_commits(self) -> dict[str, str]:
         """Map each folder hash to the first commit that lists it, preferring this branch."""
         options = ["--reverse", "--format=commit %H", "--patch", "--unified=0"]
-        options += ["--no-color", "--no-ext-diff"]
+        # -m includes merges, where a conflict in dvc.lock is settled by running again. --text
+        # overrides a .gitattributes that keeps lock files out of diffs.
+        options += ["-m", "--text", "--no-color", "--no-ext-diff"]
         this_branch = ["HEAD"]
         other_branches = ["--branches", "--remotes", "--tags", "--not", "HEAD"]
         first_commits: dict[str, str] = {}

@@ -26,15 +26,15 @@ from fitgap.tracking.provenance import VERSION_COMMIT_TAGS, CommitFinder
 from fitgap.tracking.store import (
     SUMMARY_RUNS,
     Store,
+    all_pages,
     first_line,
     is_complete,
     is_write_failure,
     search_all_runs,
 )
 from fitgap.tracking.tags import Tag
+from fitgap.tracking.versions import CHAMPION_ALIAS, show_versions
 from fitgap.utils.console import mask_credentials
-
-CHAMPION_ALIAS = "champion"
 
 # fitgap's own table, with the zipped files of each registered version. It is used with a bare
 # database, where artifacts lie in the checkout of the job that wrote them, out of the next's reach.
@@ -89,14 +89,8 @@ class Registry:
             return None
 
     def _load_versions(self) -> dict[str, ModelVersion]:
-        versions: dict[str, ModelVersion] = {}
-        token = None
-        while True:
-            page = self.client.search_model_versions(f"name = '{self.name}'", page_token=token)
-            versions |= {str(version.version): version for version in page}
-            token = page.token
-            if not token:
-                return versions
+        versions = all_pages(self.client.search_model_versions, f"name = '{self.name}'")
+        return {str(version.version): version for version in versions}
 
     def champion(self) -> str | None:
         """Return the champion's version number, if there is a champion."""
@@ -199,6 +193,7 @@ class Registry:
         if Tag.ROLLING_BACK in self._tags:
             self.client.delete_registered_model_tag(self.name, Tag.ROLLING_BACK)
         self.client.set_registered_model_alias(self.name, CHAMPION_ALIAS, version)
+        show_versions(Store(self.experiment))
         return version
 
     def _register(self, study: StudyResults, errors: dict[str, float]) -> str:
@@ -264,6 +259,7 @@ class Registry:
         client.set_registered_model_alias(self.name, CHAMPION_ALIAS, target)
         if Tag.ROLLED_BACK in self.versions[target].tags:
             client.delete_model_version_tag(self.name, target, Tag.ROLLED_BACK)
+        show_versions(Store(self.experiment))
         message = (
             f"The champion of {self.name} is now version {target}. "
             f"The gate will not promote version {current} again."

@@ -1,4 +1,4 @@
-"""What the two kinds of MLflow run hold.
+"""What the MLflow runs of trials and of delivered models hold.
 
 A trial's run has its settings as params and its history as metrics. A summary run stands for a
 study's delivered model, and has the claim, the verdict, the figures and the model itself.

@@ -6,15 +6,16 @@ import shutil
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.entities import PagedList
 from sqlalchemy.exc import SQLAlchemyError
 
 from fitgap.config import paths
@@ -31,6 +32,8 @@ PIP_NAMES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
 
 FITGAP_RUNS = f"tags.`{Tag.STUDY}` != ''"
 SUMMARY_RUNS = f"tags.`{Tag.KIND}` = 'summary'"
+
+T = TypeVar("T")
 
 
 class MetricPoint(NamedTuple):
@@ -127,18 +130,23 @@ def is_summary(run: Run) -> bool:
     return run.data.tags[Tag.KIND] == "summary"
 
 
-def search_all_runs(client: MlflowClient, experiment_id: str, search_filter: str) -> list[Run]:
-    """Return the matching runs of all pages, oldest first."""
-    # Keyed by id: a run that is added between two pages can make a row repeat.
-    runs: dict[str, Run] = {}
-    order = ["attributes.start_time ASC"]
+def all_pages(search: Callable[..., PagedList[T]], *arguments: Any, **options: Any) -> Iterator[T]:
+    """Yield what one of the client's searches finds, page after page."""
     token = None
     while True:
-        page = client.search_runs([experiment_id], search_filter, order_by=order, page_token=token)
-        runs |= {run.info.run_id: run for run in page}
+        page = search(*arguments, **options, page_token=token)
+        yield from page
         token = page.token
         if not token:
-            return list(runs.values())
+            return
+
+
+def search_all_runs(client: MlflowClient, experiment_id: str, search_filter: str) -> list[Run]:
+    """Return the matching runs of all pages, oldest first."""
+    order = ["attributes.start_time ASC"]
+    runs = all_pages(client.search_runs, [experiment_id], search_filter, order_by=order)
+    # Keyed by id: a run that is added between two pages can make a row repeat.
+    return list({run.info.run_id: run for run in runs}.values())
 
 
 def project_lock(name: str) -> FileLock:

@@ -15,8 +15,10 @@ from fitgap.results import Result, StudyResults, Trial
 from fitgap.tracking.provenance import CommitFinder, dvc_folder_hash, is_abandoned
 from fitgap.tracking.runs import SummaryLogger, TrialLogger, mark_summary_replaced
 from fitgap.tracking.store import Store, is_complete, is_summary
+from fitgap.tracking.sweep import DecayChart, LineLogger
 from fitgap.tracking.tags import Tag
-from fitgap.tracking.ui import DecayChart, update_views
+from fitgap.tracking.versions import show_versions
+from fitgap.tracking.views import update_views
 from fitgap.utils.console import progress
 
 
@@ -27,6 +29,7 @@ def sync_project(store: Store, studies: Sequence[StudyResults], summary: Project
         sync.log_study(study, summary.studies[study.name])
     sync.update_past_runs()
     if not paths.is_experiment():
+        show_versions(store)
         update_views(store, studies, summary)
 
 
@@ -36,27 +39,30 @@ class _Sync:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.commits = CommitFinder(store)
-        # The runs that no result has matched yet, by study and trial id. A summary's id is None.
+        # The runs that no result has matched yet, by study and then by trial id or line.
+        # A summary has neither.
         self.unmatched: dict[tuple[str, str | None], list[Run]] = defaultdict(list)
         for run in store.runs():
             if is_abandoned(run):
                 self._discard_abandoned(run)
             else:
-                self.unmatched[run.data.tags[Tag.STUDY], run.data.tags.get(Tag.TRIAL)].append(run)
+                tags = run.data.tags
+                self.unmatched[tags[Tag.STUDY], tags.get(Tag.TRIAL, tags.get(Tag.LINE))].append(run)
 
     def log_study(self, study: StudyResults, summary: StudySummary) -> None:
-        """Give each trial of the study, and its delivered model, an up-to-date run."""
+        """Give each trial of the study, its chart and its delivered model an up-to-date run."""
         folder_hash = dvc_folder_hash(paths.study_folder(study.name))
         logger = TrialLogger(self.store, study.name, study.protocol, study.swept, study.data_digest)
-        chart = DecayChart.for_study(summary)
-        chart_owner = _chosen_holdout_result(study)
         results = [*study.results, *study.cures]
         with progress(f"Tracking {study.name}", len(results), "trials") as advance:
             for count, result in enumerate(results, 1):
                 selected = _is_selected(result.trial, summary)
-                trial_chart = chart if result is chart_owner else None
-                self._log_trial(logger, result, selected, trial_chart, folder_hash)
+                self._log_trial(logger, result, selected, folder_hash)
                 advance(count)
+        chart = DecayChart.for_study(study, summary)
+        # Only current lines are drawn, and an experiment's are not.
+        if chart and not paths.is_experiment():
+            self.commits.tag_runs(self._log_lines(chart), folder_hash)
         self.commits.tag_runs([self._log_summary(study, summary)], folder_hash)
 
     def update_past_runs(self) -> None:
@@ -72,43 +78,41 @@ class _Sync:
         self.commits.tag_runs(past_runs)
 
     def _log_trial(
-        self,
-        logger: TrialLogger,
-        result: Result,
-        selected: bool,
-        chart: DecayChart | None,
-        folder_hash: str,
+        self, logger: TrialLogger, result: Result, selected: bool, folder_hash: str
     ) -> None:
         trial = result.trial
         starred = selected and not trial.cure
         tags = {Tag.SELECTED: "true" if selected else "false"}
-        run = self._match_trial_run(logger.study, result)
+        run = self._match_run(logger.study, trial.id, result.digest)
         if run is None:
             run_id = logger.start(trial, starred)
             logger.log_epochs(run_id, result.history)
-            if chart:
-                self.store.log_metrics(run_id, chart.points())
             commit_tags = self.commits.commit_tags(logger.origin_tags, folder_hash)
             logger.finish(run_id, result, commit_tags | tags)
             return
 
-        if chart and chart.x_metric not in run.data.metrics:
-            self.store.log_metrics(run.info.run_id, chart.points())
         if not paths.is_experiment():
             name, colour = logger.run_name(trial, starred), logger.run_colour(trial)
             tags[Tag.CURRENT] = "true"
             self.store.update_tags(run, tags, editable={Tag.NAME: name, Tag.COLOUR: colour})
         self.commits.tag_runs([run], folder_hash)
 
-    def _match_trial_run(self, study: str, result: Result) -> Run | None:
-        """Take the result's oldest run out of `unmatched`, and discard its duplicates."""
-        candidates = self.unmatched[study, result.trial.id]
+    def _log_lines(self, chart: DecayChart) -> list[Run]:
+        runs = []
+        for position, line in enumerate(chart.lines()):
+            logger = LineLogger(self.store, chart, line, position)
+            runs.append(logger.write(self._match_run(chart.study.name, line.key, logger.digest)))
+        return runs
+
+    def _match_run(self, study: str, key: str, result_digest: str) -> Run | None:
+        """Take a result's oldest run out of `unmatched`, and discard its duplicates."""
+        candidates = self.unmatched[study, key]
         for run in candidates:
             if not is_complete(run):
                 # Another job may still be writing it, so it is only hidden.
                 self.store.update_tags(run, {Tag.CURRENT: "false"})
 
-        matches = [run for run in candidates if run.data.tags.get(Tag.RESULT) == result.digest]
+        matches = [run for run in candidates if run.data.tags.get(Tag.RESULT) == result_digest]
         if not matches:
             return None
         oldest, *duplicates = matches
@@ -145,13 +149,3 @@ def _is_selected(trial: Trial, summary: StudySummary) -> bool:
     if trial.cure:
         return trial.setting == summary.cured.get(trial.cure)
     return trial.setting in summary.selected
-
-
-def _chosen_holdout_result(study: StudyResults) -> Result | None:
-    """Return the delivered setting's first trial on the plain train and validation split."""
-    if study.delivered is None:
-        return None
-    for result in study.results:
-        if result.trial.role == "holdout" and result.trial.setting == study.delivered.trial.setting:
-            return result
-    return None

@@ -10,7 +10,7 @@ class Tag:
 
     # On every run.
     STUDY = "fitgap.study"
-    KIND = "fitgap.kind"  # trial, cure or summary
+    KIND = "fitgap.kind"  # trial, cure, summary or sweep
     DATA = "fitgap.data"  # the data set's digest
     CURRENT = "fitgap.current"  # true while the result is among the project's files
     RESULT = "fitgap.result"  # the result's digest; written last, so it marks a complete run
@@ -28,6 +28,10 @@ class Tag:
     SELECTED = "fitgap.selected"
     CURE = "fitgap.cure"
 
+    # On a sweep's run, which is one line of a chart.
+    LINE = "fitgap.line"  # which line
+    POSITION = "fitgap.position"  # its place in the legend
+
     # On a summary run and on a registered version.
     DELIVERED = "fitgap.delivered"  # the delivered trial's id
     MODEL = "fitgap.model"  # the digest of that trial's result
@@ -39,6 +43,7 @@ class Tag:
     PREPROCESSING = "fitgap.preparation"  # the digest of the preprocessing and temperature
     LOGGED_MODEL = "fitgap.logged_model"  # the id of its logged model
     UNTIL = "fitgap.until"  # `now`, or when it was replaced; absent if it was never current
+    REGISTERED = "fitgap.registered"  # its version, and whether that is the champion; or `no`
 
     # On a registered version.
     REPLACED = "fitgap.replaced"  # the version that was the champion before it
@@ -62,14 +67,17 @@ class Tag:
 MARKER_PREFIX = "mlflow.fitgap.wrote."
 
 
+def is_edited(key: str, tags: Mapping[str, str]) -> bool:
+    """Return whether a tag holds something that fitgap did not write."""
+    return key in tags and digest(tags[key]) not in tags.get(MARKER_PREFIX + key, "").split()
+
+
 def editable_tag_updates(desired: Mapping[str, str], existing: Mapping[str, str]) -> dict[str, str]:
     """Return the writes that set the `desired` tags, except those that a user has edited."""
     updates = {}
     for key, value in desired.items():
         old_value = existing.get(key)
-        our_digests = existing.get(MARKER_PREFIX + key, "").split()
-        edited_by_user = old_value is not None and digest(old_value) not in our_digests
-        if value != old_value and not edited_by_user:
+        if value != old_value and not is_edited(key, existing):
             # The marker goes first and covers both values, in case a kill comes between the writes.
             updates[MARKER_PREFIX + key] = f"{digest(old_value)} {digest(value)}"
             updates[key] = value

@@ -62,7 +62,7 @@ def champion_labels(project):
     return list(model.predict([file.read_bytes() for file in files]).label)
 
 
-def assert_views_are_in_step(project):
+def assert_views_are_in_step(project, archive):
     lines = drawn_lines(project, view_state(project, views.study_view_key("linear")))
     _, errors = lines.get("test") or lines["mean test"]
     points = report.load_summary(load_params()).studies["linear"].by_decay
@@ -72,8 +72,10 @@ def assert_views_are_in_step(project):
 
     run = project.client.get_run(champion(project).run_id)
     assert run.data.tags["fitgap.registered"] == f"champion, version {champion(project).version}"
-    model = project.client.get_logged_model(run.data.tags["fitgap.logged_model"])
-    assert json.loads(model.tags["mlflow.modelVersions"])[0]["name"] == "fitgap-convnet"
+    # The champion of format-2 has no logged model.
+    if archive != "format-2":
+        model = project.client.get_logged_model(run.data.tags["fitgap.logged_model"])
+        assert json.loads(model.tags["mlflow.modelVersions"])[0]["name"] == "fitgap-convnet"
 
 
 def images_by_split():
@@ -96,7 +98,7 @@ def test_its_results_runs_and_champion_open_whole(archive):
     for study, old in metrics.items():
         assert {key: project.metrics()[study][key] for key in old} == pytest.approx(old)
     assert curves.items() <= project.curves().items()
-    assert_views_are_in_step(project)
+    assert_views_are_in_step(project, archive)
 
     labels, probabilities = stored_predictions()
     assert current_predictions() == (labels, pytest.approx(probabilities, abs=1e-4))

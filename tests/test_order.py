@@ -194,3 +194,76 @@ def test_fit_cross_validates_many_images_that_are_few_runs(monkeypatch):
             save(image, f"{source}/{label}/{number}.png")
         params = load_params(fit.fit_project(source) / Path("params.yaml"))
         assert (params.split.test == 0) == (source == "ordered")
+
+
+def test_classes_that_were_photographed_one_after_another_keep_their_sittings_together():
+    images, _, sitting = sittings(50)
+    partition = Partition.build(as_files(images, sitting // 5), SplitConfig())
+    assert stray_share(partition, sitting) < 0.03
+
+
+def grow(dataset, sizes):
+    """Split the first images, then more and more, and check that none moves once it has a run."""
+    record = {}
+    for size in sizes:
+        partition = Partition.build(dataset.take(np.arange(size)), SplitConfig(), record)
+        in_runs = {key: place for key, place in record.items() if place.run}
+        assert in_runs.items() <= partition.record.items()
+        record = partition.record
+    return partition
+
+
+def test_a_few_images_a_day_make_new_runs_in_every_split():
+    dataset = fashion(train=600, test=0)
+    timed = as_files(dataset.inputs, dataset.labels, times=np.arange(600) // 8 * 1.0)
+    partition = grow(timed, range(304, 601, 8))
+    assert np.unique(partition.dataset.groups, return_counts=True)[1].max() <= 40
+    assert 30 <= (partition.splits.test >= 304).sum() <= 100
+
+
+def test_sittings_that_arrive_one_at_a_time_stay_together():
+    images, labels, sitting = sittings()
+    partition = grow(as_files(images, labels), range(SITTING, 401, SITTING))
+    # The first few were shuffled, since they could not show an order yet.
+    assert all(len(set(partition.dataset.groups[sitting == later])) == 1 for later in range(5, 20))
+
+
+def test_a_second_date_moves_no_image_of_the_first():
+    dataset = fashion(train=400, test=0)
+    timed = as_files(dataset.inputs, dataset.labels, times=np.arange(400) // 200 * 1.0)
+    first = Partition.build(timed.take(np.arange(200)), SplitConfig())
+    assert (
+        first.record.items() <= Partition.build(timed, SplitConfig(), first.record).record.items()
+    )
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [1, 2, 3] + [np.nan] * 397,
+        [0] * 392 + [1, 1, 2, 2, 3, 3, 4, 4],
+        [0, 1] * 100 + [np.nan] * 200,
+    ],
+    ids=["few known", "one long day", "half known"],
+)
+def test_times_that_say_little_leave_the_order_to_the_files(times):
+    images, labels, sitting = sittings()
+    partition = Partition.build(
+        as_files(images, labels, times=np.array(times, float)), SplitConfig()
+    )
+    assert stray_share(partition, sitting) < 0.05
+    assert 50 <= len(partition.splits.test) <= 110
+
+
+def test_many_rare_classes_do_not_keep_every_run_in_train():
+    dataset = fashion(train=400, test=0)
+    labels = np.where(np.arange(400) % 10, dataset.labels, 3 + np.arange(400) // 10)
+    timed = as_files(dataset.inputs, labels, times=np.arange(400.0))
+    splits = Partition.build(timed, SplitConfig()).splits
+    assert min(len(splits.test), len(splits.validation)) >= 40
+
+
+def test_with_no_test_set_the_sources_validation_images_get_runs_too():
+    images, labels, _ = sittings()
+    dataset = as_files(images, labels, source_splits=(np.arange(400) >= 300).astype(np.int8))
+    assert len(set(Partition.build(dataset, SplitConfig(test=0)).dataset.groups)) == 20

@@ -23,6 +23,7 @@ from fitgap.data.siblings import search
 from fitgap.data.siblings.sets import label_components
 from fitgap.results import StudyResults
 from fitgap.stages import download, source, split
+from fitgap.stages.report import load_summary
 from projects import run_stages
 from support import fashion, read, save, scene
 
@@ -329,6 +330,17 @@ def test_a_few_films_are_cross_validated_with_as_many_folds_as_they_allow():
     run_stages(tracked=False, deliver="best", studies=studies, **sections)
     assert len(StudyResults.load(Path("models/a")).outer_folds) == 6
     assert len(StudyResults.load(Path("models/b")).outer_folds) == 6
+
+
+def test_studies_whose_folds_leave_out_different_leaks_can_be_compared():
+    for number in range(2):
+        for index, frame in enumerate(film(number, 100)):
+            save(frame, f"photos/{number}/{number}-{index}.png")
+    studies = {"a": {"folds": 3, "weight_decay": 1}, "b": {"folds": 5, "weight_decay": 2}}
+    data = {"source": "photos", "image_size": 8}
+    run_stages(tracked=False, deliver="best", data=data, studies=studies)
+    (pair,) = load_summary(load_params()).validation_pairs
+    assert (pair.first, pair.second) == ("a", "b")
 
 
 def test_a_class_whose_test_images_all_leak_is_named():

@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeVar
 
 import numpy as np
 
-from fitgap.analysis.claim import take_images
+from fitgap.analysis.claim import join_by_row, take_images
 from fitgap.analysis.selection import Scorer, Setting, selection_role
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import DECIMALS, Mistakes, PairedTest, paired_test
+from fitgap.data.splitting import NO_ROWS
 from fitgap.results import Result, StudyResults
 
 # With more studies than this, each is compared only with the first.
@@ -54,11 +55,19 @@ class StudyRanking:
         scorer = Scorer(self.metric, groups)
 
         # By study name. A study is missing if it has no model, or no such validation images.
-        self.mistakes: dict[str, Mistakes] = {}
+        validated = {}
         for study in trained:
             trials = [trial.predictions("validation") for trial in self._winners(study, role)]
             if trials and all(trials):
-                self.mistakes[study.name] = scorer.mean_mistakes(trials)
+                validated[study.name] = trials
+        # Studies with different folds can leave out different images as leaks.
+        rows = [join_by_row(trials)["row"] for trials in validated.values()]
+        shared = reduce(np.intersect1d, rows) if rows else NO_ROWS
+        self.mistakes: dict[str, Mistakes] = {}
+        for name, trials in validated.items():
+            trials = [take_images(trial, np.isin(trial["row"], shared)) for trial in trials]
+            if trials := [trial for trial in trials if len(trial["row"])]:
+                self.mistakes[name] = scorer.mean_mistakes(trials)
 
     def _winners(self, study: StudyResults, role: str) -> list[Result]:
         """Return the trials that validate a study's chosen setting."""

@@ -15,8 +15,8 @@ import scipy
 SIGNIFICANCE = 0.05
 Z = statistics.NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 RESAMPLES = 2000
-# The share of the other images that a model trains on, with five folds.
-SHARED_TRAINING = 0.8
+# With five folds, this share of all pairs of images lies in different folds.
+PAIRS_ACROSS_FOLDS = 0.8
 # Keeps a batch of resamples near 30 MB.
 CELLS_PER_BATCH = 4_000_000
 # With more groups than this, the formula gives what the bootstrap would, and much faster.
@@ -169,7 +169,8 @@ def _variance_inflation(mistakes: Mistakes) -> float:
     """
     if not mistakes.cross_validated:
         return 1.0
-    return 1 + SHARED_TRAINING * min(1.0, 2 * mistakes.error)
+    share_guessed = min(1.0, 2 * mistakes.error)
+    return 1 + PAIRS_ACROSS_FOLDS * share_guessed
 
 
 def _effective_sample_size(mistakes: Mistakes) -> float:

@@ -256,9 +256,9 @@ class Plan:
 
         params = parse_params(parse_yaml(self.params_text("images").encode()))
         for study in params.studies.values():
-            forecast = durations.forecast(study, sizes, survey.num_images, params.outer_folds)
+            forecast = durations.forecast(study, sizes, survey.num_images, params.outer_fold_count)
             seconds += sum(forecast.values())
-            sweeps = plan_sweeps(study, sizes, params.outer_folds).values()
+            sweeps = plan_sweeps(study, sizes, params.outer_fold_count).values()
             num_trials = len(study.settings) * sum(map(len, sweeps))
             if study.protocol.cures:
                 num_trials += CURE_TRIALS_PER_SPLIT * (study.protocol.folds or 1)

@@ -289,8 +289,8 @@ class Params:
     deliver: Literal["first", "best"] = "first"
 
     @property
-    def outer_folds(self) -> int | None:
-        """The outer folds that all studies share, so that the best can be chosen within each."""
+    def outer_fold_count(self) -> int | None:
+        """How many outer folds all studies share, so that the best can be chosen within each."""
         if self.deliver != BEST or self.split.test:
             return None
         return max(study.protocol.folds or 0 for study in self.studies.values()) or None

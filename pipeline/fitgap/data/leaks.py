@@ -134,6 +134,8 @@ class Copies:
             rows = getattr(splits, split)
             if len(getattr(scored, split)) < len(rows):
                 outcome = "They are left out of every choice and every figure."
+            elif exact + near == len(rows):
+                outcome = f"So the {split} error says nothing of new images."
             else:
                 outcome = "They are so few that they are kept, as in published figures."
             sentences.append(

@@ -8,7 +8,9 @@ An item here is what a split keeps together anyway: an image, a group or a set o
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -23,12 +25,15 @@ MIN_Z_SCORE = 2.75
 # Fewer items can neither show an order nor be cut into useful runs.
 MIN_ITEMS = 40
 # With fewer runs the intervals get very wide. More would be too short to hold a whole sitting,
-# so only a large data set gets more.
-MIN_RUNS, MAX_RUNS, ITEMS_PER_RUN = 20, 100, 250
-# Equal times stay together if there are enough different ones to fill five folds.
-MIN_DISTINCT_TIMES = 5
-# A class that is in less than this share of the runs that it could be in is cut by itself.
-MIN_SPREAD = 1 / 3
+# so only a large data set gets more, and a tiny one gets fewer.
+USUAL_RUNS, MAX_RUNS = 20, 100
+SHORT_RUN, LONG_RUN = 10, 250
+# One for each of five folds. A class that would be in fewer runs gets runs of its own.
+MIN_RUNS = 5
+# Images with equal times stay together, unless they are more than this share of all.
+MAX_RUN_SHARE = 0.3
+# Fewer new items than this are taken for one sitting.
+MIN_NEW_RUN = 20
 MAX_CUT_POSITIONS = 2000
 FEATURE_SIZE = 8
 IMAGES_PER_BATCH = 1024
@@ -39,11 +44,13 @@ class Items:
     """Items in their order, each represented by its first image. Arrays have a row for each."""
 
     keys: np.ndarray
+    # How many images each has.
+    sizes: np.ndarray
     labels: np.ndarray
     # Unit vectors that say how an image differs from the rest of its class.
     features: np.ndarray
-    # None in the order of the files.
-    times: np.ndarray | None
+    # All zero in the order of the files.
+    times: np.ndarray
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -53,22 +60,27 @@ class Items:
         """Order the items of these rows by time if there are times, or else by their files."""
         rows = _sort_by_file(dataset.names, rows, labels)
         times = None
-        if dataset.times is not None:
-            timed = rows[~np.isnan(dataset.times[rows])]
-            if len(np.unique(dataset.times[timed])) > 1:
-                times = dataset.times
-                rows = timed[np.argsort(times[timed], kind="stable")]
-        rows = rows[np.sort(np.unique(dataset.split_keys[rows], return_index=True)[1])]
+        if dataset.times is not None and np.isnan(dataset.times[rows]).mean() < 0.5:
+            # Images with no time come last, after a long pause.
+            end = np.nanmax(dataset.times) + 1 + np.nanstd(dataset.times)
+            times = np.nan_to_num(dataset.times, nan=end)
+            rows = rows[np.argsort(times[rows], kind="stable")]
+        _, first, sizes = np.unique(dataset.split_keys[rows], return_index=True, return_counts=True)
+        rows = rows[np.sort(first)]
         return cls(
             keys=dataset.split_keys[rows],
+            sizes=sizes[np.argsort(first)],
             labels=labels[rows],
             features=_describe(dataset, rows, labels[rows]),
-            times=None if times is None else times[rows],
+            times=np.zeros(len(rows)) if times is None else times[rows],
         )
 
-    def select(self, mask: np.ndarray) -> Self:
-        times = None if self.times is None else self.times[mask]
-        return type(self)(self.keys[mask], self.labels[mask], self.features[mask], times)
+    @property
+    def have_times(self) -> bool:
+        return len(np.unique(self.times)) > 1
+
+    def select(self, index: np.ndarray) -> Self:
+        return type(self)(**{name: values[index] for name, values in vars(self).items()})
 
 
 def _sort_by_file(names: list[str], rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -137,37 +149,87 @@ def neighbours_are_alike(items: Items) -> bool:
     return bool(variance > 1e-6 and excess > MIN_Z_SCORE * math.sqrt(variance))
 
 
-def cut_into_runs(items: Items) -> np.ndarray:
-    """Return the number of each item's run."""
-    count = min(len(items), MAX_RUNS, max(MIN_RUNS, len(items) // ITEMS_PER_RUN))
-    if items.times is not None and len(np.unique(items.times)) >= MIN_DISTINCT_TIMES:
-        cuts = _cut_at_pauses(items.times, count)
-    else:
-        cuts = _cut_at_changes(items.features, count)
-    runs = np.searchsorted(cuts, np.arange(len(items)), side="right")
-    count = runs[-1] + 1
-    # A class that lies in one stretch of the order could not be both trained on and tested.
-    for label in np.unique(items.labels):
-        (members,) = np.nonzero(items.labels == label)
-        if len(np.unique(runs[members])) < MIN_SPREAD * min(len(members), count):
-            runs[members] = np.arange(len(members)) * count // len(members)
+def has_order(items: Items) -> bool:
+    return items.have_times or neighbours_are_alike(items)
+
+
+def assign_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
+    """Return the key of each item's run by the item's key. Items keep the runs in `known`."""
+    keys, images = items.keys.tolist(), int(items.sizes.sum())
+    count = min(max(MIN_RUNS, images // SHORT_RUN), max(USUAL_RUNS, images // LONG_RUN), MAX_RUNS)
+    runs = dict(known)
+
+    def start_runs(positions: np.ndarray, count: int) -> None:
+        for run in _cut_into_runs(items.select(positions), count):
+            members = items.keys[positions[run]].tolist()
+            runs.update(dict.fromkeys(members, members[0]))
+
+    # At first every class is new. One that is added later needs runs in every split too.
+    is_known = np.array([key in known for key in keys], bool)
+    (of_new_classes,) = np.nonzero(~np.isin(items.labels, items.labels[is_known]))
+    if len(of_new_classes):
+        start_runs(of_new_classes, max(MIN_RUNS, count * len(of_new_classes) // len(items)))
+
+    length = max(MIN_NEW_RUN, len(items) // count)
+    run_lengths = Counter(runs[key] for key in keys if key in runs)
+    (added,) = np.nonzero([key not in runs for key in keys])
+    for stretch in np.split(added, 1 + np.flatnonzero(np.diff(added) > 1)) if len(added) else ():
+        beside = [runs[keys[at]] for at in (stretch[0] - 1, stretch[-1] + 1) if 0 <= at < len(keys)]
+        is_inside_a_run = len(beside) == 2 and beside[0] == beside[1]
+        if len(stretch) < length and (is_inside_a_run or run_lengths[beside[0]] < length):
+            runs.update(dict.fromkeys(items.keys[stretch].tolist(), beside[0]))
+        else:
+            start_runs(stretch, max(1, len(stretch) // length))
     return runs
 
 
-def _cut_at_pauses(times: np.ndarray, count: int) -> np.ndarray:
+def _cut_into_runs(items: Items, count: int) -> list[np.ndarray]:
+    """Return the positions of the items in each of about `count` runs."""
+    even_runs = np.arange(len(items)) * count // len(items)
+    min_runs, runs = min(MIN_RUNS, count), []
+    is_spread = np.ones(len(items), bool)
+    for label in np.unique(items.labels):
+        (members,) = np.nonzero(items.labels == label)
+        # A class that lies in one stretch of the order could not be both trained on and tested.
+        if len(np.unique(even_runs[members])) < min_runs:
+            is_spread[members] = False
+            runs += np.split(members, _choose_cuts(items.select(members), min_runs))
+    (rest,) = np.nonzero(is_spread)
+    if len(rest):
+        count = max(min_runs, round(count * len(rest) / len(items)))
+        runs += np.split(rest, _choose_cuts(items.select(rest), count))
+    return runs
+
+
+def _choose_cuts(items: Items, count: int) -> list[int]:
+    """Cut at pauses in time, and then cut whatever is still too long where its images change."""
+    count = min(count, len(items))
+    edges = [0, *_cut_at_pauses(items.times, count), len(items)]
+    cuts = []
+    for start, end in pairwise(edges):
+        cuts.append(start)
+        if end - start > MAX_RUN_SHARE * len(items):
+            pieces = max(1, round(count * (end - start) / len(items)))
+            cuts += [start + cut for cut in _cut_at_changes(items.features[start:end], pieces)]
+    return cuts[1:]
+
+
+def _cut_at_pauses(times: np.ndarray, count: int) -> list[int]:
     """Return the positions at which runs start: each at the longest pause near an even cut."""
     length, pauses = len(times) / count, np.diff(times, prepend=times[0])
     positions = np.flatnonzero(pauses)
-    cuts = []
+    if not len(positions):
+        return []
+    cuts = set()
     for even_cut in length * np.arange(1, count):
         distances = abs(positions - even_cut)
         is_near = distances <= max(length / 3, distances.min())
         best = np.lexsort((distances[is_near], -pauses[positions[is_near]]))[0]
-        cuts.append(positions[is_near][best])
-    return np.unique(np.array(cuts, np.int64))
+        cuts.add(int(positions[is_near][best]))
+    return sorted(cuts)
 
 
-def _cut_at_changes(features: np.ndarray, count: int) -> np.ndarray:
+def _cut_at_changes(features: np.ndarray, count: int) -> list[int]:
     """Return the positions at which runs start, so that the images vary least within runs.
 
     This is Fisher's optimal partition, by dynamic programming. A run is at least half and at most
@@ -186,26 +248,9 @@ def _cut_at_changes(features: np.ndarray, count: int) -> np.ndarray:
         extended = best[:, None] + explained
         previous.append(extended.argmax(0))
         best = extended.max(0)
-    cuts = [len(positions) - 1]
+    # Follow the best choices back from the end.
+    cuts, end = [], len(positions) - 1
     for starts in reversed(previous):
-        cuts.append(starts[cuts[-1]])
-    return positions[cuts[:0:-1]]
-
-
-def extend_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
-    """Return the key of each item's run by the item's key. Items keep the runs in `known`.
-
-    New items make new runs, but a few among known ones join the run of the nearest.
-    """
-    numbers, keys = cut_into_runs(items), items.keys.tolist()
-    is_known = np.array([key in known for key in keys])
-    runs = dict(known)
-    for number in np.unique(numbers[~is_known]):
-        old = np.flatnonzero((numbers == number) & is_known)
-        new = np.flatnonzero((numbers == number) & ~is_known)
-        for position in new:
-            if len(new) > len(old):
-                runs[keys[position]] = keys[new[0]]
-            else:
-                runs[keys[position]] = known[keys[old[abs(old - position).argmin()]]]
-    return runs
+        end = starts[end]
+        cuts.append(int(positions[end]))
+    return sorted(cuts)

@@ -43,13 +43,16 @@ class Partition:
         if VALIDATION in given and TEST in given:
             return cls(copies, splitting.holdout_split(copies.dataset, config), tuple(notes))
 
-        keys, rows = dataset.split_keys, np.flatnonzero(given == TRAIN)
+        keys = dataset.split_keys
+        # With no test set the folds hold out every image in turn, so all of them need runs.
+        rows = np.flatnonzero(given == TRAIN) if TEST in given else np.arange(len(dataset))
         places = [(record or {}).get(key, Place(UNASSIGNED)) for key in keys.tolist()]
         earlier = np.array([place.split for place in places])
         runs = _find_runs(copies.dataset, config, rows, places)
         if runs:
             copies = dataclasses.replace(copies, dataset=copies.dataset.with_runs(runs.keys))
-            earlier[runs.is_new] = UNASSIGNED
+            # A split that an image was given singly does not bind its run.
+            earlier[runs.is_in_run & [place.run is None for place in places]] = UNASSIGNED
             notes.append(runs.note)
 
         assigned = splitting.assign(copies.dataset, config, earlier)
@@ -73,6 +76,7 @@ class Partition:
         if copies.siblings_searched:
             save_arrays(folder / "siblings", {"chained": np.array([copies.chained])})
         if self.notes:
+            # A note may say that the source's splits have other roles now.
             save_arrays(folder / "given", {"splits": dataset.as_given().source_splits})
             write_json(folder / "notes.json", self.notes)
 
@@ -132,9 +136,9 @@ def _find_copies(dataset: Dataset, config: SplitConfig) -> Copies:
 def _review_given_splits(copies: Copies, config: SplitConfig) -> tuple[Copies, list[str]]:
     """Give the source's own splits the roles that they can fill, and say what changed."""
     given, notes = np.array(copies.dataset.as_given().source_splits), []
-    for split in (VALIDATION, TEST):
-        rows = np.flatnonzero(given == split)
-        if len(rows) and len(copies.leaks(rows, np.flatnonzero(given < split))) == len(rows):
+    for split, seen in ((VALIDATION, [TRAIN]), (TEST, [TRAIN, VALIDATION])):
+        rows, seen_rows = np.flatnonzero(given == split), np.flatnonzero(np.isin(given, seen))
+        if len(rows) and len(copies.leaks(rows, seen_rows)) == len(rows):
             given[rows] = TRAIN
             notes.append(
                 f"Every image of the source's {SPLITS[split]} set is a copy or a sibling of one "
@@ -158,8 +162,6 @@ class _Runs:
     # The key of its run, or its split key if it is in none.
     keys: np.ndarray
     is_in_run: np.ndarray
-    # Whether it was in no run before, so that any split that it had no longer counts.
-    is_new: np.ndarray
     note: str
 
 
@@ -169,31 +171,32 @@ def _find_runs(
     """Cut these rows into runs, if `split.by` asks for that or the images have an order."""
     if config.by == "random" or not dataset.is_images or not len(rows):
         return None
-    keys = dataset.split_keys.tolist()
-    known = {keys[row]: run for row in rows if (run := places[row].run) is not None}
+    item_keys = dataset.split_keys.tolist()
+    known = {item_keys[row]: run for row in rows if (run := places[row].run) is not None}
     items = order.Items.in_order(dataset, rows, dataset.as_given().labels)
-    if items.times is not None:
+    if items.have_times:
         reason = "The images have times"
     elif config.by == "order":
         reason = "split.by is order"
     elif known or order.neighbours_are_alike(items):
         reason = "Files that follow each other look more alike than chance, as if from one sitting"
-        # Where only a new batch brings the order, the older images stay as they were split.
-        drawn_singly = {keys[row] for row in rows if places[row].split != UNASSIGNED} - known.keys()
-        is_single = np.isin(items.keys, np.array(list(drawn_singly), np.uint64))
-        if not is_single.all() and not order.neighbours_are_alike(items.select(is_single)):
-            items = items.select(~is_single)
     else:
         return None
 
-    run_by_key = order.extend_runs(items, known)
+    # Images that were shuffled before keep their splits if only a newer batch brings the order.
+    shuffled = {item_keys[row] for row in rows if places[row].split != UNASSIGNED} - known.keys()
+    was_shuffled = np.array([key in shuffled for key in items.keys.tolist()])
+    if not was_shuffled.all() and not order.has_order(items.select(was_shuffled)):
+        items = items.select(~was_shuffled)
+
+    run_by_key = order.assign_runs(items, known)
     is_in_run = np.zeros(len(dataset), bool)
-    is_in_run[rows] = [keys[row] in run_by_key for row in rows]
-    run_keys = np.array([run_by_key.get(key, key) for key in keys], np.uint64)
+    is_in_run[rows] = [item_keys[row] in run_by_key for row in rows]
+    run_keys = np.array([run_by_key.get(key, key) for key in item_keys], np.uint64)
     count = len(np.unique(run_keys[is_in_run]))
     note = (
         f"{reason}, so {is_in_run.sum():,} images were cut into {count:,} runs of neighbours, and "
-        "each run stays in one split. The claim then holds for a later batch too. For a shuffled "
+        "each run stays in one split. That tests the model as a later batch would. For a shuffled "
         "split, set split.by to random."
     )
-    return _Runs(run_keys, is_in_run, is_in_run & [place.run is None for place in places], note)
+    return _Runs(run_keys, is_in_run, note)

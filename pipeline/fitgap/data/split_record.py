@@ -36,7 +36,7 @@ Record = dict[int, Place]
 def settings_digest(config: SplitConfig, dataset: Dataset) -> str:
     """Return a digest of all that should draw the splits afresh when it changes."""
     given = sorted(set(dataset.as_given().source_splits.tolist()))
-    return "s" + digest(config.model_dump(exclude_defaults=True), given, dataset.times is None)[:6]
+    return "s" + digest(config.model_dump(exclude_defaults=True), given)[:6]
 
 
 def load(settings: str) -> Record:

@@ -75,10 +75,11 @@ def assign(dataset: Dataset, config: SplitConfig, earlier: np.ndarray) -> np.nda
     assigned[movable & ~is_free] = earlier[movable & ~is_free]
 
     for split, share in shares.items():
-        rows = np.flatnonzero(movable & (assigned <= split))
+        # The validation set is a share of what the test set leaves.
+        rows = np.flatnonzero(movable if split == TEST else movable & (assigned != TEST))
         purpose = (SPLITS[split], config.seed)
-        is_in, may_move = assigned[rows] == split, is_free[rows] & (assigned[rows] == TRAIN)
-        drawn = _draw_share(source, rows, share, purpose, is_in, may_move)
+        is_held_out, may_move = assigned[rows] == split, is_free[rows] & (assigned[rows] == TRAIN)
+        drawn = _draw_share(source, rows, share, purpose, is_held_out, may_move)
         assigned[rows[drawn]] = split
     # Generated points need no such care: they are plentiful, in two even classes.
     if dataset.is_images:
@@ -104,10 +105,10 @@ def _draw_share(
     rows: np.ndarray,
     share: float,
     purpose: tuple[object, ...],
-    is_in: np.ndarray,
+    is_held_out: np.ndarray,
     may_move: np.ndarray,
 ) -> np.ndarray:
-    """Return a mask of the rows to hold out, so that with `is_in` they are `share` of each class.
+    """Return a mask of further rows to hold out, so that `share` of each class is held out.
 
     Groups are visited in random order. One is taken if that brings its classes nearer to their
     shares, and leaves each of them something to train on.
@@ -126,7 +127,7 @@ def _draw_share(
     # Classes that are too small for half an image still add up, so some of them give one.
     chance = draws(np.arange(len(totals), dtype=np.uint64), "small classes", *purpose)
     wanted = np.where(wanted <= 0.5, chance < wanted, wanted)
-    lacking, left = (wanted - count(is_in)).tolist(), count(~is_in).tolist()
+    still_wanted, trainable = (wanted - count(is_held_out)).tolist(), count(~is_held_out).tolist()
     weights = (1 / totals.clip(1) ** 2).tolist()
 
     groups: dict[int, Counter[int]] = defaultdict(Counter)
@@ -136,12 +137,14 @@ def _draw_share(
     taken = []
     for key, counts in groups.items():
         # The fall in the squared distance from the shares.
-        gain = sum(weights[label] * n * (2 * lacking[label] - n) for label, n in counts.items())
-        if gain > 0 and all(n < left[label] for label, n in counts.items()):
+        gain = sum(
+            weights[label] * n * (2 * still_wanted[label] - n) for label, n in counts.items()
+        )
+        if gain > 0 and all(n < trainable[label] for label, n in counts.items()):
             taken.append(key)
             for label, n in counts.items():
-                lacking[label] -= n
-                left[label] -= n
+                still_wanted[label] -= n
+                trainable[label] -= n
     return may_move & np.isin(keys, np.array(taken, np.uint64))
 
 

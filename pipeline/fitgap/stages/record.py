@@ -43,8 +43,8 @@ def dependencies(params: Params, stage: str) -> Fingerprint:
         }
         recipes = [recipe.model_dump(mode="json") for recipe in study.settings]
         fingerprint["params"] = digest(study.protocol.model_dump(), study.swept, recipes)
-        if params.outer_folds:
-            fingerprint["outer_folds"] = params.outer_folds
+        if params.outer_fold_count:
+            fingerprint["outer_folds"] = params.outer_fold_count
         if params.data.encoder_size and not all(recipe.encoder for recipe in study.settings):
             # The study then shrinks images that it would take whole under data.image_size.
             fingerprint["stored_for_encoders"] = True

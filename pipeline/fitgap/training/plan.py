@@ -88,7 +88,7 @@ class Planner:
             has_bfloat16,
             stored_for_encoders=bool(params.data.encoder_size),
             copies=partition.copies,
-            outer_fold_count=params.outer_folds,
+            outer_fold_count=params.outer_fold_count,
         )
 
     @cached_property

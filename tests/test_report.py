@@ -286,7 +286,7 @@ def test_the_notes_say_what_is_assumed():
     adamw = train(fashion(), optimizer="adamw", epochs=1)
     assert "decoupled" in notes.describe_method(adamw)
     assumptions = " ".join(notes.list_assumptions(adamw))
-    assert re.search("200 test images are independent.*random start", assumptions)
+    assert re.search("200 tested images are independent.*random start", assumptions)
 
     two_losses = train(fashion(size=4), sweep={"loss": ["logistic", "hinge"]})
     assert "optimizer: exact or sgd" in notes.describe_recipe(two_losses)

@@ -74,7 +74,7 @@ def list_assumptions(delivered: StudyAnalysis) -> list[str]:
     return [
         say("notes.independence", images=len(rows), groups=groups),
         say("notes.seeds"),
-        say("notes.choices"),
+        say("notes.choices", nested=delivered.nested),
         say("notes.significance"),
     ]
 

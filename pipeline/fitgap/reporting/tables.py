@@ -177,4 +177,5 @@ def pairs_table(pairs: Sequence[StudyPair], split: str) -> Table:
             errors += " (balanced)"
         outcome = say("page.paired_test", test=pair.test, first=pair.first, second=pair.second)
         rows.append([f"{pair.first}, {pair.second}", errors, outcome])
-    return Table(["studies", f"{split} errors", "which is better"], rows, 3)
+    errors_name = "errors to expect" if split == "test" else "validation errors"
+    return Table(["studies", errors_name, "which is better"], rows, 3)

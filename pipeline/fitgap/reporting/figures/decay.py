@@ -105,7 +105,7 @@ def _write_caption(
         "figures.decay_key",
         split=analysis.held_out_split,
         trials=len(setting.results),
-        images=len(setting.results[0].predictions("train")["row"]),
+        images=np.mean([len(result.predictions("train")["row"]) for result in setting.results]),
         is_chosen=is_chosen,
         is_delivered=is_delivered,
         any_diverged=any(other.diverged for other in line),

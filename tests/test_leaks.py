@@ -54,7 +54,7 @@ def test_a_small_uneven_grouped_set_never_parts_a_group(patients):
         assert sum(map(len, seen)) == len(set().union(*seen))
     assert project.metrics()["a"]["test_balanced_error_high"] < 2 / 3
     scored = 900 - project.metrics()["a"].get("leaked_test_images", 0)
-    assert f"{scored} test images come in 30 groups" in Path("reports/README.md").read_text()
+    assert f"{scored} tested images come in 30 groups" in Path("reports/README.md").read_text()
 
 
 def test_a_pattern_that_misses_a_file_names_it(patients):

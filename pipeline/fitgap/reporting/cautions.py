@@ -5,7 +5,7 @@ The sentences are in templates/sentences/cautions.jinja.
 
 from collections.abc import Sequence
 
-from fitgap.analysis.data_checks import LabelSummary, Shortcut
+from fitgap.analysis.data_checks import Shortcut
 from fitgap.analysis.summary import DataSummary, ProjectSummary, StudySummary
 from fitgap.data.dataset import Caution
 from fitgap.reporting.sentences import say
@@ -103,15 +103,6 @@ def describe_shortcuts(shortcuts: Sequence[Shortcut] | None) -> str | None:
 
 def _how_to_correct() -> str:
     return f"{say('cautions.how_to_correct')}\n{CORRECTIONS_LINE}"
-
-
-def describe_label_check(labels: LabelSummary) -> list[str]:
-    """Return the paragraphs that introduce the gallery of doubtful labels."""
-    found = say("cautions.wrong_labels", labels=labels)
-    paragraphs = [_join(found, say("cautions.how_labels_are_checked"))]
-    if not labels.judged_all:
-        paragraphs.append(say("cautions.check_all_labels"))
-    return [*paragraphs, _how_to_correct()]
 
 
 def _warn_of_wrong_labels(data: DataSummary) -> str | None:

@@ -32,8 +32,6 @@ class VerdictText:
 
     # A few words, to fit a table's cell.
     headline: str
-    # Whether the delivered model fits well.
-    healthy: bool
 
     # The four paragraphs: how large the gap is, what decay did, what error to expect, and what to
     # do next. In the last, any lines after the first are to be pasted into params.yaml.
@@ -42,10 +40,9 @@ class VerdictText:
     claim_sentence: str
     next_paragraph: str
 
-    # For a card or a table: "weight_decay 0.1", "7.0% test error", "95% interval 5.1% to 9.4%".
+    # For a card or a table: "weight_decay 0.1" and "7.0% test error".
     use: str
     claim: str
-    interval: str
 
     # The finding behind `next_paragraph`. None if nothing needs changing.
     next_step: FindingText | None
@@ -100,20 +97,17 @@ def describe_verdict(study: StudySummary, in_python: bool = False) -> VerdictTex
     next_step = choose_next_step(described)
     reason = next_step.text if next_step and next_step in shown else ""
 
-    claim = interval = ""
+    claim = ""
     if study.claim:
         claim = say("verdict.short_claim", claim=study.claim, metric=study.metric_name)
-        interval = say("verdict.short_interval", error=study.claim.error)
     return VerdictText(
         headline=say("verdict.headline", outcome=verdict.outcome),
-        healthy=verdict.outcome in ("no_overfitting", "decay_cures"),
         gap=_describe_gap(study),
         decay=_describe_decay(study),
         claim_sentence=_describe_claim(study),
         next_paragraph=_describe_next_step(study, next_step, reason, in_python),
         use=study.chosen_label or "",
         claim=claim,
-        interval=interval,
         next_step=next_step,
         findings=shown,
     )

@@ -153,8 +153,11 @@ def has_order(items: Items) -> bool:
     return items.have_times or neighbours_are_alike(items)
 
 
-def assign_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
-    """Return the key of each item's run by the item's key. Items keep the runs in `known`."""
+def assign_runs(items: Items, known: dict[int, int], old_labels: np.ndarray) -> dict[int, int]:
+    """Return the key of each item's run by the item's key. Items keep the runs in `known`.
+
+    `old_labels` are those of the images that keep their splits.
+    """
     keys, images = items.keys.tolist(), int(items.sizes.sum())
     count = min(max(MIN_RUNS, images // SHORT_RUN), max(USUAL_RUNS, images // LONG_RUN), MAX_RUNS)
     runs = dict(known)
@@ -165,8 +168,7 @@ def assign_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
             runs.update(dict.fromkeys(members, members[0]))
 
     # At first every class is new. One that is added later needs runs in every split too.
-    is_known = np.array([key in known for key in keys], bool)
-    (of_new_classes,) = np.nonzero(~np.isin(items.labels, items.labels[is_known]))
+    (of_new_classes,) = np.nonzero(~np.isin(items.labels, old_labels))
     if len(of_new_classes):
         start_runs(of_new_classes, max(MIN_RUNS, count * len(of_new_classes) // len(items)))
 
@@ -176,7 +178,8 @@ def assign_runs(items: Items, known: dict[int, int]) -> dict[int, int]:
     for stretch in np.split(added, 1 + np.flatnonzero(np.diff(added) > 1)) if len(added) else ():
         beside = [runs[keys[at]] for at in (stretch[0] - 1, stretch[-1] + 1) if 0 <= at < len(keys)]
         is_inside_a_run = len(beside) == 2 and beside[0] == beside[1]
-        if len(stretch) < length and (is_inside_a_run or run_lengths[beside[0]] < length):
+        has_room = bool(beside) and run_lengths[beside[0]] < length
+        if len(stretch) < length and (is_inside_a_run or has_room):
             runs.update(dict.fromkeys(items.keys[stretch].tolist(), beside[0]))
         else:
             start_runs(stretch, max(1, len(stretch) // length))

@@ -186,10 +186,12 @@ def _find_runs(
     # Images that were shuffled before keep their splits if only a newer batch brings the order.
     shuffled = {item_keys[row] for row in rows if places[row].split != UNASSIGNED} - known.keys()
     was_shuffled = np.array([key in shuffled for key in items.keys.tolist()])
+    old_labels = items.labels[[key in known for key in items.keys.tolist()]]
     if not was_shuffled.all() and not order.has_order(items.select(was_shuffled)):
+        old_labels = np.append(old_labels, items.labels[was_shuffled])
         items = items.select(~was_shuffled)
 
-    run_by_key = order.assign_runs(items, known)
+    run_by_key = order.assign_runs(items, known, old_labels)
     is_in_run = np.zeros(len(dataset), bool)
     is_in_run[rows] = [item_keys[row] in run_by_key for row in rows]
     run_keys = np.array([run_by_key.get(key, key) for key in item_keys], np.uint64)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fitgap
@@ -72,6 +73,8 @@ def test_a_shuffled_split_flatters_and_the_default_does_not():
     shuffled = fitgap.study(images, labels, split={"test": 0, "by": "random"}, **keys)
     assert found.claim.error.low < 0.5 < found.claim.error.high
     assert shuffled.claim.error.high < 0.35
+    doubts = [pd.read_csv(result.report.with_name("labels.csv")) for result in (found, shuffled)]
+    assert doubts[0].equals(doubts[1].assign(side=doubts[0].side))
     assert "800 images were cut into 20 runs" in found.report.read_text()
 
 

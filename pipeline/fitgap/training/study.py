@@ -173,9 +173,11 @@ def _splits_ignoring_siblings(planner: Planner, delivered: Result) -> list[Split
 
 def _folds_for_label_check(planner: Planner, delivered: Result) -> list[Splits]:
     """Returns folds in which each label is judged by a model that has not seen it."""
-    dataset, rows = planner.dataset, planner.splits.non_test
-    # A study's own folds serve already, and only solving is cheap enough to do unasked.
-    if planner.protocol.folds or delivered.recipe.optimizer != "exact" or not dataset.is_user_data:
+    # Runs are parted here, or the images of an unusual sitting would all seem wrongly labelled.
+    dataset, rows = planner.dataset.without_runs or planner.dataset, planner.splits.non_test
+    own_folds_serve = planner.protocol.folds and dataset is planner.dataset
+    # Only solving is cheap enough to do unasked.
+    if own_folds_serve or delivered.recipe.optimizer != "exact" or not dataset.is_user_data:
         return []
     if len(np.unique(dataset.split_keys[rows])) < MIN_GROUPS_TO_CHECK_LABELS:
         return []

@@ -282,6 +282,19 @@ def test_training_images_that_were_saved_again_are_left_out(photos):
 
 
 @pytest.mark.slow
+def test_a_champion_from_a_shuffled_split_is_gated_once_runs_are_kept_together(photos):
+    train_study(
+        {"weight_decay": 10, "train_size": 150}, split={"by": "random"}, source="photos/train"
+    )
+    assert gate_study().outcome == "promoted"
+    for keys, outcome in ((GOOD, "promoted"), (USELESS, "kept")):
+        train_study(keys, tracked=False, split={"by": "order"}, source="photos/train")
+        verdict = gate_study(margin=0, dry_run=True)
+        assert (verdict.outcome, verdict.champion_saw_neighbours) == (outcome, True)
+    assert verdict.test.significantly_worse
+
+
+@pytest.mark.slow
 def test_one_group_cannot_decide(photos):
     for path in photos.glob("train/*/*0.png"):
         folder = photos / "val" / path.parent.name

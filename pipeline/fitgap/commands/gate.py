@@ -213,6 +213,9 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
     if outcome == "kept" and not scorer.champion:
         # A first model that does not beat the majority class is useless.
         outcome = "regression"
+    elif outcome == "regression" and scorer.champion_saw_neighbours:
+        # The champion's advantage may be all that was measured.
+        outcome = "kept"
     rival = "champion" if scorer.champion else "majority class"
 
     def format_errors(images: str, comparison: Comparison) -> str:
@@ -238,6 +241,7 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         validation=validation,
         test=test,
         decided_on=scorer.decided_on,
+        champion_saw_neighbours=scorer.champion_saw_neighbours,
         left_out=scorer.num_left_out,
         vanished=scorer.num_vanished,
         possible_copies=scorer.num_possible_copies,

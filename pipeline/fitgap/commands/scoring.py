@@ -17,7 +17,7 @@ from fitgap.data import images, sources
 from fitgap.data.identity import draws
 from fitgap.data.partition import Partition
 from fitgap.data.sources.decoding import parallel_map
-from fitgap.data.splitting import NO_ROWS
+from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.results import Result, StudyResults
 from fitgap.stages.record import fingerprint_path
@@ -57,6 +57,7 @@ class HeldOutScorer:
         deciding_rows: The images that decide whether the candidate is promoted.
         decided_on: Which images those are.
         test_rows: The images that can veto it.
+        champion_saw_neighbours: Whether it was trained on other images of the scored runs.
         num_left_out: Held-out images that one of the models cannot predict fairly.
         num_vanished: Training images of the champion that the data no longer hold.
         num_possible_copies: How many scored images could be those, saved again. It is 0 unless
@@ -69,11 +70,32 @@ class HeldOutScorer:
         self.data, self.candidate, self.champion = data, candidate, champion
         partition = _load_partition(data, candidate)
         self.dataset, self.copies = partition.dataset, partition.copies
-        studies = [candidate, champion] if champion else [candidate]
-        self.models = [self._relate(study) for study in studies]
+        self.models = [self._relate(candidate, self.dataset.groups)]
+        if champion:
+            self.models.append(self._relate(champion, self.dataset.groups))
+        self._choose_rows(partition.splits)
 
-        splits = partition.splits
-        if candidate.outer_folds:
+        # A champion from a shuffled split has seen a part of every run. It is flattered by that,
+        # but a candidate that still beats it deserves to be promoted.
+        self.champion_saw_neighbours = False
+        num_groups = len(np.unique(self.dataset.split_keys[self.deciding_rows]))
+        if champion and self.dataset.without_runs and num_groups < 2:
+            num_left_out = self.num_left_out
+            self.models[-1] = self._relate(champion, self.dataset.without_runs.groups)
+            self._choose_rows(partition.splits)
+            self.champion_saw_neighbours = self.num_left_out < num_left_out
+
+        oldest = self.models[-1]
+        trained_on = oldest.study.require_delivered().predictions("train")["identity"]
+        self.num_vanished = int(np.isin(trained_on, oldest.identities, invert=True).sum())
+        self.num_possible_copies = 0
+        if self.dataset.is_user_data and not oldest.study.image_hashes:
+            scored = oldest.identities[np.union1d(self.deciding_rows, self.test_rows)]
+            num_unknown = int(np.isin(scored, known_identities(oldest.study), invert=True).sum())
+            self.num_possible_copies = min(self.num_vanished, num_unknown)
+
+    def _choose_rows(self, splits: Splits) -> None:
+        if self.candidate.outer_folds:
             # Every image is the test image of one outer fold.
             validation, test = NO_ROWS, splits.non_test
         else:
@@ -86,20 +108,11 @@ class HeldOutScorer:
 
         enough = min(MIN_VALIDATION_IMAGES, max(1, len(validation)), len(self.test_rows))
         self.decided_on: DecidingImages = "validation"
-        if candidate.outer_folds:
+        if self.candidate.outer_folds:
             self.decided_on, self.deciding_rows = "cross-validated", self.test_rows
         elif len(self.deciding_rows) < enough:
             self.decided_on = "half of test"
             self.deciding_rows, self.test_rows = halve(self.test_rows, self.dataset.split_keys)
-
-        oldest = self.models[-1]
-        trained_on = oldest.study.require_delivered().predictions("train")["identity"]
-        self.num_vanished = int(np.isin(trained_on, oldest.identities, invert=True).sum())
-        self.num_possible_copies = 0
-        if self.dataset.is_user_data and not oldest.study.image_hashes:
-            scored = oldest.identities[np.union1d(self.deciding_rows, self.test_rows)]
-            num_unknown = int(np.isin(scored, known_identities(oldest.study), invert=True).sum())
-            self.num_possible_copies = min(self.num_vanished, num_unknown)
 
     def compare(self) -> tuple[Comparison | None, Comparison | None]:
         """Returns the comparisons on the deciding and test rows, or None for no rows."""
@@ -129,23 +142,28 @@ class HeldOutScorer:
 
     # Which images each model has seen
 
-    def _relate(self, study: StudyResults) -> ModelOnData:
+    def _relate(self, study: StudyResults, groups: np.ndarray | None) -> ModelOnData:
         identities = recognise_images(study, self.dataset, self.data)
-        is_unseen = self._find_unseen(study.require_delivered(), identities)
-        return ModelOnData(study, identities, is_unseen, self._out_of_fold(study, identities))
+        is_unseen = self._find_unseen(study.require_delivered(), identities, groups)
+        return ModelOnData(
+            study, identities, is_unseen, self._out_of_fold(study, identities, groups)
+        )
 
-    def _find_unseen(self, result: Result, identities: np.ndarray) -> np.ndarray:
+    def _find_unseen(
+        self, result: Result, identities: np.ndarray, groups: np.ndarray | None
+    ) -> np.ndarray:
         """Returns a mask of the rows that a trial has not seen, nor their siblings or groups."""
         seen = np.isin(identities, result.predictions("train")["identity"])
         # Pairs of an unseen row and the seen row that it is a copy or a sibling of.
         leaks = self.copies.leaks(np.flatnonzero(~seen), np.flatnonzero(seen))
-        groups = self.dataset.groups
         if groups is not None:
             seen = np.isin(groups, groups[seen])
         seen[leaks[:, 0]] = True
         return ~seen
 
-    def _out_of_fold(self, study: StudyResults, identities: np.ndarray) -> np.ndarray:
+    def _out_of_fold(
+        self, study: StudyResults, identities: np.ndarray, groups: np.ndarray | None
+    ) -> np.ndarray:
         """Returns the stored predictions of the study's stand-ins, for each row."""
         class_numbers = self._class_numbers(study)
         predictions = np.full(len(self.dataset), NO_CLASS)
@@ -153,7 +171,7 @@ class HeldOutScorer:
             held_out = result.predictions("test" if result.trial.role == "outer" else "validation")
             stored = dict(zip(held_out["identity"].tolist(), held_out["predicted"], strict=True))
             # The current groups and siblings count, which the stored folds may have parted.
-            for row in np.flatnonzero(self._find_unseen(result, identities)):
+            for row in np.flatnonzero(self._find_unseen(result, identities, groups)):
                 predicted = stored.get(int(identities[row]))
                 if predicted is not None:
                     predictions[row] = class_numbers[predicted]

@@ -55,6 +55,8 @@ class GateVerdict:
     validation: Comparison | None = None
     test: Comparison | None = None
     decided_on: DecidingImages = "validation"
+    # Whether the champion was trained on other images of the runs that were scored.
+    champion_saw_neighbours: bool = False
     # How many held-out images were not scored, because a model was trained on them.
     left_out: int = 0
     # How many of the champion's training images the data no longer hold.
@@ -130,6 +132,12 @@ class GateVerdict:
             paragraphs.append(
                 "Too few validation images are new to both models. So one half of the test images "
                 "decides, and the other half, which takes no part in that choice, can veto."
+            )
+        if self.champion_saw_neighbours:
+            paragraphs.append(
+                "The champion was trained on the neighbours of these images, and the candidate was "
+                "not. That favours the champion, so losing to it is no regression. A later batch "
+                "of images will compare them evenly."
             )
         if self.left_out:
             paragraphs.append(

@@ -85,10 +85,12 @@ class StudyProgress:
         self._advance(done=0, skipped=sum(self._work_of([planned]) for planned in cached))
 
     def report_features(self, recipe: Recipe, num_computed: int, num_cached: int) -> None:
-        if num_computed:
+        if not num_cached:
             self._begin_step(FEATURES_STEP)
         work = self._durations.feature_seconds(recipe)
-        self._advance(done=num_computed * work, skipped=num_cached * work)
+        # Only the sweep's features were forecast.
+        skipped = num_cached * work if "sweep" in self._forecast else 0
+        self._advance(num_computed * work, skipped)
 
     def begin_stacks(self, stacks: Sequence[Sequence[PlannedTrial]]) -> None:
         self._stacks, self._stack_work = stacks, [self._work_of(stack) for stack in stacks]

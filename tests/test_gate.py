@@ -272,13 +272,14 @@ def test_training_images_that_were_saved_again_are_left_out(photos):
     trained_on = {Path(names[row]).stem for row in champion.predictions("train")["row"]}
 
     save_again(photos.glob("train/*/*.png"))
-    train_study(GOOD, tracked=False)
+    train_study(GOOD | {"refit": True}, tracked=False)
     verdict = gate_study(dry_run=True)
     partition = Partition.load()
     validated = [Path(partition.dataset.names[row]).stem for row in partition.splits.validation]
     seen = [stem for stem in validated if stem.removeprefix("new-") in trained_on]
     assert (verdict.vanished, verdict.possible_copies) == (0, 0)
     assert verdict.left_out == len(seen) > 50
+    assert verdict.data["train images that the other lacks"] == (0, 600 - len(trained_on))
 
 
 @pytest.mark.slow

@@ -188,17 +188,17 @@ def _judge(
         return replace(verdict, outcome="kept", reason="This model is the champion already.")
 
     champion = registry.download(version, downloads) if version else None
+    same_classes = champion is not None and set(champion.classes) == set(candidate.classes)
+    if champion and not same_classes and not new_classes:
+        raise _changed_classes_error(champion, candidate)
+    scorer = HeldOutScorer(params.data, candidate, champion if same_classes else None)
     if champion:
         verdict = replace(
             verdict,
             settings=changed_settings(champion, candidate),
-            data=changed_data(champion, candidate),
+            data=changed_data(champion, candidate, scorer.models[-1].identities),
         )
-        if set(champion.classes) != set(candidate.classes):
-            if not new_classes:
-                raise _changed_classes_error(champion, candidate)
-            champion = None
-    return _compare(verdict, HeldOutScorer(params.data, candidate, champion), margin)
+    return _compare(verdict, scorer, margin)
 
 
 def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> GateVerdict:

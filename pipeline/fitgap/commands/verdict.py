@@ -193,11 +193,19 @@ def changed_settings(champion: StudyResults, candidate: StudyResults) -> dict[st
     return _find_changes(settings(champion), settings(candidate))
 
 
-def changed_data(champion: StudyResults, candidate: StudyResults) -> dict[str, Change]:
-    """Returns the ways in which the data that the models were trained on differ."""
+def changed_data(
+    champion: StudyResults, candidate: StudyResults, recognised: np.ndarray
+) -> dict[str, Change]:
+    """Returns the ways in which the data that the models were trained on differ.
+
+    `recognised` has the identity by which the champion knows each row of today's data.
+    """
 
     def identities(study: StudyResults, split: str) -> np.ndarray:
-        return study.require_delivered().predictions(split).get("identity", np.empty(0, np.uint64))
+        predictions = study.require_delivered().predictions(split)
+        if predictions and study is candidate:
+            return np.asarray(recognised[predictions["row"]])
+        return predictions.get("identity", np.empty(0, np.uint64))
 
     def facts(study: StudyResults, other: StudyResults) -> dict[str, Any]:
         not_in_other = np.setdiff1d(identities(study, "train"), identities(other, "train"))

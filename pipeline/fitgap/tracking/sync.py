@@ -19,14 +19,16 @@ from fitgap.tracking.sweep import DecayChart, LineLogger
 from fitgap.tracking.tags import Tag
 from fitgap.tracking.versions import show_versions
 from fitgap.tracking.views import update_views
-from fitgap.utils.console import progress
+from fitgap.utils.console import ProgressBar
 
 
 def sync_project(store: Store, studies: Sequence[StudyResults], summary: ProjectSummary) -> None:
     """Log what the store lacks of these studies, and mark all other runs as not current."""
     sync = _Sync(store)
-    for study in studies:
-        sync.log_study(study, summary.studies[study.name])
+    total = sum(len(study.results) + len(study.cures) for study in studies)
+    with ProgressBar("Recording in MLflow", total, "trials") as bar:
+        for study in studies:
+            sync.log_study(study, summary.studies[study.name], bar)
     sync.update_past_runs()
     if not paths.is_experiment():
         show_versions(store)
@@ -49,16 +51,13 @@ class _Sync:
                 tags = run.data.tags
                 self.unmatched[tags[Tag.STUDY], tags.get(Tag.TRIAL, tags.get(Tag.LINE))].append(run)
 
-    def log_study(self, study: StudyResults, summary: StudySummary) -> None:
+    def log_study(self, study: StudyResults, summary: StudySummary, bar: ProgressBar) -> None:
         """Give each trial of the study, its chart and its delivered model an up-to-date run."""
         folder_hash = dvc_folder_hash(paths.study_folder(study.name))
         logger = TrialLogger(self.store, study.name, study.protocol, study.swept, study.data_digest)
-        results = [*study.results, *study.cures]
-        with progress(f"Tracking {study.name}", len(results), "trials") as advance:
-            for count, result in enumerate(results, 1):
-                selected = _is_selected(result.trial, summary)
-                self._log_trial(logger, result, selected, folder_hash)
-                advance(count)
+        for result in (*study.results, *study.cures):
+            self._log_trial(logger, result, _is_selected(result.trial, summary), folder_hash)
+            bar.update(bar.done + 1)
         chart = DecayChart.for_study(study, summary)
         # Only current lines are drawn, and an experiment's are not.
         if chart and not paths.is_experiment():

@@ -85,7 +85,7 @@ def _find_designs(
     differences = descriptors.map_batches(
         lambda batch: _peak_difference(descriptors.grey, descriptors.align(sample[batch])),
         len(sample),
-        "Comparing",
+        "Comparing similar images",
         "pairs",
     )
     correlation = np.median(correlation.reshape(-1, LINKS_SAMPLED), axis=1)
@@ -119,7 +119,7 @@ def _compare_remaining_detail(
             scores.append([z_score(correlation, freedom), correlation])
         return np.max(scores, axis=0)
 
-    batches = descriptors.map_batches(compare, len(pairs), "Comparing", "pairs")
+    batches = descriptors.map_batches(compare, len(pairs), "Comparing similar images", "pairs")
     return np.hstack([np.empty((2, 0)), *batches])
 
 

@@ -120,7 +120,10 @@ class Descriptors:
         if not len(pairs):
             return Similarity(np.empty(0), np.empty(0), np.empty(0, bool))
         batches = self.map_batches(
-            lambda batch: self._compare_batch(pairs[batch]), len(pairs), "Comparing", "pairs"
+            lambda batch: self._compare_batch(pairs[batch]),
+            len(pairs),
+            "Comparing similar images",
+            "pairs",
         )
         return Similarity(
             np.concatenate([batch.evidence for batch in batches], dtype=np.float64),

@@ -96,6 +96,11 @@ def test_its_results_runs_and_champion_open_whole(archive):
     for old, new in zip(trials, project.trials(), strict=True):
         assert old.items() <= new.items()
     for study, old in metrics.items():
+        # One test image of each project has leaked, and these figures used to count it.
+        for end in ("", "_low", "_high"):
+            old[f"test_error{end}"] = old[f"test_error_without_leaks{end}"]
+            del old[f"test_balanced_error{end}"]
+        old["gap"] = old["test_error"] - old["train_error"]
         assert {key: project.metrics()[study][key] for key in old} == pytest.approx(old)
     assert curves.items() <= project.curves().items()
     assert_views_are_in_step(project, archive)

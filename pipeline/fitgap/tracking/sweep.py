@@ -23,7 +23,7 @@ from fitgap.utils.files import digest
 
 # MLflow has no log scale for a metric on the x axis, and takes the metric's name for the axis's
 # title. A name may hold no comma or bracket.
-DECAY_METRIC = "weight decay - a penalty on large weights - as a power of ten"
+DECAY_METRIC = "weight decay as a power of ten - so -2 means 0.01 and 0 means 1"
 # The colours of the report's figures, and paler ones for the errors without decay.
 COLOURS = {"train": "#0072B2", "test": "#D55E00", "validation": "#009E73"}
 NO_DECAY_COLOURS = {"train": "#A3CCE3", "test": "#F0C5A3", "validation": "#A3DCCD"}

@@ -35,11 +35,12 @@ USAGE_HINT = (
 )
 # The experiment's description. The UI shows its first line until a user unfolds the rest.
 DESCRIPTION = """\
-A model overfits where its test error is above its train error. For what to do, read \
+Too little weight decay: test error is far above train error. Too much: both are high. Next, read \
 reports/report.html.
 
 The train error is on the images that the model learned from, and the test error on new ones. The \
-validation images choose the weight decay. {hint}
+validation images choose the weight decay, which is a penalty on large weights. The upright line \
+marks the chosen one. {hint}
 
 {links}"""
 

@@ -68,6 +68,7 @@ def test_a_study_gives_its_tables_verdict_report_and_model_and_leaves_no_file():
     assert error_rate(result.model, X_TEST) == test_error
     assert f"expect {100 * test_error:.1f}% error" in result.verdict
     assert "<img" in result.report.read_text()
+    assert "dvc repro" not in result.report.read_text()
 
 
 def test_a_result_agrees_with_the_reports_files():

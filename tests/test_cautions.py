@@ -97,6 +97,22 @@ def test_clean_labels_or_a_weak_model_raise_no_alarm(noise, margin):
     assert issues.flagged.sum() <= 1.5 * is_wrong.sum() + 5
 
 
+def test_a_class_that_the_model_often_misses_is_not_judged():
+    labels = np.repeat([0, 1], [400, 150])
+    predicted = np.repeat([1, 0, 1], [4, 446, 100])
+    issues = find_label_issues(5 * np.eye(2)[predicted], labels, np.ones(550, bool))
+    assert issues.too_hard.tolist() == [False, True]
+    assert np.flatnonzero(issues.flagged).tolist() == [0, 1, 2, 3]
+
+
+def test_a_rare_class_is_still_judged_when_wrong_labels_are_much_of_it():
+    true_labels = np.repeat([0, 1, 2], [1000, 1000, 60])
+    is_wrong = np.arange(2060) % 10 == 0
+    labels = (true_labels + is_wrong * (1 + np.arange(2060) // 10 % 2)) % 3
+    issues = find_label_issues(5 * np.eye(3)[true_labels], labels, np.ones(2060, bool))
+    assert (issues.flagged == is_wrong).all()
+
+
 @pytest.fixture
 def mislabelled():
     """Move every ninth photo to a wrong class, and return the true class of each moved file."""

@@ -137,7 +137,7 @@ def test_the_edge_and_the_epoch_of_the_lowest_loss_are_named():
         chosen=setting(curve=RISING_LOSS), swept={"weight_decay": [0, 0.01]}
     )
     assert edge.change == "sweep: {weight_decay: [0, 0.01, 0.1]}"
-    assert rise.headline == "Overfitting set in after epoch 2"
+    assert rise.headline == "The validation loss rose after epoch 2"
 
 
 def test_overfitting_at_the_strongest_decay_is_first_advised_to_widen_the_sweep():
@@ -147,6 +147,18 @@ def test_overfitting_at_the_strongest_decay_is_first_advised_to_widen_the_sweep(
         swept={"weight_decay": [0, 0.01]},
     )
     assert next(finding.key for finding in findings if finding.change) == "edge_of_range"
+
+
+def test_a_model_that_underfits_is_not_advised_to_try_a_stronger_decay():
+    findings = describe_findings(chosen=setting(0.3, 0.31), swept={"weight_decay": [0, 0.01]})
+    assert [finding.key for finding in findings] == ["underfits"]
+
+
+def test_larger_images_come_before_using_a_model_whose_error_is_high():
+    study = summarize_study(train(generated("gaussians", 6000), dimensions=4))
+    study = replace(study, untried=replace(study.untried, larger_images=True))
+    for error, words in ((0.26, "encoder_size to 224"), (0.02, "Use the model")):
+        assert words in describe_verdict(replace(study, validation_error=error)).next_paragraph
 
 
 def test_a_network_that_learned_nothing_is_advised_to_lower_its_learning_rate():
@@ -294,7 +306,7 @@ def test_after_a_refit_the_sweeps_errors_are_not_given_beside_the_delivered_ones
     analysis = train(dataset, split, folds=3, refit=True, sweep={"weight_decay": [1e-5, 0.3]})
     verdict = verdict_of(analysis)
     assert f"its {len(analysis.splits.non_test)} training images" in verdict.gap
-    assert "from 1e-5 to 0.3 narrows the gap by" in verdict.decay
+    assert "from 1e-5 to 0.3 narrows the gap." in verdict.decay
     assert "%" not in verdict.decay.replace("95% interval", "")
 
 

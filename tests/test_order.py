@@ -75,7 +75,7 @@ def test_a_shuffled_split_flatters_and_the_default_does_not():
     assert shuffled.claim.error.high < 0.35
     doubts = [pd.read_csv(result.report.with_name("labels.csv")) for result in (found, shuffled)]
     assert doubts[0].equals(doubts[1].assign(side=doubts[0].side))
-    assert "800 images were cut into 20 runs" in found.report.read_text()
+    assert "800 images were cut into 20 groups" in found.report.read_text()
 
 
 def test_runs_are_cut_where_the_sittings_change():

@@ -16,12 +16,13 @@ from fitgap.analysis.comparison import best_study
 from fitgap.analysis.performance import Detection
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Estimate
+from fitgap.analysis.verdict import Fit
 from fitgap.errors import UserError
 from fitgap.reporting import figures, notes, tables
 from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
 from fitgap.reporting.outputs import trial_rows
-from fitgap.reporting.sentences import say
+from fitgap.reporting.sentences import format_gap, say
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import StudyResults
 from fitgap.utils.escaping import markdown_text, write_csv
@@ -217,6 +218,18 @@ def test_the_main_figure_marks_no_fault_that_the_data_do_not_show():
     assert figure.conclusion.startswith("There is no clear gap")
 
 
+def test_a_chosen_model_that_underfits_lies_in_that_zone():
+    analysis = train(fashion(train=1400), sweep={"weight_decay": [30, 31]})
+    assert summarize_study(analysis).verdict.outcome == "underfits"
+    (zone,) = draw_figures(analysis)["error-by-decay"].figure.axes[0].patches
+    left, right = zone.get_bbox().intervalx
+    assert left < np.log10(analysis.chosen.recipe.weight_decay) < right
+
+
+def test_a_gap_is_the_difference_of_the_errors_as_printed():
+    assert format_gap(Fit(1, 0.3986, Estimate(0.4194, 0.3, 0.5))) == "2.0 points"
+
+
 def test_a_caption_gives_no_second_value_for_the_errors_of_a_refitted_model():
     analysis = train(fashion(), folds=3, sweep={"weight_decay": [1e-4, 0.1, 100]})
     figure = draw_figures(analysis)["error-by-decay"]
@@ -236,16 +249,18 @@ def test_every_figure_has_a_conclusion_and_a_solver_has_no_training_curves(textb
 
 
 @pytest.mark.parametrize(
-    ("before", "words"), [(0.014, "made them worse"), (0.021, "no difference"), (0.05, "helped")]
+    ("before", "words"),
+    [(0.014, "made them worse"), (0.041, "little difference"), (0.08, "helped")],
 )
 def test_calibration_is_called_a_gain_only_when_it_is_one(before, words):
-    assert words in say("figures.calibration_key", has_bars=True, error=0.021, error_before=before)
+    assert words in say("figures.calibration_key", has_bars=True, error=0.048, error_before=before)
 
 
 @pytest.mark.parametrize(
     ("recall", "words"),
     [
-        (Estimate(0.96, 0.92, 0.98), "met that aim"),
+        (Estimate(0.98, 0.96, 0.99), "met that aim"),
+        (Estimate(0.96, 0.92, 0.98), "could miss more"),
         (Estimate(0.93, 0.88, 0.96), "no more than luck"),
         (Estimate(0.899, 0.86, 0.93), "clearly missed more"),
     ],
@@ -272,13 +287,12 @@ def test_comparisons_say_what_was_and_was_not_measured():
     bad = train(fashion(), name="bad", weight_decay=1e4)
     summary = analyse_together(good, twin, bad).summary
 
-    on_test = tables.pairs_table(summary.test_pairs, "test").rows
-    on_validation = tables.pairs_table(summary.validation_pairs, "validation").rows
-    for against_twin, against_bad, _ in (on_test, on_validation):
-        assert against_twin[2].startswith("no clear difference")
-        assert against_bad[2].startswith("good is better by")
+    table = tables.pairs_table(summary.validation_pairs, summary.test_pairs)
+    against_twin, against_bad, _ = table.rows
+    assert against_twin[3].startswith("no clear difference")
+    assert against_bad[3].startswith("good is better")
     errors = f"{good.validation_error:.1%}, {bad.validation_error:.1%}"
-    assert on_validation[1][:2] == ["good, bad", errors]
+    assert against_bad[:2] == ["good, bad", errors]
     assert best_study([bad.stored, good.stored]) is good.stored
 
 

@@ -40,6 +40,8 @@ class LabelIssues:
     flagged: np.ndarray
     # Whether the model is good enough to judge labels. If not, nothing is flagged.
     can_tell: bool
+    # (classes,) The classes that it misses too often to judge. Their labels are never flagged.
+    too_hard: np.ndarray
     # Whether clearly more labels are wrong than is usual.
     many: bool
 
@@ -72,10 +74,32 @@ def find_label_issues(logits: np.ndarray, labels: np.ndarray, fit_on: np.ndarray
     can_tell = bool(
         1 - confidence.mean() <= MAX_EXPECTED_ERROR and relative_disputes <= MAX_DISPUTED
     )
-    flagged = (doubt > FLAG_THRESHOLD) & disputed & can_tell
+    too_hard = _find_hard_classes(labels[fit_on], disputed[fit_on], num_classes, noise)
+    can_tell = can_tell and not too_hard.all()
+    too_hard &= can_tell
+    flagged = (doubt > FLAG_THRESHOLD) & disputed & can_tell & ~too_hard[labels]
     probably_wrong = float((flagged & (doubt > 0.5))[sample].mean())
     many = wilson_interval(probably_wrong, len(sample)).low > USUAL_LABEL_NOISE
-    return LabelIssues(doubt, suggested, flagged, can_tell, many)
+    return LabelIssues(doubt, suggested, flagged, can_tell, too_hard, many)
+
+
+def _find_hard_classes(
+    labels: np.ndarray, disputed: np.ndarray, num_classes: int, noise: float
+) -> np.ndarray:
+    """Return a mask of the classes whose right labels the model clearly disputes too often."""
+    counts = np.bincount(labels, minlength=num_classes)
+    disputes = np.bincount(labels, disputed, num_classes)
+    # Wrong labels from the other classes can be most of a rare class, and are no fault of the
+    # model. A hard class inflates the fitted noise, so the others' disputes cap their number.
+    by_noise = noise * (len(labels) - counts) / (num_classes - 1)
+    by_others = (disputes.sum() - disputes) / max(1, num_classes - 2)
+    wrong = np.minimum.reduce([disputes, by_noise, by_others])
+    return np.array(
+        [
+            right >= 1 and wilson_interval(missed / right, right).low > MAX_EXPECTED_ERROR
+            for missed, right in zip(disputes - wrong, counts - wrong, strict=True)
+        ]
+    )
 
 
 def _label_log_likelihoods(
@@ -114,6 +138,8 @@ class LabelSummary:
     expected_wrong: float
     flagged: int
     can_tell: bool
+    # The classes whose labels it cannot judge, and that `judged` leaves out.
+    hard_classes: tuple[str, ...]
     many: bool
     # False if the study has no held-out predictions for its training images.
     judged_all: bool
@@ -159,10 +185,11 @@ def check_labels(analysis: StudyAnalysis) -> LabelCheck | None:
     issues = find_label_issues(logits, dataset.labels[rows], fit_on=~np.isin(rows, splits.test))
     summary = LabelSummary(
         study=analysis.name,
-        judged=len(rows),
+        judged=int((~issues.too_hard[dataset.labels[rows]]).sum()),
         expected_wrong=float(issues.doubt.sum()),
         flagged=int(issues.flagged.sum()),
         can_tell=issues.can_tell,
+        hard_classes=tuple(dataset.classes[label] for label in np.flatnonzero(issues.too_hard)),
         many=issues.many,
         judged_all=bool(analysis.checks("doubt") or analysis.protocol.folds),
     )
@@ -308,8 +335,6 @@ def find_sibling_sets(dataset: Dataset) -> list[np.ndarray]:
 class SiblingSummary:
     images_with_siblings: int
     total_images: int
-    sets: int
-    largest_set: int
     # Whether enough images have siblings to move an error.
     notable: bool
     # A test set that comes with the source is kept, even if it separates siblings.
@@ -323,8 +348,6 @@ def summarize_siblings(dataset: Dataset, sets: Sequence[np.ndarray]) -> SiblingS
     return SiblingSummary(
         images_with_siblings=sum(len(rows) for rows in sets),
         total_images=len(dataset),
-        sets=len(sets),
-        largest_set=len(sets[0]),
         notable=dataset.siblings_matter,
         source_has_test_set=TEST in dataset.source_splits,
     )

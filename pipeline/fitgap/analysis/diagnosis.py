@@ -171,6 +171,8 @@ def check_range_edges(evidence: Evidence) -> Iterator[Finding]:
         if value == 0 or min(values) < value < max(values):
             continue
         is_largest = value == max(values)
+        if key == "weight_decay" and is_largest and underfits(evidence):
+            continue
         step = factor if is_largest else 1 / factor
         wider = sorted([*values, _round_to_two_digits(value * step)])
         advice = Advice("widen_sweep", {"sweep": {key: wider}})

@@ -130,7 +130,7 @@ def study(
         project.clear_outputs(name)
         split_stage.run(params)
         train_stage.run(params, name, tracked=folder is not None)
-        summary = report_stage.run(params)
+        summary = report_stage.run(params, in_python=True)
         if folder is not None:
             project.run_track_stage(root)
         found = _gather_results(params, in_python=True)

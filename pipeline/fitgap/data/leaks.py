@@ -137,7 +137,7 @@ class Copies:
             elif exact + near == len(rows):
                 outcome = f"So the {split} error says nothing of new images."
             else:
-                outcome = "They are so few that they are kept, as in published figures."
+                outcome = "That is too few to change a result, so they are kept."
             sentences.append(
                 f"{exact + near:,} of {len(rows):,} {split} images repeat one that the model "
                 f"learns from ({exact:,} exactly, {near:,} nearly). {outcome}"

@@ -197,8 +197,8 @@ def _find_runs(
     run_keys = np.array([run_by_key.get(key, key) for key in item_keys], np.uint64)
     count = len(np.unique(run_keys[is_in_run]))
     note = (
-        f"{reason}, so {is_in_run.sum():,} images were cut into {count:,} runs of neighbours, and "
-        "each run stays in one split. That tests the model as a later batch would. For a shuffled "
-        "split, set split.by to random."
+        f"{reason}, so {is_in_run.sum():,} images were cut into {count:,} groups of neighbours. "
+        "No model is tested on a group that it learned from, which imitates a later batch. To "
+        "shuffle the images instead, set split.by to random in params.yaml."
     )
     return _Runs(run_keys, is_in_run, note)

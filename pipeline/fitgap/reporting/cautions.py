@@ -53,7 +53,7 @@ def _join(*sentences: str | None) -> str:
 def describe_few_leaks(data: DataSummary) -> str:
     """Describe leaks that are too few for a caution."""
     if data.leak_pairs:
-        return say("cautions.few_leaks", pairs=data.leak_pairs)
+        return _join(*data.leak_warnings, say("cautions.few_leaks"))
     return say("cautions.no_leaks")
 
 

@@ -53,7 +53,8 @@ def list_data_notes(dataset: Dataset, data: DataSummary) -> list[str]:
         notes.append(say("notes.ignored_files", files=dataset.ignored))
     if dataset.skipped:
         notes.append(say("notes.skipped_files", names=dataset.skipped))
-    return notes + list(data.leak_warnings)
+    # Those of images are among the checks.
+    return notes if data.is_images else notes + list(data.leak_warnings)
 
 
 def describe_delivery(summary: ProjectSummary) -> str:

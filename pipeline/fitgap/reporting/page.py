@@ -4,6 +4,7 @@
 """
 
 import base64
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ MAX_CLASSES_IN_MAIN_PART = 10
 MAX_MAIN_STUDIES = 4
 MAX_FOLDED_MISTAKES = 8
 MAX_GALLERY_PHOTOS = 96
-MIN_DOUBTFUL_PHOTOS = 12
+MAX_UNFLAGGED_PHOTOS = 12
 MAX_LEAK_PAIRS = 6
 MAX_SIBLING_SETS = 4
 MAX_PHOTOS_PER_SET = 5
@@ -83,6 +84,8 @@ class StudySection:
 class Page:
     """The templates' variables."""
 
+    # Whether the reader called fitgap.study, and so has no DVC project.
+    in_python: bool
     title: str
     data: str
     terms: str
@@ -96,8 +99,7 @@ class Page:
     # For report.js: the classes, the data's digest, and the user's corrections so far.
     corrections: dict[str, Any]
 
-    validation_pairs: Table
-    test_pairs: Table
+    pairs: Table
     comparison_figure: SavedFigure
     data_notes: list[str]
     data_figures: list[SavedFigure]
@@ -105,13 +107,13 @@ class Page:
     assumptions: list[str]
 
 
-def write_pages(folder: Path, project: ProjectAnalysis) -> None:
+def write_pages(folder: Path, project: ProjectAnalysis, in_python: bool = False) -> None:
     """Draw the figures, and write both pages into the reports folder."""
     with (
         figure_style(project.dataset.classes),
         ThumbnailCache(project.dataset, project.params.data) as thumbnails,
     ):
-        page = _build_page(project, folder, thumbnails)
+        page = _build_page(project, folder, thumbnails, in_python)
     _render(page, folder, thumbnails.files)
 
 
@@ -145,7 +147,9 @@ def _render(page: Page, folder: Path, photos: dict[str, bytes]) -> None:
     write_text(folder / "README.md", markdown.get_template("README.md.jinja").render(variables))
 
 
-def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCache) -> Page:
+def _build_page(
+    project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCache, in_python: bool
+) -> Page:
     summary, dataset = project.summary, project.dataset
     analyses = list(project.studies.values())
     others = [analysis for analysis in analyses if analysis is not project.delivered]
@@ -158,12 +162,19 @@ def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCac
         for index, analysis in enumerate(delivered_first):
             advance(1 + index)
             in_main_part = index < main_studies
-            sections.append(_build_section(project, analysis, folder, thumbnails, in_main_part))
+            sections.append(
+                _build_section(project, analysis, folder, thumbnails, in_main_part, in_python)
+            )
     all_cautions = cautions.list_cautions(summary)
     return Page(
+        in_python=in_python,
         title=dataset.title,
         data=notes.describe_data(delivered_first),
-        terms=say("page.terms", balanced=any(analysis.balanced for analysis in analyses)),
+        terms=say(
+            "page.terms",
+            balanced=any(analysis.balanced for analysis in analyses),
+            in_python=in_python,
+        ),
         data_digest=dataset.digest,
         studies=sections,
         delivery=notes.describe_delivery(summary),
@@ -175,8 +186,7 @@ def _build_page(project: ProjectAnalysis, folder: Path, thumbnails: ThumbnailCac
             "decided": list(dataset.corrections.items()),
             "digest": dataset.digest,
         },
-        validation_pairs=tables.pairs_table(summary.validation_pairs, "validation"),
-        test_pairs=tables.pairs_table(summary.test_pairs, "test"),
+        pairs=tables.pairs_table(summary.validation_pairs, summary.test_pairs),
         comparison_figure=project_figures.comparison,
         data_notes=notes.list_data_notes(dataset, summary.data),
         data_figures=project_figures.samples,
@@ -191,10 +201,11 @@ def _build_section(
     folder: Path,
     thumbnails: ThumbnailCache,
     in_main_part: bool,
+    in_python: bool,
 ) -> StudySection:
     name = analysis.name
     study, evidence = project.summary.studies[name], project.evidence[name]
-    performance, verdict = study.performance, describe_verdict(study)
+    performance, verdict = study.performance, describe_verdict(study, in_python)
 
     if analysis is project.delivered:
         max_classes, max_mistakes = MAX_CLASSES_IN_MAIN_PART, MAX_GALLERY_PHOTOS
@@ -213,6 +224,10 @@ def _build_section(
     # The learning curve's caption gives the finding about more data.
     shown_apart = CAUTION_KEYS + (MORE_DATA_KEYS if curves else ())
     findings = [finding for finding in verdict.findings if finding != verdict.next_step]
+
+    # Such a model gives a rare class's answers low probabilities on purpose, so a threshold on the
+    # probability would pass on that class, and not the unsure answers.
+    is_adjusted = analysis.delivered and analysis.delivered.recipe.class_weight == "adjusted"
 
     failures = ""
     if performance:
@@ -237,7 +252,9 @@ def _build_section(
         main_figure=main_figure,
         sweep_figures=sweep_figures,
         other_figures={title: saved for title, saved in study_figures.items() if saved},
-        untried_cures=describe_untried_cures(study.untried, project.has_encoder),
+        untried_cures=describe_untried_cures(
+            study.untried, project.has_encoder, verdict.next_paragraph
+        ),
         cure_figures=cure_figures + curves,
         test_results=notes.describe_test_results(analysis, study),
         test_figures=test_figures,
@@ -245,7 +262,7 @@ def _build_section(
         classes=tables.classes_table(performance.classes if performance else (), max_classes),
         mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
         detection=tables.detection_table(study),
-        deferrals=tables.deferral_table(study),
+        deferrals=None if is_adjusted else tables.deferral_table(study),
     )
 
 
@@ -256,6 +273,13 @@ def _caption_label(analysis: StudyAnalysis, row: int) -> str:
     """Return an image's label and split. Under nested cross-validation it has no fixed split."""
     label = analysis.dataset.classes[analysis.dataset.labels[row]]
     return label if analysis.nested else f"{label} ({analysis.split_names[row]})"
+
+
+def _explain_names(analysis: StudyAnalysis, rows: Iterable[int]) -> str:
+    """Return a sentence to append, if a validation image's name seems to give another split."""
+    names, splits = analysis.dataset.names, analysis.split_names
+    misleads = any(splits[row] == "validation" and names[row].startswith("train") for row in rows)
+    return f" {say('page.source_names')}" if misleads and not analysis.nested else ""
 
 
 def _mistakes_gallery(
@@ -278,7 +302,7 @@ def _mistakes_gallery(
 
 
 def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> Gallery | None:
-    """Show the flagged labels or, if those are few, the most doubtful ones."""
+    """Show the flagged labels or, if there are none, the most doubtful ones."""
     dataset, check = project.dataset, project.label_check
     if check is None:
         return None
@@ -287,23 +311,24 @@ def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> G
     for index in check.order:
         row = check.rows[index]
         is_disputed = issues.suggested[index] != dataset.labels[row]
-        if is_disputed and normalize_name(dataset.names[row]) not in dataset.corrections:
+        is_decided = normalize_name(dataset.names[row]) in dataset.corrections
+        if is_disputed and not is_decided and not issues.too_hard[dataset.labels[row]]:
             undecided.append(index)
-    candidates = np.array(undecided[: max(MIN_DOUBTFUL_PHOTOS, check.summary.flagged)], int)
-    shown = candidates[pick_varied(dataset, check.rows[candidates], MAX_GALLERY_PHOTOS)]
+    flagged = [index for index in undecided if issues.flagged[index]]
+    shown = np.array(flagged or undecided[:MAX_UNFLAGGED_PHOTOS], int)
+    if len(shown) > MAX_GALLERY_PHOTOS:
+        shown = shown[pick_varied(dataset, check.rows[shown], MAX_GALLERY_PHOTOS)]
 
     photos = []
     for index in sorted(shown, key=lambda index: -issues.doubt[index]):
         row, suggested = check.rows[index], dataset.classes[issues.suggested[index]]
         caption = say(
-            "page.doubtful",
-            label=dataset.classes[dataset.labels[row]],
-            suggested=suggested,
-            doubt=issues.doubt[index] if issues.can_tell else None,
+            "page.doubtful", label=dataset.classes[dataset.labels[row]], suggested=suggested
         )
         photos.append(thumbnails.add(row, caption, suggested))
-    flagged = int(issues.flagged[shown].sum())
-    note = say("page.doubtful_note", shown=len(photos), flagged=flagged, labels=check.summary)
+    note = say("page.doubtful_note", shown=len(photos), flagged=len(flagged), labels=check.summary)
+    if not check.summary.judged_all:
+        note += _explain_names(project.delivered, check.rows[shown])
     return Gallery("Labels to check", photos, note)
 
 
@@ -319,7 +344,7 @@ def _data_galleries(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> lis
             for row in rows[evenly_spaced]
         ]
         note = say("page.siblings_note", images=len(rows))
-        galleries.append(Gallery(f"Related images, set {number}", photos, note))
+        galleries.append(Gallery(f"Siblings, example {number}", photos, note))
     return galleries
 
 
@@ -335,4 +360,6 @@ def _leaks_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> Gall
         for row in pair:
             caption = f"Pair {number}, {kind}: {_caption_label(project.delivered, row)}"
             photos.append(thumbnails.add(row, caption))
-    return Gallery("Copies", photos, say("page.copies_note"))
+    rows = [row for _, pair in shown[:MAX_LEAK_PAIRS] for row in pair]
+    note = say("page.copies_note") + _explain_names(project.delivered, rows)
+    return Gallery("Copies", photos, note)

@@ -9,11 +9,23 @@ from typing import Any
 
 import jinja2
 
+from fitgap.analysis.verdict import Fit
 from fitgap.errors import join_names
 from fitgap.utils import formatting
 
+
+def format_gap(fit: Fit) -> str:
+    """Format a gap as the difference of the two errors as printed, so that the figures add up."""
+    new, train = (
+        float(formatting.percent(error).rstrip("%"))
+        for error in (fit.new_error.value, fit.train_error)
+    )
+    return formatting.points(round(new - train, 2) / 100)
+
+
 FILTERS = {
     "count": formatting.count,
+    "gap": format_gap,
     "names": join_names,
     "number": formatting.number,
     "p_value": formatting.p_value,

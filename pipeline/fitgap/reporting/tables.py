@@ -39,6 +39,7 @@ def settings_table(analysis: StudyAnalysis) -> Table:
         shown=len(settings),
         settings=len(analysis.settings),
         trials=len(settings[0].results),
+        is_refit=analysis.delivered in analysis.in_role("refit"),
     )
 
     keys = list(analysis.swept or ["weight_decay"])
@@ -168,14 +169,21 @@ def deferral_table(study: StudySummary) -> Table | None:
     return Table(header, rows, 0, note=say("page.deferral_note", helps=helps))
 
 
-def pairs_table(pairs: Sequence[StudyPair], split: str) -> Table:
-    """Return the paired tests between studies on the validation or the test images."""
-    rows = []
-    for pair in pairs:
-        errors = f"{percent(pair.first_error)}, {percent(pair.second_error)}"
-        if pair.metric == "balanced_error":
-            errors += " (balanced)"
-        outcome = say("page.paired_test", test=pair.test, first=pair.first, second=pair.second)
-        rows.append([f"{pair.first}, {pair.second}", errors, outcome])
-    errors_name = "errors to expect" if split == "test" else "validation errors"
-    return Table(["studies", errors_name, "which is better"], rows, 3)
+def pairs_table(on_validation: Sequence[StudyPair], on_test: Sequence[StudyPair]) -> Table:
+    """Return the errors of each pair of studies, and their paired test on new images."""
+    validation_errors = {(pair.first, pair.second): _format_errors(pair) for pair in on_validation}
+    rows = [
+        [
+            f"{pair.first}, {pair.second}",
+            validation_errors.get((pair.first, pair.second), MISSING),
+            _format_errors(pair),
+            say("page.paired_test", test=pair.test, first=pair.first, second=pair.second),
+        ]
+        for pair in on_test
+    ]
+    return Table(["studies", "validation errors", "errors to expect", "on new images"], rows, 4)
+
+
+def _format_errors(pair: StudyPair) -> str:
+    errors = f"{percent(pair.first_error)}, {percent(pair.second_error)}"
+    return f"{errors} (balanced)" if pair.metric == "balanced_error" else errors

@@ -24,6 +24,8 @@ CAUTION_KEYS = (
     "diverged",
     "refit_outgrew_train_size",
 )
+# From this validation error up, a slow and untested change comes before using the model.
+HIGH_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,14 @@ def _describe_gap(study: StudySummary) -> str:
         if isinstance(finding, findings.NotAboveBaseline):
             sentences.append(describe_finding(finding, study).text)
         elif isinstance(finding, findings.Underfits):
-            sentences.append(say("verdict.underfitting", bayes_error=finding.bayes_error))
+            is_strong = finding.advice is not None and finding.advice.action == "weaken_decay"
+            sentences.append(
+                say(
+                    "verdict.underfitting",
+                    bayes_error=finding.bayes_error,
+                    decay_is_strong=is_strong,
+                )
+            )
     return " ".join(sentences)
 
 
@@ -164,11 +173,16 @@ def _describe_next_step(
         return say("verdict.next_add_images", reason=reason, in_python=in_python)
     if keys & {*BASELINE_KEYS, "underfits"}:
         return say("verdict.next_look_at_mistakes", reason=reason, in_python=in_python)
+    if study.untried.larger_images and study.validation_error >= HIGH_ERROR:
+        advice = say("verdict.larger_images_untried", size=DEFAULT_ENCODER_SIZE)
+        return say("verdict.next_change", reason=advice)
     return say("verdict.next_use_model", reason=reason, in_python=in_python)
 
 
-def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> list[str]:
-    """Return a sentence for each reason why cures were not tried."""
+def describe_untried_cures(
+    untried: UntriedCures, project_has_encoder: bool, next_paragraph: str = ""
+) -> list[str]:
+    """Return a sentence for each reason why cures were not tried, unless the next step has it."""
     sentences = []
     cures_by_reason: dict[str, list[str]] = {}
     for cure, reason in untried.skipped.items():
@@ -178,10 +192,10 @@ def describe_untried_cures(untried: UntriedCures, project_has_encoder: bool) -> 
         sentences.append(say("verdict.cures_skipped", cures=cures, reason=reason))
     if untried.diverged:
         sentences.append(say("verdict.cures_diverged", cures=untried.diverged))
-    if untried.not_requested:
+    if untried.not_requested and say("advice.try_cures") not in next_paragraph:
         sentences.append(say("verdict.cures_not_requested"))
     if not project_has_encoder and ENCODER in (*untried.skipped, *untried.not_requested):
         sentences.append(say("verdict.encoder_untried"))
     if untried.larger_images:
         sentences.append(say("verdict.larger_images_untried", size=DEFAULT_ENCODER_SIZE))
-    return sentences
+    return [sentence for sentence in sentences if sentence not in next_paragraph]

@@ -19,7 +19,7 @@ from fitgap.results import load_studies
 from fitgap.utils.files import digest, file_digest, read_checksummed, write_checksummed
 
 
-def run(params: Params) -> ProjectSummary:
+def run(params: Params, in_python: bool = False) -> ProjectSummary:
     """Write every file under reports/, and return the summary that they show."""
     # Imported here, since matplotlib is slow to import and `load_summary` does not need it.
     from fitgap.reporting.page import write_pages
@@ -27,7 +27,7 @@ def run(params: Params) -> ProjectSummary:
     project = _analyse_and_cache(params, _digest_inputs(params))
     reports = paths.in_project(paths.REPORTS)
     write_outputs(reports, project)
-    write_pages(reports, project)
+    write_pages(reports, project, in_python)
     return project.summary
 
 

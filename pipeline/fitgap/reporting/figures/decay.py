@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
+from fitgap.analysis.diagnosis import underfits
+from fitgap.analysis.evidence import gather_evidence
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import ROUNDING_ERROR, paired_test
 from fitgap.analysis.verdict import DecayComparison, Fit, compare_decays, measure_fit
 from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import BLACK, CaptionedFigure
-from fitgap.reporting.sentences import say
-from fitgap.utils import formatting
+from fitgap.reporting.sentences import format_gap, say
 
 TITLE = "Error against weight decay"
 WIDTH = 5.4
@@ -41,6 +42,8 @@ class Reading:
     # The decays on either side of the best that show each fault.
     overfitting: list[Fit]
     underfitting: list[Fit]
+    # Whether the best is the study's chosen setting, and the verdict says that it underfits.
+    best_underfits: bool
 
 
 def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading:
@@ -51,6 +54,7 @@ def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading
     index = usable.index(winner) if winner else 0
     fits = [measure_fit(analysis, setting, analysis.held_out_split) for setting in usable]
     best, best_on_train = fits[index], usable[index].mistakes("train")
+    evidence = gather_evidence(analysis) if winner is analysis.chosen else None
     return Reading(
         setting=usable[index],
         best=best,
@@ -63,6 +67,7 @@ def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading
             if fit.new_error.value > best.new_error.value
             and paired_test(best_on_train, setting.mistakes("train")).first_is_better
         ],
+        best_underfits=evidence is not None and underfits(evidence),
     )
 
 
@@ -112,9 +117,10 @@ def _write_caption(
         tiny_decays=[fit.weight_decay for fit in reading.fits if 0 < fit.weight_decay < 1e-3],
     )
     story = say("figures.decay_story", **values)
-    lowest = min(other.validation_error for other in sweeps.drop_diverged(line))
-    if setting.validation_error > lowest + ROUNDING_ERROR:
-        key += " " + say("figures.near_tie", select=analysis.protocol.select)
+    lowest = min(sweeps.drop_diverged(line), key=lambda other: other.validation_error)
+    if setting.validation_error > lowest.validation_error + ROUNDING_ERROR:
+        decay, select = lowest.recipe.weight_decay, analysis.protocol.select
+        key += " " + say("figures.near_tie", decay=decay, select=select)
     explanation = [story, sweeps.explain_references(references), key]
     return say("figures.decay_conclusion", **values), explanation
 
@@ -148,18 +154,19 @@ def annotate(
 
     if reading.overfitting:
         end = edges[decays.index(reading.overfitting[-1].weight_decay) + 1]
-        _mark_side(axes, (left, end), "left", "Overfits: memorises\nits training images")
-    if reading.underfitting:
-        start = edges[decays.index(reading.underfitting[0].weight_decay)]
-        _mark_side(axes, (start, right), "right", "Underfits: too restrained\nto learn them")
+        _mark_side(axes, (left, end), "left", "Overfits most: memorises\nits training images")
+    underfitting = [reading.best] if reading.best_underfits else reading.underfitting
+    if underfitting:
+        start = edges[decays.index(underfitting[0].weight_decay)]
+        _mark_side(axes, (start, right), "right", "Underfits: fails even on\nits training images")
 
     weakest, best = reading.fits[0], reading.best
     start, middle = (positions[decays.index(fit.weight_decay)] for fit in (weakest, best))
     if weakest.overfits and weakest.gap > MIN_ARROW_HEIGHT * top:
-        _mark_gap(axes, start, weakest, f"the gap:\n{formatting.points(weakest.gap)}", "left")
+        _mark_gap(axes, start, weakest, f"the gap:\n{format_gap(weakest)}", "left")
         has_room = middle - start > MIN_ARROW_DISTANCE * (right - left)
         if has_room and best.gap > MIN_ARROW_HEIGHT * top and _is_delivered(analysis, reading):
-            _mark_gap(axes, middle, best, formatting.points(best.gap).replace(" ", "\n"), "right")
+            _mark_gap(axes, middle, best, format_gap(best).replace(" ", "\n"), "right")
     return style.draw_reference_lines(axes, sweeps.reference_errors(analysis, reading.setting))
 
 

@@ -145,10 +145,13 @@ def _write_counts(axes: Axes, counts: np.ndarray, fractions: np.ndarray) -> None
     elif len(counts) <= 10:
         font_size = 7.5
     for row, column in np.argwhere(counts):
+        text = str(counts[row, column])
+        if len(counts) <= 5:
+            text += f"\n({fractions[row, column]:.0%})"
         axes.text(
             column,
             row,
-            str(counts[row, column]),
+            text,
             ha="center",
             va="center",
             size=font_size,
@@ -166,8 +169,6 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
 
     figure, axes = style.new_figure("Can its probabilities be believed?")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
-    if before:
-        axes.plot(before.confidence, before.accuracy, ":o", color=style.SKY, label="unadjusted")
     axes.plot(bins.confidence, bins.accuracy, label="the model", **style.SPLIT_STYLES["test"])
     # A bin's interval assumes independent images.
     if analysis.dataset.groups is None:

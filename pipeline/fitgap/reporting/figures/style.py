@@ -19,7 +19,6 @@ from fitgap.utils.console import quiet_loggers
 
 # From Okabe and Ito's colour-blind-safe palette.
 BLUE = "#0072B2"
-SKY = "#56B4E9"
 GREEN = "#009E73"
 ORANGE = "#D55E00"
 GREY = "#6B6B6B"

@@ -50,7 +50,11 @@ def plot_loss_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     style.add_legend(figure, axes)
 
     finished = drop_diverged(line)
-    best = min(finished, key=lambda setting: setting.validation.loss)
+    best = lowest = min(finished, key=lambda setting: setting.validation.loss)
+    # The figure marks the chosen decay, so the caption quotes that one if it lowers the loss.
+    chosen = analysis.chosen
+    if chosen and chosen in finished and chosen.validation.loss < finished[0].validation.loss:
+        best = chosen
     conclusion = say(
         "figures.loss_conclusion",
         weakest_loss=finished[0].validation.loss,
@@ -58,7 +62,11 @@ def plot_loss_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         decay=best.recipe.weight_decay,
         is_weakest=best is finished[0],
     )
-    explanation = say("figures.loss_key", line=name_decay_line(analysis, line))
+    explanation = say(
+        "figures.loss_key",
+        line=name_decay_line(analysis, line),
+        lowest_elsewhere=chosen in finished and chosen is not lowest,
+    )
     yield CaptionedFigure("loss-by-decay", figure, conclusion, [explanation])
 
 

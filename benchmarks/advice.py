@@ -92,7 +92,7 @@ def _read_unsplit(root: Path, data: DataConfig) -> Dataset:
         dataset = sources.read(data)
         all_train = np.full_like(dataset.source_splits, TRAIN)
         dataset = dataclasses.replace(dataset, source_splits=all_train)
-        return Partition.build(dataset, SplitConfig()).dataset
+        return Partition.build(dataset, SplitConfig(by="random")).dataset
 
 
 def _follow_cures(root: Path, dataset: Dataset, studies: dict[str, StudyKeys]) -> None:

@@ -105,7 +105,9 @@ def _compare_tile_groupings(root: Path, tiles: Path) -> None:
     datasets = {
         "nothing": ungrouped,
         "the 214 groups": grouped,
-        "the siblings that are found": Partition.build(ungrouped, SplitConfig()).dataset,
+        "the siblings": Partition.build(ungrouped, SplitConfig(by="random")).dataset,
+        "the 214 groups and their order": Partition.build(grouped, SplitConfig()).dataset,
+        "the siblings and their order": Partition.build(ungrouped, SplitConfig()).dataset,
     }
     for name, dataset in datasets.items():
         features = np.array([features_by_identity[identity] for identity in dataset.identities])

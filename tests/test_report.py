@@ -287,7 +287,7 @@ def test_comparisons_say_what_was_and_was_not_measured():
     bad = train(fashion(), name="bad", weight_decay=1e4)
     summary = analyse_together(good, twin, bad).summary
 
-    table = tables.pairs_table(summary.validation_pairs, summary.test_pairs)
+    table = tables.pairs_table(summary)
     against_twin, against_bad, _ = table.rows
     assert against_twin[3].startswith("no clear difference")
     assert against_bad[3].startswith("good is better")

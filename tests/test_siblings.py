@@ -339,8 +339,7 @@ def test_studies_whose_folds_leave_out_different_leaks_can_be_compared():
     studies = {"a": {"folds": 3, "weight_decay": 1}, "b": {"folds": 5, "weight_decay": 2}}
     data = {"source": "photos", "image_size": 8}
     run_stages(tracked=False, deliver="best", data=data, studies=studies)
-    (pair,) = load_summary(load_params()).validation_pairs
-    assert (pair.first, pair.second) == ("a", "b")
+    assert list(load_summary(load_params()).validation_errors) == ["a", "b"]
 
 
 def test_a_class_whose_test_images_all_leak_is_named():

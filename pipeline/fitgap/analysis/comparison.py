@@ -94,25 +94,6 @@ class StudyRanking:
         trials = self._winners(study, selection_role(study.protocol))
         return Setting(trials, Scorer(study.protocol.metric)).validation.loss
 
-    def compare_pairs(self, contenders: dict[str, int]) -> tuple[StudyPair, ...]:
-        """Test the studies in pairs. `contenders` counts the settings that each one chose from."""
-        pairs = _pairs(list(self.mistakes))
-        results = []
-        for first, second in pairs:
-            test = paired_test(self.mistakes[first], self.mistakes[second])
-            # The better study chose its setting on these same images, which is a comparison too.
-            better = first if test.difference < 0 else second
-            pair = StudyPair(
-                first=first,
-                second=second,
-                first_error=self.mistakes[first].error,
-                second_error=self.mistakes[second].error,
-                metric=self.metric,
-                test=test.corrected(len(pairs) * contenders[better]),
-            )
-            results.append(pair)
-        return tuple(results)
-
 
 def best_study(studies: Sequence[StudyResults]) -> StudyResults:
     """Return the study that `deliver: best` picks. It needs all trials, but not the data."""

@@ -123,7 +123,9 @@ class ProjectSummary:
     # The studies that could be delivered: all with `deliver: best`, and otherwise the first.
     chosen_among: tuple[str, ...]
     best_on_validation: str
-    validation_pairs: tuple[StudyPair, ...]
+    # What `deliver: best` chooses by: errors on the same images, by one metric for all studies.
+    validation_errors: dict[str, float]
+    validation_metric: str
     test_pairs: tuple[StudyPair, ...]
     data: DataSummary
 
@@ -243,13 +245,13 @@ class ProjectAnalysis:
         }
         delivered = self.delivered
         chosen_among = tuple(studies) if self.params.deliver == BEST else (delivered.name,)
-        contenders = {name: analysis.contenders for name, analysis in self.studies.items()}
         return ProjectSummary(
             studies=self._drop_repeated_data_findings(studies),
             delivered_name=delivered.name,
             chosen_among=chosen_among,
             best_on_validation=self.ranking.best.name,
-            validation_pairs=self.ranking.compare_pairs(contenders),
+            validation_errors={name: wrong.error for name, wrong in self.ranking.mistakes.items()},
+            validation_metric=self.ranking.metric,
             test_pairs=compare_on_test(list(self.studies.values())),
             data=self._summarize_data(),
         )

@@ -186,7 +186,7 @@ def _build_page(
             "decided": list(dataset.corrections.items()),
             "digest": dataset.digest,
         },
-        pairs=tables.pairs_table(summary.validation_pairs, summary.test_pairs),
+        pairs=tables.pairs_table(summary),
         comparison_figure=project_figures.comparison,
         data_notes=notes.list_data_notes(dataset, summary.data),
         data_figures=project_figures.samples,

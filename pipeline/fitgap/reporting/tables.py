@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fitgap.analysis.comparison import StudyPair
 from fitgap.analysis.performance import ClassResult
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.summary import StudySummary
+from fitgap.analysis.summary import ProjectSummary, StudySummary
 from fitgap.analysis.uncertainty import Estimate
 from fitgap.data.dataset import SPLITS
 from fitgap.reporting.sentences import say
@@ -169,21 +168,23 @@ def deferral_table(study: StudySummary) -> Table | None:
     return Table(header, rows, 0, note=say("page.deferral_note", helps=helps))
 
 
-def pairs_table(on_validation: Sequence[StudyPair], on_test: Sequence[StudyPair]) -> Table:
+def pairs_table(summary: ProjectSummary) -> Table:
     """Return the errors of each pair of studies, and their paired test on new images."""
-    validation_errors = {(pair.first, pair.second): _format_errors(pair) for pair in on_validation}
+    validation = summary.validation_errors.get
     rows = [
         [
             f"{pair.first}, {pair.second}",
-            validation_errors.get((pair.first, pair.second), MISSING),
-            _format_errors(pair),
+            _format_errors(
+                validation(pair.first), validation(pair.second), summary.validation_metric
+            ),
+            _format_errors(pair.first_error, pair.second_error, pair.metric),
             say("page.paired_test", test=pair.test, first=pair.first, second=pair.second),
         ]
-        for pair in on_test
+        for pair in summary.test_pairs
     ]
     return Table(["studies", "validation errors", "errors to expect", "on new images"], rows, 4)
 
 
-def _format_errors(pair: StudyPair) -> str:
-    errors = f"{percent(pair.first_error)}, {percent(pair.second_error)}"
-    return f"{errors} (balanced)" if pair.metric == "balanced_error" else errors
+def _format_errors(first: float | None, second: float | None, metric: str) -> str:
+    errors = f"{percent(first)}, {percent(second)}"
+    return f"{errors} (balanced)" if metric == "balanced_error" else errors

@@ -42,7 +42,8 @@ def _format_interval(metrics: dict[str, float], key: str) -> str:
 def later_batches(root: Path, solar: Path) -> None:
     """Runs `fitgap fit` without each fifth of the solar cells, and then predicts that fifth."""
     cells = _read_solar_cells(solar)
-    errors, claims, features = [], [], None
+    errors: dict[str, list[float]] = {"error": [], "balanced_error": []}
+    claims, features = [], None
     for number, batch in enumerate(np.array_split(np.arange(len(cells)), NUM_BATCHES), 1):
         manifest, project = root / f"cells-{number}.csv", root / f"project-{number}"
         write_csv(manifest, ["path", "label"], cells[: batch[0]] + cells[batch[-1] + 1 :])
@@ -57,22 +58,27 @@ def later_batches(root: Path, solar: Path) -> None:
         answers = fitgap.load(project).predict([cells[row]["path"] for row in batch])
         labels = np.array([cells[row]["label"] for row in batch])
         wrong, is_defective = answers.label.to_numpy() != labels, labels == "defective"
-        error = wrong.mean()
-        if summary["metric"] == "balanced_error":
-            error = (wrong[is_defective].mean() + wrong[~is_defective].mean()) / 2
+        errors["error"].append(wrong.mean())
+        errors["balanced_error"].append(
+            (wrong[is_defective].mean() + wrong[~is_defective].mean()) / 2
+        )
         recall = (answers.probability_defective[is_defective] >= metrics["threshold"]).mean()
-        errors.append(error)
         claims.append(summary)
         print(
             f"- Without fifth {number}: claimed {summary['metric']} "
-            f"{_format_interval(summary, 'error')}, and {percent(error)} on the fifth "
-            f"({percent(wrong.mean())} plain). Stated recall "
+            f"{_format_interval(summary, 'error')}, and "
+            f"{percent(errors[summary['metric']][-1])} on the fifth. Stated recall "
             f"{_format_interval(metrics, 'threshold_recall')}, and {percent(recall)} on the fifth.",
             flush=True,
         )
-    mean = float(np.mean(errors))
-    holding = sum(claim["error_low"] <= mean <= claim["error_high"] for claim in claims)
-    print(f"- The mean on the fifths is {percent(mean)}, which {holding} of the intervals hold.")
+    # The classes are about three to one, so the metric depends on which fifth is left out.
+    for metric, values in errors.items():
+        mean = float(np.mean(values))
+        intervals = [(c["error_low"], c["error_high"]) for c in claims if c["metric"] == metric]
+        holding = sum(low <= mean <= high for low, high in intervals)
+        print(
+            f"- The mean {metric} is {percent(mean)}: {holding} of {len(intervals)} claims hold it."
+        )
 
 
 def false_orders(root: Path, solar: Path) -> None:

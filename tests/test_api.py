@@ -328,7 +328,7 @@ def test_the_notebook_runs_and_its_model_loads_in_another_session(monkeypatch):
     nbclient.NotebookClient(notebook).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     pages = [output.get("data", {}).get("text/html", "") for output in outputs]
-    assert sum("Claim" in page and "data:image/png" in page for page in pages) == 2
+    assert sum("95% interval" in page and "data:image/png" in page for page in pages) == 2
 
     digits = load_digits()
     predicted = fitgap.load("digits").predict(digits.images).label.astype(int)

@@ -12,11 +12,17 @@ import pytest
 from pydantic import TypeAdapter
 from ruamel.yaml import YAML
 
-from fitgap.analysis.diagnosis import check_shift, diagnose
+from fitgap.analysis.diagnosis import check_baseline, check_shift, diagnose
 from fitgap.analysis.evidence import Evidence, SettingStats
 from fitgap.analysis.findings import Action, Finding
 from fitgap.analysis.summary import summarize_study
-from fitgap.analysis.uncertainty import Mistakes, estimate_change, estimate_error
+from fitgap.analysis.uncertainty import (
+    Estimate,
+    Mistakes,
+    estimate_change,
+    estimate_error,
+    paired_test,
+)
 from fitgap.analysis.verdict import DecayComparison, Fit, find_shift, judge_overfitting
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import parse_study
@@ -296,8 +302,27 @@ def test_with_wrong_labels_the_verdict_explains_the_noise_and_gives_no_negative_
     assert verdict.headline == "Weight decay cures the overfitting"
     wrong = percent(analysis.noise_floor(analysis.delivered))
     assert f"a 30% chance of a wrong label, and {wrong} got one" in verdict.gap
-    assert "there is no gap" in verdict.gap
-    assert "Weight decay 3 closes the gap" in verdict.decay
+    assert "there is no clear gap" in verdict.gap
+    assert "Weight decay 3 curbs the memorising" in verdict.decay
+
+
+def test_wrong_labels_do_not_hide_a_gap():
+    fit = Fit(0.1, 0.36, Estimate(0.23, 0.22, 0.24), noise_floor=0.27, true_train_error=0.15)
+    assert fit.overfits
+    assert not replace(fit, true_train_error=0.22).overfits
+
+
+def test_groups_of_one_class_each_do_not_hide_that_a_model_beats_guessing():
+    labels, groups = np.arange(2000) // 1600, np.arange(2000) // 50
+    predicted = np.where(np.arange(2000) % 10 < 3, 1 - labels, labels)
+    model, guessing = (
+        Mistakes.of(labels, answers, balanced=True, groups=groups)
+        for answers in (predicted, np.zeros_like(labels))
+    )
+    assert not paired_test(model, guessing).first_is_better
+    chosen = replace(HEALTHY.chosen, validation=model)
+    evidence = replace(HEALTHY, chosen=chosen, baseline=guessing, balanced=True)
+    assert list(check_baseline(evidence)) == []
 
 
 @pytest.mark.parametrize("split", [{}, {"test": 0}])

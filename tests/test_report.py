@@ -16,11 +16,12 @@ from fitgap.analysis.comparison import best_study
 from fitgap.analysis.performance import Detection
 from fitgap.analysis.summary import summarize_study
 from fitgap.analysis.uncertainty import Estimate
-from fitgap.analysis.verdict import Fit
+from fitgap.analysis.verdict import DecayComparison, Fit
 from fitgap.errors import UserError
 from fitgap.reporting import figures, notes, tables
 from fitgap.reporting.closing import print_results
 from fitgap.reporting.figures import style
+from fitgap.reporting.figures.decay import read_decay_line
 from fitgap.reporting.outputs import trial_rows
 from fitgap.reporting.sentences import format_gap, say
 from fitgap.reporting.verdict import describe_verdict
@@ -128,7 +129,7 @@ def test_too_few_images_keep_their_advice_where_cures_were_tried(monkeypatch):
     folder = write_report(analyse_together(train(fashion(train=30, test=30), cures=True)))
     for name in ("report.html", "README.md"):
         text = (folder / name).read_text()
-        assert "Too few validation images" in text
+        assert "but it could be luck" in text
         assert re.search(
             r"(?s)Let every image take a turn as a validation image.{0,160}folds: 5", text
         )
@@ -248,12 +249,26 @@ def test_every_figure_has_a_conclusion_and_a_solver_has_no_training_curves(textb
     assert "speckle gives way" in solved["weights"].conclusion
 
 
-@pytest.mark.parametrize(
-    ("before", "words"),
-    [(0.014, "made them worse"), (0.041, "little difference"), (0.08, "helped")],
-)
-def test_calibration_is_called_a_gain_only_when_it_is_one(before, words):
-    assert words in say("figures.calibration_key", has_bars=True, error=0.048, error_before=before)
+@pytest.mark.parametrize(("worst", "words"), [(0.04, "can be believed"), (0.16, "a rough guide")])
+def test_probabilities_are_believed_only_if_every_dot_is_near_the_diagonal(worst, words):
+    assert words in say("figures.calibration_conclusion", error=0.02, worst=worst, overconfidence=0)
+
+
+def test_with_two_classes_calibration_is_that_of_the_positive_class():
+    analysis = train(fashion(("trouser", "bag")), weight_decay=1)
+    bins = analysis.positive_reliability
+    share = np.mean(analysis.test_predictions["label"] == analysis.positive)
+    probability = analysis.test_probabilities[:, analysis.positive].mean()
+    assert np.average(bins.accuracy, weights=bins.counts) == pytest.approx(share)
+    assert np.average(bins.confidence, weights=bins.counts) == pytest.approx(probability, abs=1e-4)
+
+
+def test_a_stronger_decay_underfits_only_if_it_clearly_does_worse_on_new_images(monkeypatch):
+    analysis = train(fashion(), sweep={"weight_decay": [0.01, 100]})
+    line = analysis.decay_line(analysis.chosen)
+    assert [fit.weight_decay for fit in read_decay_line(analysis, line).underfitting] == [100]
+    monkeypatch.setattr(DecayComparison, "effect", "cannot tell")
+    assert read_decay_line(analysis, line).underfitting == []
 
 
 @pytest.mark.parametrize(

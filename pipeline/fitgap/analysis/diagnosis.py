@@ -80,6 +80,11 @@ def check_baseline(evidence: Evidence) -> Iterator[Finding]:
     test = paired_test(chosen.validation, evidence.baseline)
     if test.first_is_better:
         return
+    # Guessing has the same balanced error on any images. Pairing by group would only add noise,
+    # since groups differ in their shares of the classes.
+    is_grouped = chosen.validation.groups is not None
+    if evidence.balanced and is_grouped and estimate_error(chosen.validation).high < majority_error:
+        return
     looks_better = chosen.validation.error < LOOKS_BETTER * majority_error
     if looks_better:
         advice = None if evidence.cross_validated else Advice("cross_validate", {"folds": 5})
@@ -347,7 +352,7 @@ def check_cures(evidence: Evidence) -> Iterator[Finding]:
     helping = [effect for effect in tried if effect.change.verdict == "helps"]
     if not helping:
         max_gain = -min((effect.change.low for effect in tried), default=0.0)
-        yield findings.NoCureHelps(len(tried), len(evidence.chosen.validation.rows), max_gain)
+        yield findings.NoCureHelps(len(tried), max_gain)
         # Where the model has learned nothing, a cure that looks good is most likely luck.
         if any(check_baseline(evidence)):
             return

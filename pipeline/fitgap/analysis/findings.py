@@ -228,7 +228,6 @@ class BestCure(_Finding):
 @dataclass(frozen=True)
 class NoCureHelps(_Finding):
     cures_tried: int
-    validation_images: int
     # The largest gain that the intervals allow.
     max_gain: float
     key: Literal["no_cure"] = "no_cure"

@@ -338,6 +338,15 @@ class StudyAnalysis:
             predictions = self._with_confidence(self._test_probabilities(scaled=False))
         return self._measure_calibration(predictions)
 
+    @cached_property
+    def positive_reliability(self) -> Calibration:
+        """With two classes: the positive class's probability against how often it is the label."""
+        test = self.test_predictions
+        confidence = test["confidence"]
+        probability = np.where(test["predicted"] == self.positive, confidence, 1 - confidence)
+        predicted = np.full_like(test["predicted"], self.positive)
+        return self._measure_calibration(test | {"predicted": predicted, "confidence": probability})
+
     def _measure_calibration(self, predictions: Arrays) -> Calibration:
         labels, predicted = predictions["label"], predictions["predicted"]
         # Without the priors, class weights give probabilities for equally common classes.

@@ -68,6 +68,8 @@ class Fit:
     new_error: Estimate
     # The share of its training labels that label_noise made wrong.
     noise_floor: float = 0.0
+    # With label_noise, the delivered model's train error by the true labels.
+    true_train_error: float | None = None
 
     @property
     def gap(self) -> float:
@@ -82,10 +84,18 @@ class Fit:
         return self.noise_floor - self.train_error >= NOTABLE_GAP
 
     @property
+    def has_hidden_gap(self) -> bool:
+        """Whether it overfits by the training images' true labels."""
+        if self.true_train_error is None:
+            return False
+        return Fit(self.weight_decay, self.true_train_error, self.new_error).overfits
+
+    @property
     def overfits(self) -> bool:
-        """Whether the gap is large and more than luck, or wrong labels that it learned hide it."""
+        """Whether the gap is large and more than luck, or wrong labels hide it."""
         is_beyond_luck = self.train_error < self.new_error.low
-        return (self.gap_is_large and is_beyond_luck) or self.memorises_wrong_labels
+        is_hidden = self.memorises_wrong_labels or self.has_hidden_gap
+        return (self.gap_is_large and is_beyond_luck) or is_hidden
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,10 @@ def reach_verdict(analysis: StudyAnalysis, evidence: Evidence | None) -> Verdict
     if claim:
         noise_floor = analysis.noise_floor(delivered)
         fit = Fit(delivered.recipe.weight_decay, analysis.train_error, claim.error, noise_floor)
+        if delivered.recipe.label_noise:
+            train = delivered.predictions("train")
+            truth = {"label": analysis.dataset.labels[train["row"]]}
+            fit = replace(fit, true_train_error=analysis.scorer.mistakes(train | truth).error)
         decay = _compare_with_weakest(analysis, chosen, fit)
     cure_helps = any(
         effect.cure != DECAY and effect.regularises and effect.change.verdict == "helps"

@@ -5,7 +5,7 @@
 
 import base64
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -155,16 +155,16 @@ def _build_page(
     others = [analysis for analysis in analyses if analysis is not project.delivered]
     delivered_first = [project.delivered, *others]
     # Studies that only competed with the delivered one are folded away whole.
-    main_studies = 1 if len(summary.chosen_among) > 1 else MAX_MAIN_STUDIES
+    competed = len(summary.chosen_among) > 1
+    main_studies = 1 if competed else MAX_MAIN_STUDIES
     sections = []
     with progress("Drawing the report", 1 + len(analyses), "parts") as advance:
         project_figures = figures.save_project_figures(delivered_first, folder)
         for index, analysis in enumerate(delivered_first):
             advance(1 + index)
             in_main_part = index < main_studies
-            sections.append(
-                _build_section(project, analysis, folder, thumbnails, in_main_part, in_python)
-            )
+            section = _build_section(project, analysis, folder, thumbnails, in_main_part, in_python)
+            sections.append(_abridge(section) if competed and index else section)
     all_cautions = cautions.list_cautions(summary)
     return Page(
         in_python=in_python,
@@ -225,10 +225,6 @@ def _build_section(
     shown_apart = CAUTION_KEYS + (MORE_DATA_KEYS if curves else ())
     findings = [finding for finding in verdict.findings if finding != verdict.next_step]
 
-    # Such a model gives a rare class's answers low probabilities on purpose, so a threshold on the
-    # probability would pass on that class, and not the unsure answers.
-    is_adjusted = analysis.delivered and analysis.delivered.recipe.class_weight == "adjusted"
-
     failures = ""
     if performance:
         worst = analysis.worst_confusion
@@ -261,8 +257,33 @@ def _build_section(
         failures=failures,
         classes=tables.classes_table(performance.classes if performance else (), max_classes),
         mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
-        detection=tables.detection_table(study),
-        deferrals=None if is_adjusted else tables.deferral_table(study),
+        detection=tables.detection_table(study, in_python),
+        deferrals=tables.deferral_table(study) if _shows_confidence(analysis) else None,
+    )
+
+
+def _shows_confidence(analysis: StudyAnalysis) -> bool:
+    """Return whether an answer's probability says how sure the model is of it.
+
+    With adjusted class weights, a rare class's answers have low probabilities on purpose.
+    """
+    is_adjusted = analysis.delivered and analysis.delivered.recipe.class_weight == "adjusted"
+    return analysis.gives_probabilities and not is_adjusted
+
+
+def _abridge(section: StudySection) -> StudySection:
+    """Keep only what shows why a study lost. Its advice would contradict the winner's."""
+    return replace(
+        section,
+        verdict=replace(section.verdict, next_paragraph=""),
+        caution_findings=[],
+        other_findings=[],
+        sweep_figures=section.sweep_figures[:1],
+        other_figures={},
+        untried_cures=[],
+        test_results=[],
+        detection=None,
+        deferrals=None,
     )
 
 
@@ -294,7 +315,7 @@ def _mistakes_gallery(
                 "page.mistake",
                 label=dataset.classes[test["label"][index]],
                 predicted=predicted,
-                confidence=test["confidence"][index] if analysis.gives_probabilities else None,
+                confidence=test["confidence"][index] if _shows_confidence(analysis) else None,
             )
             photos.append(thumbnails.add(int(test["row"][index]), caption, predicted))
     note = say("page.mistakes_note", shown=len(photos), mistakes=len(mistakes))
@@ -312,7 +333,7 @@ def _doubtful_gallery(project: ProjectAnalysis, thumbnails: ThumbnailCache) -> G
         row = check.rows[index]
         is_disputed = issues.suggested[index] != dataset.labels[row]
         is_decided = normalize_name(dataset.names[row]) in dataset.corrections
-        if is_disputed and not is_decided and not issues.too_hard[dataset.labels[row]]:
+        if is_disputed and not is_decided:
             undecided.append(index)
     flagged = [index for index in undecided if issues.flagged[index]]
     shown = np.array(flagged or undecided[:MAX_UNFLAGGED_PHOTOS], int)

@@ -116,13 +116,13 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
         ]
         for result in hardest
     ]
-    header = ["class", "most often taken for", "images", "missed", "right when answered"]
+    header = ["class", "most often taken for", "images", "answered wrongly", "right when answered"]
     bold_rows = {0} if hardest and hardest[0].mistakes else set()
     note = say("page.classes_note", shown=len(hardest), classes=len(classes))
     return Table(header, rows, 2, bold_rows, note)
 
 
-def detection_table(study: StudySummary) -> Table | None:
+def detection_table(study: StudySummary, in_python: bool = False) -> Table | None:
     """Return the misses and false alarms of a two-class model, without and with its threshold."""
     if study.performance is None or study.positive_class is None:
         return None
@@ -130,7 +130,7 @@ def detection_table(study: StudySummary) -> Table | None:
         study.performance.classes, key=lambda result: result.name != study.positive_class
     )
     rows = [
-        ["its own answers", _format_missed(positive.recall), _format_missed(other.recall)],
+        ["the model's answers", _format_missed(positive.recall), _format_missed(other.recall)],
     ]
     detection = study.performance.detection
     if detection:
@@ -141,7 +141,7 @@ def detection_table(study: StudySummary) -> Table | None:
         f"Missed: {positive.name} taken for {other.name}",
         f"False alarms: {other.name} taken for {positive.name}",
     ]
-    note = say("page.detection", positive=positive.name, detection=detection)
+    note = say("page.detection", positive=positive.name, detection=detection, in_python=in_python)
     return Table(header, rows, 1, note=note)
 
 

@@ -30,17 +30,17 @@ CURES_VIEW = "fitgap-cures"
 # the Assistant's panel, which MLflow opens on a first visit.
 CHART_HEIGHT = 315
 USAGE_HINT = (
-    "MLflow forgets a view when you reload or go back, unless you press Override saved view. "
-    "Close its Assistant to give the charts room."
+    "You need not press Override saved view: it only keeps the view when you reload or go back. "
+    "Close MLflow's Assistant to give the charts room."
 )
 # The experiment's description. The UI shows its first line until a user unfolds the rest.
 DESCRIPTION = """\
-Too little weight decay: test error is far above train error. Too much: both are high. Next, read \
-reports/report.html.
+Too little decay: test error is far above train. Too much: both are high. Validation images chose \
+the decay at the upright line. Next, read reports/report.html.
 
 The train error is on the images that the model learned from, and the test error on new ones. The \
-validation images choose the weight decay, which is a penalty on large weights. The upright line \
-marks the chosen one. {hint}
+validation images are a separate sample of new ones, and can be easier. Weight decay is a penalty \
+on large weights. The upright line is only a marker, so its ends are not errors. {hint}
 
 {links}"""
 

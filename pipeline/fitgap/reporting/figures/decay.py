@@ -10,7 +10,7 @@ from fitgap.analysis.diagnosis import underfits
 from fitgap.analysis.evidence import gather_evidence
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
-from fitgap.analysis.uncertainty import ROUNDING_ERROR, paired_test
+from fitgap.analysis.uncertainty import paired_test
 from fitgap.analysis.verdict import DecayComparison, Fit, compare_decays, measure_fit
 from fitgap.reporting.figures import style, sweeps
 from fitgap.reporting.figures.style import BLACK, CaptionedFigure
@@ -26,6 +26,8 @@ UNDERFIT_COLOURS = ("#4A5568", "#EDF0F4")
 MIN_ARROW_HEIGHT = 0.08
 # Two arrows need this share of its width between them, for their labels.
 MIN_ARROW_DISTANCE = 0.48
+# Two errors that are closer than this can be printed as the same number.
+MIN_VISIBLE_DIFFERENCE = 0.001
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading
         underfitting=[
             fit
             for setting, fit in zip(usable[index + 1 :], fits[index + 1 :], strict=True)
-            if fit.new_error.value > best.new_error.value
-            and paired_test(best_on_train, setting.mistakes("train")).first_is_better
+            if paired_test(best_on_train, setting.mistakes("train")).first_is_better
+            and compare_decays(analysis, usable[index], setting).effect == "hurts"
         ],
         best_underfits=evidence is not None and underfits(evidence),
     )
@@ -116,9 +118,9 @@ def _write_caption(
         any_diverged=any(other.diverged for other in line),
         tiny_decays=[fit.weight_decay for fit in reading.fits if 0 < fit.weight_decay < 1e-3],
     )
-    story = say("figures.decay_story", **values)
+    story = say("figures.decay_story", is_chosen=is_chosen, **values)
     lowest = min(sweeps.drop_diverged(line), key=lambda other: other.validation_error)
-    if setting.validation_error > lowest.validation_error + ROUNDING_ERROR:
+    if is_chosen and setting.validation_error >= lowest.validation_error + MIN_VISIBLE_DIFFERENCE:
         decay, select = lowest.recipe.weight_decay, analysis.protocol.select
         key += " " + say("figures.near_tie", decay=decay, select=select)
     explanation = [story, sweeps.explain_references(references), key]

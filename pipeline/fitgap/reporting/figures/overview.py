@@ -104,7 +104,7 @@ def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFi
     inches_high = 0.4 + SAMPLE_ROW_INCHES * len(classes)
     left, margin = min(0.6, 0.04 + max(map(len, names)) / 62), 0.05 / inches_high
     figure = Figure((style.WIDTH, inches_high))
-    figure.suptitle("The images as the model sees them", y=1 - margin, **style.TITLE_STYLE)
+    figure.suptitle("A sample of the images", y=1 - margin, **style.TITLE_STYLE)
     axes = figure.add_axes((left, margin, 0.98 - left, 1 - 0.4 / inches_high), anchor="NW")
     axes.imshow(grid)
     axes.set_axis_off()
@@ -117,6 +117,7 @@ def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFi
     explanation = say(
         "figures.images_key",
         resize=dataset.preprocessing.resize if dataset.is_user_data else None,
+        is_shrunk=max(height, width) > MAX_SAMPLE_PIXELS,
         shown=len(classes),
         classes=len(dataset.classes),
     )

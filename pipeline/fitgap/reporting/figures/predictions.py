@@ -17,6 +17,8 @@ from fitgap.results import Result
 MAX_BOUNDARIES = 4
 MAX_TRAINING_POINTS = 400
 MAX_CONFUSION_CLASSES = 15
+# A share of fewer images is mostly luck.
+MIN_IMAGES_PER_DOT = 20
 # For the two classes on either side of a decision boundary.
 POINT_COLOURS = ("#8E4A78", "#9A6A00")
 POINT_MARKERS = ("o", "^")
@@ -161,33 +163,42 @@ def _write_counts(axes: Axes, counts: np.ndarray, fractions: np.ndarray) -> None
 
 
 def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
-    """Yields a reliability diagram: accuracy against confidence on the test images."""
+    """Yields a reliability diagram: how often a probability came true on the test images."""
     if not analysis.gives_probabilities:
         return
-    bins = analysis.reliability
-    before = analysis.raw_reliability if analysis.calibrated else None
+    if len(analysis.dataset.classes) == 2:
+        # With class weights an answer can have a probability under one half, which would puzzle.
+        bins, positive = analysis.positive_reliability, analysis.dataset.classes[analysis.positive]
+        name = style.shorten(positive, 18)
+        x_label, y_label = f"the model's probability of {name}", f"how many were {name}"
+        direction = np.sign(bins.confidence - 0.5)
+    else:
+        bins, positive = analysis.reliability, None
+        x_label, y_label = "how sure the model said it was", "how often it was right"
+        direction = np.ones_like(bins.confidence)
+    shown = bins.counts >= min(MIN_IMAGES_PER_DOT, bins.counts.max())
+    stated, observed = bins.confidence[shown], bins.accuracy[shown]
 
     figure, axes = style.new_figure("Can its probabilities be believed?")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
-    axes.plot(bins.confidence, bins.accuracy, label="the model", **style.SPLIT_STYLES["test"])
+    axes.plot(stated, observed, label="the model", **style.SPLIT_STYLES["test"])
     # A bin's interval assumes independent images.
     if analysis.dataset.groups is None:
         low, high = bins.intervals()
-        axes.vlines(bins.confidence, low, high, color=ORANGE, linewidth=1)
-    style.set_percent_axis(axes, "how often it was right", 1.02)
+        axes.vlines(stated, low[shown], high[shown], color=ORANGE, linewidth=1)
+    style.set_percent_axis(axes, y_label, 1.02)
     axes.xaxis.set_major_formatter(lambda probability, _: f"{probability:.0%}")
-    axes.set(xlabel="how sure the model said it was", xlim=(0, 1.02))
+    axes.set(xlabel=x_label, xlim=(0, 1.02))
     style.add_legend(figure, axes)
 
+    excess = direction * (bins.confidence - bins.accuracy)
     conclusion = say(
         "figures.calibration_conclusion",
         error=bins.expected_error,
-        overconfidence=np.average(bins.confidence - bins.accuracy, weights=bins.weights),
+        worst=abs(stated - observed).max(),
+        overconfidence=np.average(excess, weights=bins.weights),
     )
     explanation = say(
-        "figures.calibration_key",
-        has_bars=analysis.dataset.groups is None,
-        error=bins.expected_error,
-        error_before=before.expected_error if before else None,
+        "figures.calibration_key", positive=positive, has_bars=analysis.dataset.groups is None
     )
     yield CaptionedFigure("calibration", figure, conclusion, [explanation])

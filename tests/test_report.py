@@ -237,7 +237,7 @@ def test_a_caption_gives_no_second_value_for_the_errors_of_a_refitted_model():
     caption = " ".join([figure.conclusion, *figure.explanation])
     assert percent(analysis.chosen.mean("train_error")) != percent(analysis.train_error)
     assert percent(analysis.chosen.mean("train_error")) not in caption
-    assert "are those of the final model" in caption
+    assert "differ from the errors under the study's headline" in caption
 
 
 def test_every_figure_has_a_conclusion_and_a_solver_has_no_training_curves(textbook_study):

@@ -147,7 +147,7 @@ def describe_test_results(analysis: StudyAnalysis, study: StudySummary) -> list[
             least_possible=baselines.get("Bayes error"),
         ),
         say("notes.auc", binary=performance.binary, positive=study.positive_class),
-        say("notes.positive_class", positive=study.positive_class, detection=performance.detection),
+        say("notes.positive_class", positive=study.positive_class),
         cautions.describe_error_without_leaks(study),
         cautions.describe_error_ignoring_siblings(study),
         cautions.describe_corrections(study),

@@ -257,7 +257,7 @@ def _build_section(
         failures=failures,
         classes=tables.classes_table(performance.classes if performance else (), max_classes),
         mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
-        detection=tables.detection_table(study, in_python),
+        detection=tables.detection_table(study, _is_adjusted(analysis), in_python),
         deferrals=tables.deferral_table(study) if _shows_confidence(analysis) else None,
     )
 
@@ -267,8 +267,11 @@ def _shows_confidence(analysis: StudyAnalysis) -> bool:
 
     With adjusted class weights, a rare class's answers have low probabilities on purpose.
     """
-    is_adjusted = analysis.delivered and analysis.delivered.recipe.class_weight == "adjusted"
-    return analysis.gives_probabilities and not is_adjusted
+    return analysis.gives_probabilities and not _is_adjusted(analysis)
+
+
+def _is_adjusted(analysis: StudyAnalysis) -> bool:
+    return analysis.delivered is not None and analysis.delivered.recipe.class_weight == "adjusted"
 
 
 def _abridge(section: StudySection) -> StudySection:

@@ -122,7 +122,9 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
     return Table(header, rows, 2, bold_rows, note)
 
 
-def detection_table(study: StudySummary, in_python: bool = False) -> Table | None:
+def detection_table(
+    study: StudySummary, is_adjusted: bool, in_python: bool = False
+) -> Table | None:
     """Return the misses and false alarms of a two-class model, without and with its threshold."""
     if study.performance is None or study.positive_class is None:
         return None
@@ -141,7 +143,13 @@ def detection_table(study: StudySummary, in_python: bool = False) -> Table | Non
         f"Missed: {positive.name} taken for {other.name}",
         f"False alarms: {other.name} taken for {positive.name}",
     ]
-    note = say("page.detection", positive=positive.name, detection=detection, in_python=in_python)
+    note = say(
+        "page.detection",
+        positive=positive.name,
+        detection=detection,
+        is_adjusted=is_adjusted,
+        in_python=in_python,
+    )
     return Table(header, rows, 1, note=note)
 
 

@@ -84,7 +84,11 @@ def plot_claims(analyses: Sequence[StudyAnalysis], name: str = "studies") -> Cap
     ]
     claims.sort(key=lambda claim: claim[1].value)
     conclusion = say("figures.claims_conclusion", claims=claims)
-    return CaptionedFigure(name, figure, conclusion, [say("figures.claims_key")])
+    has_label_noise = any(
+        analysis.delivered and analysis.delivered.recipe.label_noise for analysis in analyses
+    )
+    key = say("figures.claims_key", has_label_noise=has_label_noise)
+    return CaptionedFigure(name, figure, conclusion, [key])
 
 
 def plot_sample_images(dataset: Dataset, splits: Splits) -> Iterator[CaptionedFigure]:

@@ -183,8 +183,11 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
     local = run_stages(tracked=False).trials()
     with ThreadPoolExecutor() as background:
         repro = background.submit(project.repro)
-        wait_until(lambda: Path("under way").exists() or repro.done())
-        nodes.remove_node(second, allow_graceful=False)
+        try:
+            wait_until(lambda: Path("under way").exists() or repro.done())
+        finally:
+            # Its task never ends by itself, so a failure here would otherwise hang.
+            nodes.remove_node(second, allow_graceful=False)
         repro.result()
     assert Path("under way").exists()
     assert project.trials() == local

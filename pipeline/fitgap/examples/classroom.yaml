@@ -1,4 +1,4 @@
-# Overfitting and its cure in about a minute, with no download.
+# Overfitting and its cure in a minute or two, with no download.
 data:
   source: fashion-mnist-sample
 

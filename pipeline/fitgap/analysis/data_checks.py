@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from fitgap.analysis.calibration import MAX_FITTED_LOGITS
-from fitgap.analysis.study import StudyAnalysis
+from fitgap.analysis.study import StudyAnalysis, confusion_matrix
 from fitgap.analysis.uncertainty import Mistakes, estimate_error, wilson_interval
 from fitgap.data.dataset import TEST, Dataset
 from fitgap.data.identity import draws
@@ -74,7 +74,7 @@ def find_label_issues(logits: np.ndarray, labels: np.ndarray, fit_on: np.ndarray
     can_tell = bool(
         1 - confidence.mean() <= MAX_EXPECTED_ERROR and relative_disputes <= MAX_DISPUTED
     )
-    too_hard = _find_hard_classes(labels[fit_on], disputed[fit_on], num_classes, noise)
+    too_hard = _find_hard_classes(labels[fit_on], suggested[fit_on], num_classes, noise)
     can_tell = can_tell and not too_hard.all()
     too_hard &= can_tell
     flagged = (doubt > FLAG_THRESHOLD) & disputed & can_tell & ~too_hard[labels]
@@ -84,15 +84,20 @@ def find_label_issues(logits: np.ndarray, labels: np.ndarray, fit_on: np.ndarray
 
 
 def _find_hard_classes(
-    labels: np.ndarray, disputed: np.ndarray, num_classes: int, noise: float
+    labels: np.ndarray, suggested: np.ndarray, num_classes: int, noise: float
 ) -> np.ndarray:
-    """Return a mask of the classes whose right labels the model clearly disputes too often."""
-    counts = np.bincount(labels, minlength=num_classes)
-    disputes = np.bincount(labels, disputed, num_classes)
-    # Wrong labels from the other classes can be most of a rare class, and are no fault of the
+    """Return a mask of the classes that the model clearly takes too often for one other class.
+
+    Its own misses gather on a class that looks alike, while wrong labels come from all classes.
+    """
+    confusion = confusion_matrix(labels, suggested, num_classes)
+    counts = confusion.sum(1)
+    np.fill_diagonal(confusion, 0)
+    disputes = confusion.max(1)
+    # Wrong labels from that other class can be most of a rare class, and are no fault of the
     # model. A hard class inflates the fitted noise, so the others' disputes cap their number.
-    by_noise = noise * (len(labels) - counts) / (num_classes - 1)
-    by_others = (disputes.sum() - disputes) / max(1, num_classes - 2)
+    by_noise = noise * counts[confusion.argmax(1)] / (num_classes - 1)
+    by_others = (confusion.sum() - confusion.sum(1)) / max(1, num_classes - 2)
     wrong = np.minimum.reduce([disputes, by_noise, by_others])
     return np.array(
         [

@@ -102,7 +102,12 @@ def test_its_results_runs_and_champion_open_whole(archive):
             del old[f"test_balanced_error{end}"]
         old["gap"] = old["test_error"] - old["train_error"]
         assert {key: project.metrics()[study][key] for key in old} == pytest.approx(old)
-    assert curves.items() <= project.curves().items()
+    new_curves = project.curves()
+    for (result, name), points in curves.items():
+        # A figure that has changed gains a point, and keeps its old one.
+        added = int(name.startswith(("test_error", "test_balanced_error", "gap")))
+        assert new_curves[result, name][: len(points)] == points
+        assert len(new_curves[result, name]) <= len(points) + added
     assert_views_are_in_step(project, archive)
 
     labels, probabilities = stored_predictions()

@@ -124,7 +124,7 @@ def study(
         params = parse_params(tree)
 
         source_stage.check(params)
-        split_record.migrate()
+        split_record.migrate(params.data)
         download_stage.save(inputs.read_dataset(collection, params.data))
         project.write_params(tree)
         project.clear_outputs(name)

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fitgap.config import paths
-from fitgap.config.params import SplitConfig
+from fitgap.config.params import DataConfig, SplitConfig
 from fitgap.data.dataset import SPLITS, TRAIN, Dataset
+from fitgap.data.sources import NAMED_SOURCES
 from fitgap.data.splitting import Splits
 from fitgap.errors import UserError
 from fitgap.utils.files import digest, read_json, write_text
@@ -80,7 +81,7 @@ def _load_all() -> dict[str, Record]:
     return records
 
 
-def migrate() -> None:
+def migrate(data: DataConfig) -> None:
     """Record the splits of a project that was stored before there was a record.
 
     Call this before data/decoded and data/split are emptied.
@@ -89,11 +90,9 @@ def migrate() -> None:
     # With nothing stored, or something damaged, the splits are drawn afresh.
     with suppress(UserError, OSError, ValueError, KeyError):
         settings = read_json(folder / "summary.json")["settings"]
-        if "by" in settings or _find_file():
+        if "by" in settings or data.source in NAMED_SOURCES or _find_file():
             return
         dataset = Dataset.load(paths.in_project(paths.DECODED))
-        if not dataset.is_user_data:
-            return
         record = {
             key: Place(split)
             for split, rows in enumerate(Splits.load(folder).by_name().values())

@@ -27,7 +27,7 @@ def run(params: Params) -> None:
 
     # DVC empties a stage's outputs before it runs, so save what the next stages can reuse.
     TrialCache.in_project().import_models(paths.MODELS)
-    split_record.migrate()
+    split_record.migrate(params.data)
     for stage, fingerprint in fingerprints.items():
         write_json(record.fingerprint_path(stage), fingerprint)
 

@@ -15,7 +15,7 @@ from fitgap.analysis.selection import Setting, group_settings
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import Change, Estimate, Mistakes, estimate_change
 from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
-from fitgap.data.dataset import HEIGHT
+from fitgap.data.dataset import HEIGHT, is_imbalanced
 
 # A point of the learning curve has at most this share of the chosen setting's training images.
 MAX_CURVE_SHARE = 2 / 3
@@ -300,6 +300,9 @@ def prescribe(analysis: StudyAnalysis, cure: str) -> Prescription:
         recipe = recipe.model_copy(update={"evaluate_every": analysis.chosen.recipe.evaluate_every})
     keys = recipe.to_params() | analysis.protocol.model_dump(exclude_defaults=True)
     keys.pop("weight_decay", None)
+    if not analysis.balanced and not is_imbalanced(analysis.class_counts.tolist()):
+        # The default, `auto`, gives the same.
+        del keys["metric"]
     decays = sorted(setting.recipe.weight_decay for setting in analysis.cure_settings[cure])
     no_longer_swept = [key for key in analysis.swept if key != "weight_decay"]
     return Prescription(keys, tuple(decays), tuple(no_longer_swept))

@@ -162,8 +162,8 @@ def test_a_saved_chart_follows_new_decays_and_never_draws_no_decay_as_a_decay():
     level = pytest.approx([float(no_decay["train_error"])] * 3)
     assert lines["train, no decay"] == ([-1, 0, 1], level)
     chosen = formatting.value(float(project.metrics()["a"]["weight_decay"]))
-    (starred,) = (name for name in lines if "★" in name)
-    assert starred.split(",")[0] == f"★ chosen: decay {chosen}"
+    (marked,) = (name for name in lines if "chosen" in name)
+    assert marked.split(",")[0] == f"chosen on validation: decay {chosen}"
 
     # So Compare shows a trial's own errors, and no others.
     assert len({frozenset(run.data.metrics) for run in runs_of_kind(project, "trial")}) == 1
@@ -174,7 +174,7 @@ def test_a_saved_chart_follows_new_decays_and_never_draws_no_decay_as_a_decay():
     assert {run.info.run_id for run in current} == first_run_ids
 
 
-def test_a_chosen_decay_of_zero_is_starred_on_its_level_line():
+def test_a_chosen_decay_of_zero_is_named_on_its_level_line():
     study = SimpleNamespace(
         protocol=Protocol(),
         swept=("weight_decay",),
@@ -187,8 +187,22 @@ def test_a_chosen_decay_of_zero_is_starred_on_its_level_line():
         "train": [(1, 0.3)],
         "validation": [(1, 0.4)],
         "train, no decay": [(0.5, 0.1), (1, 0.1), (1.5, 0.1)],
-        "★ chosen: decay 0, validation": [(0.5, 0.2), (1, 0.2), (1.5, 0.2)],
+        "chosen on validation: decay 0, validation": [(0.5, 0.2), (1, 0.2), (1.5, 0.2)],
     }
+
+
+def test_the_chosen_line_has_no_dot_that_is_not_an_error():
+    study = SimpleNamespace(
+        protocol=Protocol(),
+        swept=("weight_decay",),
+        require_delivered=lambda: SimpleNamespace(recipe=Recipe(weight_decay=1)),
+    )
+    points = (DecayPoint(1, True, 0.1, 0.2, 0.25), DecayPoint(10, False, 0.3, 0.4, 0.5))
+    chosen = DecayChart(study, SimpleNamespace(by_decay=points)).lines()[-1]
+    assert (chosen.label, chosen.points) == (
+        "chosen on validation: decay 1",
+        [(0, 0.25), (0, 0.1), (0, 0.2)],
+    )
 
 
 @pytest.mark.slow

@@ -94,7 +94,9 @@ def test_the_first_screen_gives_the_misses_the_false_alarms_and_the_threshold(pa
     box = table.bounding_box()
     assert box["y"] + box["height"] < 800
     assert "Missed: bag" in table.inner_text()
-    own_missed, own_alarms, missed, alarms = table.locator("td.number").all_inner_texts()
+    cells = table.locator("td.number").all_inner_texts()
+    own_missed, own_alarms, _, missed, alarms, false_share = cells
+    assert false_share.startswith(percent(1 - metrics["threshold_precision"]))
     assert own_missed.startswith(percent(1 - metrics["sensitivity"]))
     assert own_alarms.startswith(percent(1 - metrics["specificity"]))
     assert missed.startswith(percent(1 - metrics["threshold_recall"]))

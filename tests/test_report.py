@@ -311,6 +311,22 @@ def test_comparisons_say_what_was_and_was_not_measured():
     assert best_study([bad.stored, good.stored]) is good.stored
 
 
+def test_larger_images_are_called_untried_only_if_the_model_sees_them_shrunk():
+    def describe(original, **study):
+        dataset = replace(fashion(size=8), file_info=np.full((600, 4), original))
+        return notes.describe_larger_images(train(dataset, **study))
+
+    assert re.search("sees 4 pixels.* 300 or more.*input_size", describe(300, input_size=4))
+    assert describe(8) == ""
+
+
+def test_the_train_error_by_the_true_labels_is_marked_in_the_main_figure():
+    analysis = train(fashion(size=8), label_noise=0.3, sweep={"weight_decay": [0.01, 1]})
+    quoted = percent(summarize_study(analysis).verdict.fit.true_train_error)
+    texts = draw_figures(analysis)["error-by-decay"].figure.axes[0].texts
+    assert any(text.get_text().endswith(f"labels: {quoted}") for text in texts)
+
+
 def test_the_notes_say_what_is_assumed():
     adamw = train(fashion(), optimizer="adamw", epochs=1)
     assert "decoupled" in notes.describe_method(adamw)

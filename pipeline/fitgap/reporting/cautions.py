@@ -28,7 +28,18 @@ def list_cautions(summary: ProjectSummary) -> list[Caution]:
     return [*data.source_cautions, *(Caution(kind, text) for kind, text in optional_texts if text)]
 
 
-def list_passed_checks(data: DataSummary, cautions: list[Caution]) -> list[str]:
+def sort_checks(summary: ProjectSummary) -> tuple[list[str], list[str]]:
+    """Return the cautions that a page shows as warnings, and what was handled or passed."""
+    data, cautions = summary.data, list_cautions(summary)
+    handled = None
+    if data.siblings and not data.siblings.source_has_test_set:
+        handled = _warn_of_siblings(data, summary.delivered)
+    warnings = [caution.text for caution in cautions if caution.text != handled]
+    passed = _list_passed_checks(data, cautions)
+    return warnings, [handled, *passed] if handled else passed
+
+
+def _list_passed_checks(data: DataSummary, cautions: list[Caution]) -> list[str]:
     """Return a sentence for each check that gave none of these cautions."""
     failed = {caution.kind for caution in cautions}
     sentences = list(data.split_notes)

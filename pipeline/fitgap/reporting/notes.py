@@ -10,8 +10,8 @@ import numpy as np
 
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.summary import DataSummary, ProjectSummary, StudySummary
-from fitgap.config.recipe import PROBLEM_KEYS, Recipe
-from fitgap.data.dataset import Dataset
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, PROBLEM_KEYS, Recipe
+from fitgap.data.dataset import HEIGHT, WIDTH, Dataset
 from fitgap.reporting import cautions
 from fitgap.reporting.sentences import say
 from fitgap.utils import formatting
@@ -66,6 +66,25 @@ def describe_delivery(summary: ProjectSummary) -> str:
         studies=len(summary.studies),
         picked_as_best=len(summary.chosen_among) > 1,
     )
+
+
+def describe_larger_images(analysis: StudyAnalysis) -> str:
+    """Say that larger images were not tried, if the model sees the user's images shrunk."""
+    dataset = analysis.dataset
+    if dataset.file_info is None or analysis.chosen is None:
+        return ""
+    shape = dataset.inputs.shape[1:]
+
+    def side(recipe: Recipe) -> int:
+        if recipe.encoder:
+            return min(max(shape[:2]), recipe.encoder_size or DEFAULT_ENCODER_SIZE)
+        return max(recipe.input_shape(shape)[:2])
+
+    seen = side(analysis.chosen.recipe)
+    original = np.median(dataset.file_info[:, [HEIGHT, WIDTH]].max(1))
+    if original <= seen or any(side(setting.recipe) > seen for setting in analysis.settings):
+        return ""
+    return say("notes.larger_images", recipe=analysis.chosen.recipe, seen=seen, original=original)
 
 
 def list_assumptions(delivered: StudyAnalysis) -> list[str]:

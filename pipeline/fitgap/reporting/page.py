@@ -93,6 +93,7 @@ class Page:
     # The delivered study comes first.
     studies: list[StudySection]
     delivery: str
+    larger_images: str
     cautions: list[str]
     passed_checks: list[str]
     doubtful_labels: Gallery | None
@@ -165,7 +166,7 @@ def _build_page(
             in_main_part = index < main_studies
             section = _build_section(project, analysis, folder, thumbnails, in_main_part, in_python)
             sections.append(_abridge(section) if competed and index else section)
-    all_cautions = cautions.list_cautions(summary)
+    warnings, passed_checks = cautions.sort_checks(summary)
     return Page(
         in_python=in_python,
         title=dataset.title,
@@ -178,8 +179,9 @@ def _build_page(
         data_digest=dataset.digest,
         studies=sections,
         delivery=notes.describe_delivery(summary),
-        cautions=[caution.text for caution in all_cautions],
-        passed_checks=cautions.list_passed_checks(summary.data, all_cautions),
+        larger_images=notes.describe_larger_images(project.delivered),
+        cautions=warnings,
+        passed_checks=passed_checks,
         doubtful_labels=_doubtful_gallery(project, thumbnails),
         corrections={
             "classes": dataset.classes,

@@ -92,8 +92,8 @@ def _format_share(share: Estimate | None) -> str:
     return f"{percent(share.value)} ({percent(share.low)} to {percent(share.high)})"
 
 
-def _format_missed(recall: Estimate | None) -> str:
-    return _format_share(recall.complement().rounded() if recall else None)
+def _format_complement(share: Estimate | None) -> str:
+    return _format_share(share.complement().rounded() if share else None)
 
 
 def format_threshold(probability: float) -> str:
@@ -111,7 +111,7 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
             result.name,
             result.confused_with or "",
             f"{result.images:,}",
-            _format_missed(result.recall),
+            _format_complement(result.recall),
             _format_share(result.precision),
         ]
         for result in hardest
@@ -131,17 +131,23 @@ def detection_table(
     positive, other = sorted(
         study.performance.classes, key=lambda result: result.name != study.positive_class
     )
-    rows = [
-        ["the model's answers", _format_missed(positive.recall), _format_missed(other.recall)],
-    ]
+    own_shares = (positive.recall, other.recall, positive.precision)
+    rows = [["the model's answers", *map(_format_complement, own_shares)]]
     detection = study.performance.detection
     if detection:
-        rule = f"a threshold of {format_threshold(detection.threshold)}"
-        rows.append([rule, _format_missed(detection.recall), _format_share(detection.false_alarms)])
+        rows.append(
+            [
+                f"a threshold of {format_threshold(detection.threshold)}",
+                _format_complement(detection.recall),
+                _format_share(detection.false_alarms),
+                _format_complement(detection.precision),
+            ]
+        )
     header = [
         "If you go by",
         f"Missed: {positive.name} taken for {other.name}",
         f"False alarms: {other.name} taken for {positive.name}",
+        f"Alarms that are really {other.name}",
     ]
     note = say(
         "page.detection",

@@ -196,6 +196,4 @@ def describe_untried_cures(
         sentences.append(say("verdict.cures_not_requested"))
     if not project_has_encoder and ENCODER in (*untried.skipped, *untried.not_requested):
         sentences.append(say("verdict.encoder_untried"))
-    if untried.larger_images:
-        sentences.append(say("verdict.larger_images_untried", size=DEFAULT_ENCODER_SIZE))
     return [sentence for sentence in sentences if sentence not in next_paragraph]

@@ -15,7 +15,6 @@ from mlflow.entities import Run
 from fitgap.analysis.summary import DecayPoint, StudySummary
 from fitgap.results import StudyResults
 from fitgap.tracking.provenance import origin_tags
-from fitgap.tracking.runs import STAR
 from fitgap.tracking.store import MetricPoint, Store
 from fitgap.tracking.tags import Tag, editable_tag_updates
 from fitgap.utils import formatting
@@ -95,11 +94,12 @@ class DecayChart:
             lines.append(Line(split, self._label(split), COLOURS[split], errors))
 
         held_out = self.held_out_split
-        top = max(_error(point, split) for point in points for split in splits)
         for x, point in decayed.items():
             if point.chosen:
-                # An upright line. The tooltip gives a line's first point at each decay.
-                upright = [(x, _error(point, held_out)), (x, 0), (x, top)]
+                # An upright line through that decay's errors. MLflow puts a dot on every point, so
+                # it has no other. The tooltip gives a line's first point at each decay.
+                in_order = sorted(splits, key=lambda split: split != held_out)
+                upright = [(x, _error(point, split)) for split in in_order]
                 lines.append(Line("chosen", self._chosen_label(), CHOSEN_COLOUR, upright))
 
         # A decay of 0 has no place on a log axis, so its errors are level lines across the chart.
@@ -120,7 +120,7 @@ class DecayChart:
 
     def _chosen_label(self) -> str:
         recipe = self.study.require_delivered().recipe
-        words = [f"{STAR} chosen: decay {formatting.value(recipe.weight_decay)}"]
+        words = [f"chosen on validation: decay {formatting.value(recipe.weight_decay)}"]
         if self.fixed_keys:
             words.append(recipe.describe(self.fixed_keys))
         return ", ".join(words)

@@ -33,14 +33,15 @@ USAGE_HINT = (
     "You need not press Override saved view: it only keeps the view when you reload or go back. "
     "Close MLflow's Assistant to give the charts room."
 )
-# The experiment's description. The UI shows its first line until a user unfolds the rest.
+# The experiment's description. The UI shows its first line until a user unfolds the rest. Beside
+# the Assistant that line is too long, and no-break spaces make its last sentence wrap whole.
 DESCRIPTION = """\
-Too little decay: test error is far above train. Too much: both are high. Validation images chose \
-the decay at the upright line. Next, read reports/report.html.
+Too little decay: test error is far above train. Too much: both are high. Ignore “Override saved \
+view”. Next,\u00a0read\u00a0reports/report.html.
 
 The train error is on the images that the model learned from, and the test error on new ones. The \
 validation images are a separate sample of new ones, and can be easier. Weight decay is a penalty \
-on large weights. The upright line is only a marker, so its ends are not errors. {hint}
+on large weights. The validation images chose the decay at the upright grey line. {hint}
 
 {links}"""
 
@@ -176,7 +177,7 @@ def _decay_heading(chart: DecayChart) -> str:
     if chart.repeats:
         return means
     if fixed_keys:
-        return f"At one {fixed_keys}, which {STAR} names"
+        return f"At the chosen {fixed_keys}"
     return f"Train and {chart.held_out_split} error by weight decay"
 
 

@@ -13,8 +13,9 @@ from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import paired_test
 from fitgap.analysis.verdict import DecayComparison, Fit, compare_decays, measure_fit
 from fitgap.reporting.figures import style, sweeps
-from fitgap.reporting.figures.style import BLACK, CaptionedFigure
+from fitgap.reporting.figures.style import BLACK, BLUE, CaptionedFigure
 from fitgap.reporting.sentences import format_gap, say
+from fitgap.utils.formatting import percent
 
 TITLE = "Error against weight decay"
 WIDTH = 5.4
@@ -46,6 +47,8 @@ class Reading:
     underfitting: list[Fit]
     # Whether the best is the study's chosen setting, and the verdict says that it underfits.
     best_underfits: bool
+    # With label noise, the best's train error by the true labels, if the verdict quotes it.
+    true_train_error: float | None
 
 
 def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading:
@@ -57,6 +60,9 @@ def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading
     fits = [measure_fit(analysis, setting, analysis.held_out_split) for setting in usable]
     best, best_on_train = fits[index], usable[index].mistakes("train")
     evidence = gather_evidence(analysis) if winner is analysis.chosen else None
+    true_train_error = None
+    if evidence and best.noise_floor and _is_delivered(analysis, usable[index]):
+        true_train_error = evidence.chosen.train_error_clean
     return Reading(
         setting=usable[index],
         best=best,
@@ -70,6 +76,7 @@ def read_decay_line(analysis: StudyAnalysis, line: Sequence[Setting]) -> Reading
             and compare_decays(analysis, usable[index], setting).effect == "hurts"
         ],
         best_underfits=evidence is not None and underfits(evidence),
+        true_train_error=true_train_error,
     )
 
 
@@ -101,7 +108,7 @@ def _write_caption(
     is_chosen = setting is analysis.chosen
     # After a refit or with several trials, the chosen dot is not the model of the verdict. Its
     # errors would be second values for that model's, so the caption leaves them out.
-    is_delivered = _is_delivered(analysis, reading)
+    is_delivered = _is_delivered(analysis, setting)
     values = {
         "reading": reading,
         "split": analysis.held_out_split,
@@ -127,8 +134,8 @@ def _write_caption(
     return say("figures.decay_conclusion", **values), explanation
 
 
-def _is_delivered(analysis: StudyAnalysis, reading: Reading) -> bool:
-    return reading.setting.results == [analysis.delivered] and not analysis.nested
+def _is_delivered(analysis: StudyAnalysis, setting: Setting) -> bool:
+    return setting.results == [analysis.delivered] and not analysis.nested
 
 
 def describe_splits(analysis: StudyAnalysis) -> dict[str, str]:
@@ -167,8 +174,11 @@ def annotate(
     if weakest.overfits and weakest.gap > MIN_ARROW_HEIGHT * top:
         _mark_gap(axes, start, weakest, f"the gap:\n{format_gap(weakest)}", "left")
         has_room = middle - start > MIN_ARROW_DISTANCE * (right - left)
-        if has_room and best.gap > MIN_ARROW_HEIGHT * top and _is_delivered(analysis, reading):
+        is_delivered = _is_delivered(analysis, reading.setting)
+        if has_room and best.gap > MIN_ARROW_HEIGHT * top and is_delivered:
             _mark_gap(axes, middle, best, format_gap(best).replace(" ", "\n"), "right")
+    if reading.true_train_error is not None:
+        _mark_true_train_error(axes, middle, reading.true_train_error)
     return style.draw_reference_lines(axes, sweeps.reference_errors(analysis, reading.setting))
 
 
@@ -177,6 +187,21 @@ def _mark_side(axes: Axes, span: tuple[float, float], side: str, label: str) -> 
     axes.axvspan(*span, color=shade, linewidth=0, zorder=0)
     x = 0 if side == "left" else 1
     axes.text(x, 1.02, label, transform=axes.transAxes, ha=side, va="bottom", size=9.5, color=ink)
+
+
+def _mark_true_train_error(axes: Axes, position: float, error: float) -> None:
+    axes.plot(position, error, "o", color=BLUE, markerfacecolor="white", markersize=6, zorder=2.3)
+    axes.annotate(
+        f"train, by the true\nlabels: {percent(error)}",
+        (position, error),
+        xytext=(0, -7),
+        textcoords="offset points",
+        ha="center",
+        va="top",
+        size=9,
+        color=BLUE,
+        bbox={"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1},
+    )
 
 
 def _mark_gap(axes: Axes, position: float, fit: Fit, label: str, align: str) -> None:

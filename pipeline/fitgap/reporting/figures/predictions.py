@@ -176,7 +176,9 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         bins, positive = analysis.reliability, None
         x_label, y_label = "how sure the model said it was", "how often it was right"
         direction = np.ones_like(bins.confidence)
-    shown = bins.counts >= min(MIN_IMAGES_PER_DOT, bins.counts.max())
+    # However few the images are, the dots stand for at least half of them.
+    median_count = np.median(np.repeat(bins.counts, bins.counts))
+    shown = bins.counts >= min(MIN_IMAGES_PER_DOT, median_count)
     stated, observed = bins.confidence[shown], bins.accuracy[shown]
 
     figure, axes = style.new_figure("Can its probabilities be believed?")

@@ -24,11 +24,20 @@ ORANGE = "#D55E00"
 GREY = "#6B6B6B"
 BLACK = "#222"
 
-# The dashes and markers differ too, so that the lines can be told apart in print.
+# The dashes and markers differ too, so that the lines can be told apart in print. Where errors are
+# equal, the small dot lies on the square, and the hollow triangle on both, so none is hidden.
 SPLIT_STYLES: dict[str, dict[str, Any]] = {
-    "train": {"color": BLUE, "linestyle": "-", "marker": "o"},
-    "validation": {"color": GREEN, "linestyle": ":", "marker": "^"},
-    "test": {"color": ORANGE, "linestyle": "--", "marker": "s"},
+    "train": {"color": BLUE, "linestyle": "-", "marker": "o", "zorder": 2.1},
+    "validation": {
+        "color": GREEN,
+        "linestyle": ":",
+        "marker": "^",
+        "markersize": 8,
+        "markerfacecolor": "none",
+        "markeredgewidth": 1.3,
+        "zorder": 2.2,
+    },
+    "test": {"color": ORANGE, "linestyle": "--", "marker": "s", "markersize": 5},
 }
 # For lines that do not stand for a split.
 OTHER_STYLES: list[dict[str, Any]] = [
@@ -37,7 +46,7 @@ OTHER_STYLES: list[dict[str, Any]] = [
     {"color": "#E69F00", "marker": "^"},
     {"color": "#888888", "marker": "D"},
 ]
-MARKERS_ONLY: dict[str, Any] = {"linestyle": "none", "markersize": 6}
+MARKERS_ONLY: dict[str, Any] = {"linestyle": "none"}
 # By the metric.
 ERROR_LABELS = {
     "error": "error: share of wrong answers",
@@ -191,9 +200,9 @@ def set_percent_axis(axes: Axes, label: str, top: float) -> None:
     axes.grid(axis="y")
 
 
-def set_loss_axis(axes: Axes, loss_name: str, max_loss: float) -> None:
+def set_loss_axis(axes: Axes, max_loss: float) -> None:
     axes.set_ylim(-0.02 * max_loss, 1.2 * max_loss or 1)
-    axes.set_ylabel(loss_name.replace("cross_", "cross-").replace("_", " ") + " loss")
+    axes.set_ylabel("loss: high for confident mistakes")
     axes.grid(axis="y")
 
 

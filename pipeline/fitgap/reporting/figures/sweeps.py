@@ -46,7 +46,7 @@ def plot_loss_by_decay(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
     positions = set_decay_line_axis(axes, line)
     _draw_measures(axes, positions, line, loss_measures(analysis))
     mark_chosen_and_diverged(axes, analysis, positions, line)
-    style.set_loss_axis(axes, line[0].recipe.loss, axes.dataLim.ymax)
+    style.set_loss_axis(axes, axes.dataLim.ymax)
     style.add_legend(figure, axes)
 
     finished = drop_diverged(line)

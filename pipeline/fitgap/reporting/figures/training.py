@@ -61,7 +61,7 @@ def plot_training_curves(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
                 errors = sweeps.reference_errors(analysis, setting)
                 references = style.draw_reference_lines(axes, errors)
             else:
-                style.set_loss_axis(axes, recipe.loss, max_value)
+                style.set_loss_axis(axes, max_value)
             if setting.recipe.early_stopping:
                 axes.axvline(result.measure("epoch"), color=BLACK, linewidth=0.8)
             style.add_legend(figure, axes)

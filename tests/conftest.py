@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Two test processes share the cores, and threads that wait for each other would crawl.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Encoders then run in float32 on every CPU, unless a test asks for bfloat16.
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 programs = [Path(sys.executable).parent, Path(__file__).parents[1] / ".tools/bin"]
 os.environ["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -85,6 +85,8 @@ class Trial(BaseModel):
     encoder: str | None = None
     # The name of the cure that it tries, if any.
     cure: str | None = None
+    # Whether its frozen encoder ran in bfloat16.
+    encoded_in_bfloat16: bool = False
 
     @property
     def problem(self) -> tuple[Any, ...]:

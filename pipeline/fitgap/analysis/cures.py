@@ -109,7 +109,7 @@ def _add_early_stopping(keys: Keys, shape: Shape) -> Keys:
 
 def _shrink_model(keys: Keys, shape: Shape) -> Keys:
     recipe = Recipe(**keys)
-    if recipe.fine_tunes:
+    if recipe.fine_tunes and recipe.fine_tune != "all":
         return keys | {"fine_tune": recipe.fine_tune // 2}
     if recipe.model == "linear" and _reads_pixels(keys, shape):
         return keys | {"input_size": max(recipe.input_shape(shape)[:2]) // 2}
@@ -118,11 +118,13 @@ def _shrink_model(keys: Keys, shape: Shape) -> Keys:
 
 def _enlarge_model(keys: Keys, shape: Shape) -> Keys:
     recipe = Recipe(**keys)
+    if recipe.fine_tune == "all":
+        return keys
     return keys | {"width": 2 * recipe.width, "fine_tune": recipe.fine_tune + 1}
 
 
 def _use_small_network(keys: Keys, shape: Shape) -> Keys | None:
-    if keys["model"] != "linear":
+    if not Recipe(**keys).is_linear:
         return None
     if not _reads_pixels(keys, shape):
         features = {key: keys[key] for key in ("features", "encoder_size", "layers") if key in keys}

@@ -90,7 +90,7 @@ def check_baseline(evidence: Evidence) -> Iterator[Finding]:
         advice = None if evidence.cross_validated else Advice("cross_validate", {"folds": 5})
     elif chosen.train_error < LOOKS_BETTER * majority_error:
         advice = _advise_more_regularisation(evidence)
-    elif chosen.recipe.model == "linear":
+    elif chosen.recipe.is_linear:
         advice = _advise_more_capacity(evidence)
     else:
         # A network that learns nothing has usually had its units killed by too large a step.
@@ -428,14 +428,14 @@ def _advise_lower_learning_rate(learning_rate: float) -> Advice:
 
 def _advise_more_capacity(evidence: Evidence) -> Advice | None:
     recipe = evidence.chosen.recipe
-    if recipe.fine_tunes:
+    if recipe.fine_tunes and recipe.fine_tune != "all":
         return Advice("fine_tune_more", {"fine_tune": 2 * recipe.fine_tune})
     if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
         return Advice("weaken_decay", DECAY_SWEEP)
     if evidence.cures_tried:
         # The cures have measured larger models already.
         return None
-    if recipe.model == "linear":
+    if recipe.is_linear:
         model = "convnet" if evidence.is_images and recipe.features == "pixels" else "mlp"
         return Advice("nonlinear_model", {"model": model, "optimizer": "sgd"})
     if recipe.model in ("mlp", "convnet"):

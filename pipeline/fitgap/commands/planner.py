@@ -13,11 +13,12 @@ import torch
 from fitgap.commands.postponed import POSTPONED_MARKER
 from fitgap.config.params import DataConfig, RunConfig, SplitConfig
 from fitgap.config.parsing import parse_params, parse_yaml
-from fitgap.config.recipe import DEFAULT_ENCODER
+from fitgap.config.recipe import DEFAULT_ENCODER, Recipe
 from fitgap.data import sources
 from fitgap.data.dataset import TEST, VALIDATION, is_imbalanced
 from fitgap.errors import UserError
-from fitgap.models.features import IMAGES_PER_CALL, IMAGES_PER_THREAD, encoder_extractor
+from fitgap.models.devices import encodes_in_bfloat16
+from fitgap.models.features import IMAGES_PER_CALL, IMAGES_PER_THREAD, build_extractor
 from fitgap.training.durations import TIMED_ENCODER_SIZE, Durations, Speed, SplitSizes, plan_sweeps
 from fitgap.training.hardware import choose_device, use_threads
 
@@ -146,7 +147,8 @@ def measure_machine() -> Machine:
     shape = (IMAGES_PER_CALL if has_gpu else count, TIMED_ENCODER_SIZE, TIMED_ENCODER_SIZE, 3)
     batch = np.zeros(shape, np.uint8)
     try:
-        extract = encoder_extractor(DEFAULT_ENCODER, TIMED_ENCODER_SIZE, device)
+        recipe = Recipe(features=DEFAULT_ENCODER, encoder_size=TIMED_ENCODER_SIZE)
+        extract = build_extractor(recipe, device, bfloat16=encodes_in_bfloat16(recipe, device))
         encoder_seconds = _least_seconds(lambda: extract(batch)) / len(batch)
     except UserError as error:
         return Machine(speed, has_gpu, encoder_error=str(error))

@@ -31,11 +31,15 @@ SOLVER_KEYS = ("tolerance", "max_iterations")
 
 DEFAULT_PATIENCE = 5
 DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"
+# `fitgap fit` tries the first with a GPU or a long budget, and fine-tunes the second to be small.
+LARGE_ENCODER = "vit_base_patch14_dinov2.lvd142m"
+SMALL_NETWORK = "mobilenetv3_large_100.ra_in1k"
 # Some encoders were trained at 518 pixels, but enlarging an image beyond this only costs time.
 DEFAULT_ENCODER_SIZE = 224
 # The largest size at which `cures: true` tries the default encoder.
 CURE_ENCODER_SIZE = 112
 FINE_TUNING_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
+ATTENTION_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 12, "dropout": 0.3}
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -56,6 +60,9 @@ HeightByWidth = Annotated[str, Field(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Loss = Literal["cross_entropy", "logistic", "hinge", "squared_hinge", "squared"]
 Augmentation = Literal["flip", "shift", "crop", "brightness", "vertical_flip", "turn"]
+Precision = Literal["auto", "float32", "bfloat16"]
+# What a model reads of a frozen encoder. models/encoder.py has the shapes.
+EncoderView = Literal["last", "middle", "tokens"]
 
 
 class Section(BaseModel):
@@ -127,7 +134,7 @@ class Recipe(Section):
     # Random changes to the training images. Off by default, since they hide overfitting.
     augment: tuple[Augmentation, ...] = ()
     # Of the forward pass in training. Evaluation is always in float32.
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     # The exact solver stops when the objective is within this fraction of its optimum.
     tolerance: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
     # The exact solver's budget. See `iteration_budget`.
@@ -144,8 +151,12 @@ class Recipe(Section):
     input_size: Count | HeightByWidth | None = None
     # `middle` adds an encoder's pooled middle layers to its features.
     layers: Literal["last", "middle"] = "last"
-    # How many of a pretrained model's last blocks are trained.
-    fine_tune: Count = 1
+    # How many of a pretrained model's last blocks are trained, or `all` for a whole convnet.
+    fine_tune: Count | Literal["all"] = 1
+    # `attention` pools an encoder's patches with learned queries, before the linear layer.
+    head: Literal["linear", "attention"] = "linear"
+    # Of a frozen encoder. `auto` is bfloat16 on a CPU that has instructions for it.
+    encoder_precision: Precision = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -153,8 +164,11 @@ class Recipe(Section):
         """Adds the defaults that depend on other keys: chiefly the optimizer and its rate."""
         model = keys.get("model", "linear")
         if _is_timm_name(model):
-            learning_rate = 1e-3 if keys.get("optimizer") == "sgd" else 1e-4
+            takes_large_steps = keys.get("optimizer") == "sgd" or keys.get("fine_tune") == "all"
+            learning_rate = 1e-3 if takes_large_steps else 1e-4
             return FINE_TUNING_DEFAULTS | {"learning_rate": learning_rate} | keys
+        if keys.get("head") == "attention":
+            return ATTENTION_DEFAULTS | {"learning_rate": 5e-4} | keys
 
         asks_for_descent = any(key in keys for key in DESCENT_KEYS)
         solvable = model == "linear" and keys.get("loss") != "hinge" and not asks_for_descent
@@ -208,6 +222,13 @@ class Recipe(Section):
             return DEFAULT_PATIENCE if value else None
         return value
 
+    @field_validator("fine_tune", mode="before")
+    @classmethod
+    def _check_fine_tune_word(cls, value: Any) -> Any:
+        if isinstance(value, str) and value != "all" and not value.isdigit():
+            raise ValueError(f"should be a number of blocks, or all, not {value}")
+        return value
+
     @field_validator("class_weight", mode="before")
     @classmethod
     def _read_none_as_null(cls, value: Any) -> Any:
@@ -215,6 +236,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
+        if self.head == "attention":
+            self._check_attention()
         if self.optimizer == "exact":
             self._check_solvable()
         if self.optimizer == "adamw" and self.penalty != "l2":
@@ -241,6 +264,16 @@ class Recipe(Section):
         if self.batch_norm and self.batch_size < 4:
             raise ValueError("batch_norm needs a batch_size of 4 or more")
         return self
+
+    def _check_attention(self) -> None:
+        if not self.uses_encoder:
+            raise ValueError(
+                f"head: attention pools an encoder's patches. Add features: {DEFAULT_ENCODER}"
+            )
+        if self.model != "linear":
+            raise ValueError(f"head: attention takes the place of model: {self.model}. Keep one")
+        if self.optimizer == "exact":
+            raise ValueError("head: attention needs optimizer: adamw or sgd, not exact")
 
     def _check_solvable(self) -> None:
         if self.model != "linear":
@@ -269,6 +302,15 @@ class Recipe(Section):
         return 0.0 if self.optimizer == "adamw" else self.weight_decay - self.l1
 
     @property
+    def is_linear(self) -> bool:
+        """Whether all that trains is one linear layer."""
+        return self.model == "linear" and self.head == "linear"
+
+    @property
+    def encoder_view(self) -> EncoderView:
+        return "tokens" if self.head == "attention" else self.layers
+
+    @property
     def uses_encoder(self) -> bool:
         """Whether its features come from a frozen pretrained network."""
         return self.features not in BUILT_IN_FEATURES and ":" not in self.features
@@ -277,6 +319,11 @@ class Recipe(Section):
     def fine_tunes(self) -> bool:
         """Whether its model is a pretrained network."""
         return _is_timm_name(self.model)
+
+    @property
+    def fine_tunes_all(self) -> bool:
+        """Whether its model is a pretrained network of which nothing stays frozen."""
+        return self.fine_tunes and self.fine_tune == "all"
 
     @property
     def encoder(self) -> str | None:
@@ -344,6 +391,11 @@ class Recipe(Section):
     def to_params(self) -> dict[str, Any]:
         """Returns the keys to write in params.yaml: model, optimizer, and what is not a default."""
         keys: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        # Other keys' defaults depend on these.
+        if self.head == "attention":
+            keys |= {"features": self.features, "head": self.head}
+        if self.fine_tunes_all:
+            keys["fine_tune"] = self.fine_tune
         defaults = Recipe.model_validate(keys).model_dump(mode="json")
         for key, value in self.effective_settings().items():
             if value != defaults[key]:
@@ -363,6 +415,8 @@ class Recipe(Section):
             unused.add("l1_ratio")
         unused.add("input_size" if self.encoder else "encoder_size")
         if not self.uses_encoder:
+            unused |= {"layers", "head", "encoder_precision"}
+        if self.head == "attention":
             unused.add("layers")
         if not self.fine_tunes:
             unused.add("fine_tune")

@@ -1,4 +1,4 @@
-"""Threads on a CPU, and number formats on a GPU."""
+"""Threads on a CPU, and the number formats that a device is quick in."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from fitgap.config.recipe import Recipe
 
 
 class InlineExecutor(Executor):
@@ -52,3 +54,19 @@ def disable_tf32(device: str) -> None:
 def has_bfloat16(device: str) -> bool:
     """Returns whether the device is a GPU that computes in bfloat16 without emulation."""
     return device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Returns whether the CPU has instructions for bfloat16, which is slow without them."""
+    # ATEN_CPU_CAPABILITY can forbid PyTorch to use them.
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def encodes_in_bfloat16(recipe: Recipe, device: str) -> bool:
+    """Resolves the recipe's `encoder_precision` for the device that computes its features."""
+    if recipe.encoder_precision == "auto":
+        return recipe.uses_encoder and device == "cpu" and cpu_has_bfloat16()
+    return recipe.uses_encoder and recipe.encoder_precision == "bfloat16"

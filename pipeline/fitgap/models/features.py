@@ -1,17 +1,17 @@
 """Fixed features of images: HOG, a frozen encoder, or the user's own function."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fitgap.config import user_code
-from fitgap.config.recipe import Recipe
+from fitgap.config.recipe import EncoderView, Recipe
 from fitgap.errors import UserError
 from fitgap.models.devices import disable_tf32, thread_pool
-from fitgap.models.pretrained import Encoder
+from fitgap.models.encoder import Encoder
 
 IMAGES_PER_CALL = 32
 # Few enough to stay in a core's cache. It is fixed, because rounding depends on the batch size.
@@ -27,22 +27,23 @@ HOG_BLOCK_SIZE = 2
 HOG_CLIP = 0.2
 HOG_EPSILON = 1e-5
 
-# Maps images (n, height, width, channels), or points (n, d), to features (n, features).
+# Maps images (n, height, width, channels), or points (n, d), to features (n, features) in float32.
+# For an attention head they are tokens (n, tokens, width) in float16.
 Extractor = Callable[[np.ndarray], np.ndarray]
 
 
-def build_extractor(recipe: Recipe, device: str, format_1: bool = False) -> Extractor:
-    """Returns the function that computes the recipe's `features` as float32, and checks them.
+def build_extractor(
+    recipe: Recipe, device: str, format_1: bool = False, bfloat16: bool = False
+) -> Extractor:
+    """Returns the function that computes the recipe's `features`, and checks them.
 
     A row depends only on its own image, so nothing leaks between the splits.
     """
-    name = recipe.features
     if recipe.uses_encoder:
-        extract = encoder_extractor(name, recipe.encoder_size, device, recipe.layers, format_1)
-    elif name == "hog":
-        extract = hog
-    else:
-        extract = user_code.load_function(name)
+        encode = build_encoder(recipe, [recipe.encoder_view], device, format_1, bfloat16)
+        return lambda images: encode(images)[0]
+    name = recipe.features
+    extract = hog if name == "hog" else user_code.load_function(name)
 
     def extract_in_batches(inputs: np.ndarray) -> np.ndarray:
         features = []
@@ -77,28 +78,37 @@ def _extract_and_check(name: str, extract: Extractor, batch: np.ndarray) -> np.n
     return features.reshape(len(batch), -1)
 
 
-def encoder_extractor(
-    name: str, size: int | None, device: str, layers: str = "last", format_1: bool = False
-) -> Extractor:
-    """Returns a function that runs a pretrained `Encoder` on the device."""
+def build_encoder(
+    recipe: Recipe,
+    views: Sequence[EncoderView],
+    device: str,
+    format_1: bool = False,
+    bfloat16: bool = False,
+) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """Returns a function that gives these views of images, from one pass of the encoder."""
     disable_tf32(device)
 
     @functools.cache
     def load_encoder(image_shape: tuple[int, ...]) -> Encoder:
-        return Encoder.load(name, size, image_shape, layers, format_1).to(device)
+        name, size, view = recipe.features, recipe.encoder_size, recipe.encoder_view
+        return Encoder.load(name, size, image_shape, view, format_1, bfloat16).to(device)
 
-    def extract(images: np.ndarray) -> np.ndarray:
+    def encode_all(images: np.ndarray) -> list[np.ndarray]:
         encoder = load_encoder(images.shape[1:])
 
         @torch.inference_mode()
-        def encode(batch: torch.Tensor) -> np.ndarray:
-            return encoder(batch.to(device)).cpu().numpy()
+        def encode(batch: torch.Tensor) -> list[np.ndarray]:
+            parts = encoder.views(batch.to(device), views)
+            if not all(part.isfinite().all() for part in parts):
+                raise UserError(f"features: {recipe.features} gave NaN or infinity. Try another.")
+            return [part.cpu().numpy() for part in parts]
 
-        batches = torch.tensor(images).split(IMAGES_PER_THREAD if device == "cpu" else len(images))
-        with thread_pool(len(batches), device) as pool:
-            return np.concatenate(list(pool.map(encode, batches)))
+        batch_size = IMAGES_PER_THREAD if device == "cpu" else IMAGES_PER_CALL
+        batches = torch.tensor(images).split(batch_size)
+        with thread_pool(min(len(batches), IMAGES_PER_CALL // batch_size), device) as pool:
+            return [np.concatenate(parts) for parts in zip(*pool.map(encode, batches), strict=True)]
 
-    return extract
+    return encode_all
 
 
 def hog(images: np.ndarray) -> np.ndarray:

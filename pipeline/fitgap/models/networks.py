@@ -3,8 +3,9 @@
 A model has two parts. The first is fixed, so all trials of a stack share it. The second trains,
 and `build_network` makes it.
 
-    images or features -> Standardiser   -> linear, mlp, convnet or the user's -> logits
-    images             -> FrozenBackbone -> FineTunedBlocks                    -> logits
+    images or features  -> Standardiser   -> linear, mlp, convnet or the user's  -> logits
+    an encoder's tokens -> Standardiser   -> AttentionHead                       -> logits
+    images              -> FrozenBackbone -> FineTunedBlocks or FineTunedNetwork -> logits
 
 To add a network, write a builder like `mlp`, enter it in `NETWORKS`, and add its name to
 `BUILT_IN_MODELS` in `fitgap.config.recipe`.
@@ -23,10 +24,12 @@ from torch.nn.utils import parametrize
 from fitgap.config import user_code
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
+from fitgap.models.attention import AttentionHead
 from fitgap.models.objective import penalised_weights
 from fitgap.models.pretrained import (
     ARCHITECTURE_ERRORS,
     TimmNetwork,
+    has_fixed_size,
     load_pretrained,
     load_with_preprocessor,
     pooled_width,
@@ -46,16 +49,21 @@ def build_network(recipe: Recipe, shape: Shape, outputs: int, seed: int) -> nn.M
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if recipe.fine_tunes_all:
+            return FineTunedNetwork(recipe, outputs)
         if recipe.fine_tunes:
             return FineTunedBlocks(recipe, outputs)
+        if recipe.head == "attention":
+            return AttentionHead(shape[0], outputs, recipe.dropout)
         return NETWORKS.get(recipe.model, user_network)(recipe, shape, outputs)
 
 
 class Standardiser(nn.Module):
     """Subtracts the training set's mean and divides by its standard deviation.
 
-    Vectors (n, d) have statistics for each coordinate. Images have them for each channel, on a
-    scale of 0 to 1, and go from bytes (n, height, width, channels) to (n, channels, height, width).
+    Vectors (n, d) and tokens (n, tokens, d) have statistics for each of the d coordinates. Images
+    have them for each channel, on a scale of 0 to 1, and go from bytes (n, height, width, channels)
+    to (n, channels, height, width).
     """
 
     mean: Tensor
@@ -67,6 +75,9 @@ class Standardiser(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == torch.float16:
+            # In place, since a batch of tokens is large.
+            return inputs.float().sub_(self.mean).div_(self.deviation)
         if inputs.dtype != torch.uint8:
             return (inputs - self.mean) / self.deviation
         # Repeated along a whole row of pixels: a CPU is slow to broadcast only three numbers.
@@ -202,13 +213,19 @@ def _find_frozen_layers(network: nn.Module) -> list[nn.Module]:
 
 
 class FrozenBackbone(nn.Module):
-    """The layers of a pretrained network that come before its last `fine_tune` blocks."""
+    """The layers of a pretrained network that come before its last `fine_tune` blocks.
+
+    With `fine_tune: all` there are none, and it only resizes and normalises the images.
+    """
 
     def __init__(self, recipe: Recipe, image_shape: Shape) -> None:
         super().__init__()
         self.preprocessor, self.network = load_with_preprocessor(
             recipe.model, recipe.encoder_size, image_shape
         )
+        if recipe.fine_tunes_all:
+            self.network = None
+            return
         sample = torch.arange(math.prod(image_shape)).view(1, *image_shape).to(torch.uint8)
         uncut_features = self.network(self.preprocessor(sample))
         _, trained_names = _divide_layers(self.network, recipe)
@@ -231,7 +248,8 @@ class FrozenBackbone(nn.Module):
         """Maps bytes (n, height, width, channels) to activations. Activations pass unchanged."""
         if inputs.dtype != torch.uint8:
             return inputs
-        return self.network.forward_features(self.preprocessor(inputs))
+        batch = self.preprocessor(inputs)
+        return batch if self.network is None else self.network.forward_features(batch)
 
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode."""
@@ -291,6 +309,34 @@ class FineTunedBlocks(nn.Module):
             offsets[name][0].start.copy_(probe[f"network.1.{name}"])
 
 
+class FineTunedNetwork(nn.Module):
+    """A whole pretrained convnet, with a new linear head. Its batch norms train too.
+
+    As in `FineTunedBlocks`, the pretrained weights train as offsets.
+    """
+
+    def __init__(self, recipe: Recipe, outputs: int) -> None:
+        super().__init__()
+        self.network = load_pretrained(recipe.model).to(memory_format=torch.channels_last)
+        if has_fixed_size(self.network) or hasattr(self.network, "set_input_size"):
+            raise UserError(
+                f"fine_tune: all is for convolutional networks. For {recipe.model}, write how many "
+                "of its last blocks to train."
+            )
+        _parametrise_as_offsets(self.network, store_start=False)
+        self.head = nn.Linear(pooled_width(recipe.model), outputs)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        self.train()
+
+    def features(self, images: Tensor) -> Tensor:
+        """Maps normalised images (n, 3, size, size) to pooled features (n, width)."""
+        return self.network(images.contiguous(memory_format=torch.channels_last))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+
 class Offset(nn.Module):
     """A parametrisation: the weight is a fixed `start` plus a trained offset, at first zero."""
 
@@ -320,12 +366,13 @@ def _divide_layers(network: TimmNetwork, recipe: Recipe) -> tuple[list[str], lis
     is_block = dict(_walk_layers(network))
     names = list(is_block)
     blocks = [name for name in names if is_block[name]]
-    if recipe.fine_tune > len(blocks):
+    count = len(blocks) if recipe.fine_tune == "all" else recipe.fine_tune
+    if count > len(blocks):
         raise UserError(
             f"fine_tune: {recipe.model} has {len(blocks)} blocks that fitgap can train. Lower it, "
             f"or use the network frozen, as features: {recipe.model}."
         )
-    cut = names.index(blocks[-recipe.fine_tune])
+    cut = names.index(blocks[-count])
     return names[:cut], names[cut:]
 
 
@@ -356,9 +403,11 @@ class LayerOutput(NamedTuple):
 def layer_outputs(network: nn.Module, input_shape: Shape) -> list[LayerOutput]:
     """Runs the network once in eval mode, and lists the output of every module that it calls.
 
-    `input_shape` is as the data set holds it: (height, width, channels) or (d,).
+    `input_shape` is as the data set holds it: (height, width, channels), (tokens, d) or (d,).
     """
-    batch = torch.zeros(2, input_shape[-1], *input_shape[:-1])
+    batch = torch.zeros(2, *input_shape)
+    if batch.ndim == 4:
+        batch = batch.movedim(-1, 1).contiguous()
     outputs = []
 
     def record(layer: nn.Module, _: Any, output: Any) -> None:

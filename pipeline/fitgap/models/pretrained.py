@@ -1,4 +1,4 @@
-"""Pretrained networks from timm: loading them, feeding them images, and reading their features.
+"""Pretrained networks from timm: loading them, and feeding them images.
 
 timm is imported inside functions. It is slow to import, and a served model that has no pretrained
 network does not install it.
@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -47,9 +47,6 @@ TIMM_PARAMETER_NAMES = {
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
     r"layernorm": "norm",
 }
-# `layers: middle` reads the network at this many evenly spaced depths.
-MIDDLE_DEPTHS = 4
-NO_MIDDLE_LAYERS = "layers: timm does not give this encoder's middle layers. Write last."
 # A network that fails at some input size is tried at the nearest multiple of each of these.
 SIZE_MULTIPLES = (16, 32, 64)
 # What timm's architectures raise for an input size or an option that they do not support.
@@ -300,9 +297,7 @@ def load_with_preprocessor(
     published = _load_once(name)
     data_config = timm.data.resolve_model_data_config(published)
     native_size = data_config["input_size"][1]
-    takes_any_size = (
-        hasattr(published, "set_input_size") or not published.pretrained_cfg["fixed_input_size"]
-    )
+    takes_any_size = hasattr(published, "set_input_size") or not has_fixed_size(published)
 
     wanted = size or native_size
     if size is None and takes_any_size and not format_1:
@@ -320,6 +315,11 @@ def load_with_preprocessor(
     mode = "bicubic" if data_config["interpolation"] == "bicubic" and not format_1 else "bilinear"
     preprocessor = Preprocessor(data_config, image_shape, size, mode)
     return preprocessor, network.to(memory_format=torch.channels_last)
+
+
+def has_fixed_size(network: TimmNetwork) -> bool:
+    """Returns whether the network is built for one input size, as most transformers are."""
+    return bool(network.pretrained_cfg["fixed_input_size"])
 
 
 def _load_near_size(name: str, size: int) -> tuple[TimmNetwork, int] | None:
@@ -344,58 +344,3 @@ def _load_near_size(name: str, size: int) -> tuple[TimmNetwork, int] | None:
             network(torch.zeros(1, 3, rounded, rounded))
             return network, rounded
     return None
-
-
-class Encoder(nn.Module):
-    """A frozen network that maps bytes (n, height, width, channels) to features (n, d).
-
-    The features are its pooled output. With `middle`, each channel's maximum at several depths
-    follows: a small defect hardly moves a mean, but it makes a peak.
-    """
-
-    def __init__(self, preprocessor: Preprocessor, network: TimmNetwork, middle: bool) -> None:
-        super().__init__()
-        self.preprocessor = preprocessor
-        self.network = network
-        self.middle_layers = _choose_middle_layers(network) if middle else []
-        self.normalises = middle and self._can_normalise()
-
-    @classmethod
-    def load(
-        cls, name: str, size: int | None, image_shape: tuple[int, ...], layers: str, format_1: bool
-    ) -> Self:
-        """Builds the encoder for a recipe's `features`, `encoder_size` and `layers`."""
-        preprocessor, network = load_with_preprocessor(name, size, image_shape, format_1)
-        return cls(preprocessor, network, middle=layers == "middle")
-
-    def forward(self, images: Tensor) -> Tensor:
-        batch = self.preprocessor(images)
-        if not self.middle_layers:
-            return self.network(batch)
-        return self._with_middle_layers(batch, self.normalises)
-
-    def _with_middle_layers(self, batch: Tensor, norm: bool) -> Tensor:
-        last, feature_maps = self.network.forward_intermediates(
-            batch, indices=self.middle_layers, norm=norm
-        )
-        peaks = [feature_map.amax((2, 3)) for feature_map in feature_maps]
-        return torch.cat([self.network.forward_head(last), *peaks], 1)
-
-    @torch.no_grad()
-    def _can_normalise(self) -> bool:
-        """Returns whether timm normalises the middle layers, and refuses if it cannot give them."""
-        size = len(self.preprocessor.row_matrix)
-        for norm in (True, False):
-            with suppress(*ARCHITECTURE_ERRORS):
-                self._with_middle_layers(torch.zeros(1, 3, size, size), norm)
-                return norm
-        raise UserError(NO_MIDDLE_LAYERS)
-
-
-def _choose_middle_layers(network: TimmNetwork) -> list[int]:
-    """Returns the index of the last layer in each of `MIDDLE_DEPTHS` equal parts of the network."""
-    if not hasattr(network, "forward_intermediates") or not hasattr(network, "feature_info"):
-        raise UserError(NO_MIDDLE_LAYERS)
-    count = len(network.feature_info)
-    ends = (round(count * part / MIDDLE_DEPTHS) for part in range(1, MIDDLE_DEPTHS + 1))
-    return sorted({max(0, end - 1) for end in ends})

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fitgap.config.user_code import StoredCode
 from fitgap.data import images, scaling
 from fitgap.errors import UserError
+from fitgap.models.devices import cpu_has_bfloat16
 from fitgap.models.features import IMAGES_PER_CALL, Extractor, build_extractor
 from fitgap.models.networks import FrozenBackbone, Standardiser, build_network
 from fitgap.models.objective import output_count
@@ -60,7 +61,8 @@ class Classifier:
         self._extract: Extractor = np.array
         with self.code.imported():
             if self.recipe.features != "pixels":
-                self._extract = build_extractor(self.recipe, "cpu", self.is_format_1)
+                bfloat16 = result.trial.encoded_in_bfloat16 and cpu_has_bfloat16()
+                self._extract = build_extractor(self.recipe, "cpu", self.is_format_1, bfloat16)
             self.network = build_network(self.recipe, network_shape, outputs, seed=0).eval()
         self.network.load_state_dict(
             {name.removeprefix("network."): tensor for name, tensor in weights.items()}

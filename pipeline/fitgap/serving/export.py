@@ -14,8 +14,8 @@ from torch.nn.utils import parametrize
 
 from fitgap.config.params import Preprocessing
 from fitgap.errors import UserError
+from fitgap.models.encoder import Encoder
 from fitgap.models.outputs import class_logits
-from fitgap.models.pretrained import Encoder
 from fitgap.models.resizing import resize_like_pillow, scale_to_bytes, to_grey
 from fitgap.serving.classifier import Classifier
 from fitgap.utils import formatting
@@ -121,7 +121,7 @@ class ExportableClassifier(nn.Module):
                 recipe.features,
                 recipe.encoder_size,
                 study.input_shape,
-                recipe.layers,
+                recipe.encoder_view,
                 classifier.is_format_1,
             )
         self.input_layer = classifier.input_layer

@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fitgap.models.networks import Standardiser
+from fitgap.utils.files import release_pages
 
 # Small batches stay in a CPU's cache; large ones keep a GPU busy.
 VALUES_PER_EVAL_BATCH = {"cpu": 2**17, "cuda": 2**22}
 # Beyond this, a copy would only double what the system's file cache already holds.
 MAX_DATA_BYTES_ON_CPU = 2**30
+# Each has hundreds of tokens. A pass over all the images would cost as much as several epochs.
+IMAGES_TO_STANDARDISE_TOKENS = 128
 
 MAX_SHIFT_PIXELS = 2
 MIN_CROP = 0.7
@@ -59,13 +62,15 @@ class DiskRows:
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         rows = self.rows[index if isinstance(index, slice) else index.numpy()]
-        return torch.from_numpy(np.asarray(self.array[rows]))
+        batch = torch.from_numpy(np.asarray(self.array[rows]))
+        release_pages(self.array)
+        return batch
 
 
 class Examples(nn.Module):
     """One split's inputs and labels. It is a module so that Lightning moves it to the device.
 
-    `inputs` are uint8 images (n, height, width, channels) or float features (n, d).
+    `inputs` are uint8 images (n, height, width, channels), features (n, d), or tokens (n, t, d).
     """
 
     inputs: Tensor | DiskRows
@@ -130,7 +135,8 @@ def load_examples(
             continue
         inputs: Tensor | DiskRows = DiskRows(table, split.rows)
         size = len(split.rows) * table[0].nbytes
-        if size <= free_bytes:
+        # Tokens are so wide that reading them in batches costs no more than indexing a copy.
+        if size <= free_bytes and not (table.ndim == 3 and device == "cpu"):
             inputs = inputs[:]
             free_bytes -= size
         examples[name] = Examples(
@@ -144,6 +150,9 @@ def load_examples(
 
 def fit_standardiser(examples: Examples) -> Standardiser:
     """Measures the mean and standard deviation of each channel, or of each feature."""
+    if len(examples.inputs.shape) == 3 and len(examples) > IMAGES_TO_STANDARDISE_TOKENS:
+        rows = torch.linspace(0, len(examples) - 1, IMAGES_TO_STANDARDISE_TOKENS).long()
+        examples = Examples(examples.read(rows), examples.labels[rows])
     shape = examples.inputs.shape
     count = shape[:-1].numel()
 

@@ -18,7 +18,7 @@ VALUES_PER_LINEAR_BATCH = 2**20
 @torch.no_grad()
 def predict(stack: StackModule, members: Sequence[Member], examples: Examples) -> list[Tensor]:
     """Returns each member's logits (examples, outputs): in eval mode, float32, unaugmented."""
-    if all(member.recipe.model == "linear" for member in members):
+    if all(member.recipe.is_linear for member in members):
         return _predict_linear(stack, members, examples)
 
     # Again here, since no_grad does not carry over to the pool's threads.

@@ -20,6 +20,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from fitgap.config.recipe import Recipe
 from fitgap.errors import UserError
 from fitgap.models.devices import disable_tf32, thread_pool
+from fitgap.models.networks import FrozenBackbone
 from fitgap.models.outputs import class_logits, per_image_results
 from fitgap.results import Arrays
 from fitgap.training import callbacks
@@ -51,7 +52,7 @@ class StackJob:
 
     # One for each trial. They share a `stack_key`.
     recipes: list[Recipe]
-    # Pixels (n, height, width, channels) or features (n, d). Many jobs share one table.
+    # Pixels (n, height, width, channels), features (n, d) or tokens (n, t, d). Jobs share it.
     table: np.ndarray
     splits: dict[str, SplitRows]
     classes: int
@@ -145,6 +146,9 @@ def build_module(job: StackJob, device: str) -> StackModule:
     arguments = (job.recipes, splits, job.classes, job.seed)
     if recipe.optimizer == "exact":
         return ExactSolver(*arguments)
+    if recipe.fine_tunes_all:
+        preprocess = FrozenBackbone(recipe, job.table.shape[1:])
+        return GradientDescent(*arguments, preprocess, last_epoch=job.last_epoch)
     if recipe.fine_tunes:
         scratch = job.checkpoint.parent if job.checkpoint else None
         stack = FineTuning(*arguments, job.last_epoch, device, scratch)

@@ -26,7 +26,7 @@ def can_fuse(recipes: Sequence[Recipe]) -> bool:
     """Says whether these are linear models under SGD that differ only in their step's numbers."""
     losses = {(r.loss, r.label_smoothing, r.class_weight, r.dropout) for r in recipes}
     return len(losses) == 1 and all(
-        recipe.model == "linear"
+        recipe.is_linear
         and recipe.optimizer == "sgd"
         and not recipe.l1
         and recipe.precision != "bfloat16"

@@ -9,12 +9,22 @@ from typing import Any
 from fitgap.config import user_code
 from fitgap.config.recipe import Recipe
 from fitgap.data.splitting import Splits
+from fitgap.models.devices import encodes_in_bfloat16
 from fitgap.models.pretrained import encoder_checksum
 from fitgap.utils.files import digest
 
 # By optimizer, model or kind of feature. Raise one when the same settings come to give other
 # numbers, so that its trials are trained again. tests/test_recorded.py insists on it.
-VERSIONS = {"sgd": 1, "adamw": 1, "exact": 1, "linear": 2, "hog": 1, "encoder": 1, "fine_tune": 2}
+VERSIONS = {
+    "sgd": 1,
+    "adamw": 1,
+    "exact": 1,
+    "linear": 2,
+    "hog": 1,
+    "encoder": 1,
+    "fine_tune": 2,
+    "attention": 1,
+}
 DEFAULTS = {key: field.default for key, field in Recipe.model_fields.items()}
 
 
@@ -33,9 +43,10 @@ def _non_defaults(recipe: Recipe) -> dict[str, Any]:
 class TrialIds:
     """Makes the ids for one study's recipes, on one kind of device."""
 
-    def __init__(self, recipes: Iterable[Recipe], has_bfloat16: bool) -> None:
+    def __init__(self, recipes: Iterable[Recipe], has_bfloat16: bool, device: str = "cpu") -> None:
+        """`has_bfloat16` is that of the workers that train. `device` computes the features."""
         recipes = list(recipes)
-        self._has_bfloat16 = has_bfloat16
+        self._has_bfloat16, self._device = has_bfloat16, device
         self._user_code = user_code.behaviour_digests(recipes)
         self.encoder_checksum = functools.cache(encoder_checksum)
         # A sweep can vary a key that only some of its settings read. The other settings then
@@ -60,7 +71,10 @@ class TrialIds:
         if not recipe.uses_encoder:
             return self._describe_function(recipe.features)
         name, weights = recipe.features, self.encoder_checksum(recipe.features)
-        return [name, recipe.encoder_size, recipe.layers, weights, VERSIONS["encoder"]]
+        description = [name, recipe.encoder_size, recipe.encoder_view, weights, VERSIONS["encoder"]]
+        if encodes_in_bfloat16(recipe, self._device):
+            description.append("bfloat16")
+        return description
 
     def _describe_function(self, name: str) -> list[Any]:
         # The user's own function counts by what its code does, wherever its file lies.
@@ -69,6 +83,8 @@ class TrialIds:
         return [name, VERSIONS.get(name)]
 
     def _describe_model(self, recipe: Recipe) -> list[Any]:
+        if recipe.head == "attention":
+            return self._describe_function(recipe.head)
         if not recipe.fine_tunes:
             return self._describe_function(recipe.model)
         weights = self.encoder_checksum(recipe.model)

@@ -224,8 +224,8 @@ class GradientDescent(StackModule):
 
 def stack_key(recipe: Recipe) -> tuple[Any, ...]:
     """Returns what recipes must share, besides their images and seed, to train as one stack."""
-    keys = ["optimizer", "features", "encoder_size", "layers", "input_size", "dimensions"]
-    keys += ["train_size", "label_noise", "soft_labels"]
+    keys = ["optimizer", "features", "encoder_size", "encoder_view", "encoder_precision"]
+    keys += ["input_size", "dimensions", "train_size", "label_noise", "soft_labels"]
     if recipe.optimizer == "exact" or recipe.fine_tunes:
         keys += ["loss", "label_smoothing", "class_weight"]
     if recipe.fine_tunes:

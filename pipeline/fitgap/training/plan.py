@@ -19,6 +19,7 @@ from fitgap.data.partition import Partition
 from fitgap.data.sources.decoding import DEFAULT_SIZE
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
+from fitgap.models.devices import encodes_in_bfloat16
 from fitgap.results import Role, Trial
 from fitgap.training.ids import TrialIds, batches_digest
 from fitgap.utils.files import array_checksum
@@ -61,12 +62,16 @@ class Planner:
         stored_for_encoders: bool = False,
         copies: Copies | None = None,
         outer_fold_count: int | None = None,
+        device: str = "cpu",
+        other_recipes: Sequence[Recipe] = (),
     ) -> None:
         """`splits` is the project's holdout split. `has_bfloat16` is that of the workers.
 
         `stored_for_encoders` says that the project's encoders chose the size of the images.
         No trial is scored on an image that `copies` shows to repeat one that it learns from.
+        `device` computes the features, which the project's `other_recipes` may share.
         """
+        self.device, self.other_recipes = device, other_recipes
         self.copies = copies or Copies.exact(dataset)
         self.dataset, self.split_config = dataset, split_config
         self.splits = self.copies.without_leaks(splits)
@@ -78,7 +83,12 @@ class Planner:
 
     @classmethod
     def for_project(
-        cls, study: Study, params: Params, partition: Partition, has_bfloat16: bool = False
+        cls,
+        study: Study,
+        params: Params,
+        partition: Partition,
+        has_bfloat16: bool = False,
+        device: str = "cpu",
     ) -> Self:
         return cls(
             study,
@@ -89,12 +99,16 @@ class Planner:
             stored_for_encoders=bool(params.data.encoder_size),
             copies=partition.copies,
             outer_fold_count=params.outer_fold_count,
+            device=device,
+            other_recipes=[
+                recipe for other in params.studies.values() for recipe in other.settings
+            ],
         )
 
     @cached_property
     def ids(self) -> TrialIds:
         """Made when first needed, since it loads the study's encoders."""
-        return TrialIds(self.study.settings, self.has_bfloat16)
+        return TrialIds(self.study.settings, self.has_bfloat16, self.device)
 
     @property
     def nested(self) -> bool:
@@ -164,7 +178,8 @@ class Planner:
         batches = batches_digest(splits, seed, last_epoch)
         # The split's seed draws the label noise.
         context = [self.dataset.digest, self.split_config.seed, role, fold, outer_fold, batches]
-        probe_holdout = self._probe_holdout(splits) if recipe.fine_tunes else None
+        has_probe = recipe.fine_tunes and not recipe.fine_tunes_all
+        probe_holdout = self._probe_holdout(splits) if has_probe else None
         if probe_holdout is not None:
             context.append(array_checksum(probe_holdout))
         trial = Trial(
@@ -176,6 +191,7 @@ class Planner:
             seed=seed,
             recipe=recipe,
             encoder=self.ids.encoder_checksum(recipe.encoder) if recipe.encoder else None,
+            encoded_in_bfloat16=encodes_in_bfloat16(recipe, self.device),
         )
         return PlannedTrial(trial, splits, batches, last_epoch, probe_holdout)
 

@@ -34,6 +34,7 @@ from fitgap.utils.console import echo
 MAX_TRIALS_PER_STACK = 32
 # Roughly, for one block of a pretrained network.
 ACTIVATIONS_PER_PIXEL = 100
+BLOCKS_IN_WHOLE_NETWORK = 8
 # The report draws the decision boundaries of these trials.
 ROLES_WITH_GRID = ("holdout", "refit")
 
@@ -202,7 +203,8 @@ def member_bytes(recipe: Recipe, input_shape: tuple[int, ...], images: int, clas
         copies = (2 * HISTORY_SIZE + 10) * (4 if recipe.l1 else 1)
     if recipe.fine_tunes:
         pixels = (recipe.encoder_size or DEFAULT_ENCODER_SIZE) ** 2
-        activations = recipe.fine_tune * ACTIVATIONS_PER_PIXEL * pixels
+        blocks = BLOCKS_IN_WHOLE_NETWORK if recipe.fine_tune == "all" else recipe.fine_tune
+        activations = blocks * ACTIVATIONS_PER_PIXEL * pixels
     else:
         activations = sum(output.size for output in layer_outputs(network, input_shape))
     # A checkpoint doubles the state, and the backward pass the activations.
@@ -255,6 +257,8 @@ def open_runner(
 
     study = params.studies[name]
     with _open_workers(params.run, user_files_of(study)) as workers:
-        planner = Planner.for_project(study, params, partition, workers.has_bfloat16)
+        planner = Planner.for_project(
+            study, params, partition, workers.has_bfloat16, workers.device
+        )
         folder, cache = paths.study_folder(name), TrialCache.in_project()
         yield TrialRunner(planner, folder, workers, cache, params.run.checkpoint_seconds, tracker)

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import math
+import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -152,3 +153,17 @@ def read_checksummed(path: Path) -> bytes | None:
         return None
     checksum, content = stored[:SHA256_BYTES], stored[SHA256_BYTES:]
     return content if hashlib.sha256(content).digest() == checksum else None
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Takes what was read of a read-only memory map out of this process's memory.
+
+    The system's file cache keeps it, so reading it again costs little.
+    """
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_read_only_map = isinstance(owner, mmap.mmap) and not array.flags.writeable
+    # Windows has no such call, and trims a process's pages by itself.
+    if is_read_only_map and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)

@@ -15,8 +15,8 @@ from fitgap.config.recipe import Recipe
 from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
 from fitgap.models import features
+from fitgap.models.encoder import Encoder
 from fitgap.models.outputs import per_image_results
-from fitgap.models.pretrained import Encoder
 from fitgap.training import hardware
 from fitgap.training.cache import TrialCache
 from fitgap.training.evaluation import compute_metrics, predict
@@ -118,7 +118,7 @@ def test_encoders_and_fine_tuning_stay_on_the_device(name):
 
 def test_an_encoder_on_a_gpu_computes_in_full_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    features.encoder_extractor(TINY_NETWORKS[0], 32, "cuda")
+    features.build_extractor(Recipe(features=TINY_NETWORKS[0], encoder_size=32), "cuda")
     assert not torch.backends.cudnn.allow_tf32
 
 

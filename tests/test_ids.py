@@ -21,7 +21,7 @@ from fitgap.models import pretrained
 from fitgap.results import StudyResults
 from fitgap.training import ids
 from fitgap.training.cache import TrialCache
-from fitgap.training.inputs import feature_table
+from fitgap.training.feature_cache import feature_table
 from fitgap.training.plan import Planner
 from projects import Project
 from support import fashion, generated, run_study, train, trials, write_folder

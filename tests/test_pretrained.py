@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import functools
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -22,9 +23,10 @@ from fitgap.data.partition import Partition
 from fitgap.data.splitting import holdout_split
 from fitgap.errors import UserError
 from fitgap.models import pretrained
-from fitgap.models.features import encoder_extractor
+from fitgap.models.encoder import Encoder, token_width
+from fitgap.models.features import build_extractor
 from fitgap.models.networks import FineTunedBlocks
-from fitgap.models.pretrained import Encoder, Preprocessor
+from fitgap.models.pretrained import Preprocessor
 from fitgap.serving.classifier import Classifier
 from fitgap.stages import source
 from fitgap.training import fit as training_fit
@@ -98,6 +100,24 @@ def test_fine_tuning_refits_the_same_from_memory_and_from_disk(monkeypatch):
     assert from_disk.scores("test") == pytest.approx(from_memory.scores("test"), abs=1e-4)
 
 
+@pytest.mark.parametrize("name", TINY_NETWORKS[1:])
+def test_a_whole_convnet_trains_and_decay_holds_it_to_its_pretrained_weights(name):
+    keys = {"encoder_size": 32, "epochs": 3, "fine_tune": "all", "augment": ["flip"]}
+    analysis = train(tops(), model=name, sweep={"weight_decay": [0, 1e9]}, **keys)
+    free, pinned = analysis.stored.results
+    offsets = [key for key in free.weights() if re.match(r"network\.network\..*original", key)]
+    assert len(offsets) == len(list(pretrained.load_pretrained(name).parameters()))
+    assert all(free.weights()[key].any() for key in offsets if "weight" in key)
+    assert max(abs(pinned.weights()[key]).max() for key in offsets) < 1e-6
+    assert free.measure("train_loss") < pinned.measure("train_loss")
+    assert_classifier_agrees_with_training(analysis, tolerance=1e-4)
+
+
+def test_a_transformer_is_fine_tuned_by_blocks_only():
+    with pytest.raises(UserError, match="all is for convolutional networks"):
+        train(tops(), model=VIT, fine_tune="all", encoder_size=32)
+
+
 def test_fine_tuning_more_blocks_than_there_are_is_refused():
     with pytest.raises(UserError, match=r"fine_tune: .* has \d+ blocks"):
         FineTunedBlocks(Recipe(model=VIT, fine_tune=99), outputs=2)
@@ -106,8 +126,8 @@ def test_fine_tuning_more_blocks_than_there_are_is_refused():
 @pytest.mark.parametrize("name", TINY_NETWORKS)
 def test_middle_features_extend_the_last_and_one_encoder_serves_both(name, monkeypatch):
     images = tops().inputs[:4]
-    last = encoder_extractor(name, 48, "cpu", "last")(images)
-    middle = encoder_extractor(name, 48, "cpu", "middle")(images)
+    last = build_extractor(Recipe(features=name, encoder_size=48), "cpu")(images)
+    middle = build_extractor(Recipe(features=name, encoder_size=48, layers="middle"), "cpu")(images)
     assert middle.shape[1] > last.shape[1]
     assert middle[:, : last.shape[1]] == pytest.approx(last, abs=1e-5)
 
@@ -263,9 +283,10 @@ def test_other_families_run_at_the_nearest_size_and_give_middle_layers(name, siz
     images = torch.tensor(tops().inputs[:1])
     parts = pretrained.load_with_preprocessor(name, size, images.shape[1:])
     assert parts[0](images).shape[2:] == (size_used, size_used)
-    last, middle = (Encoder(*parts, middle)(images) for middle in (False, True))
+    last, middle = (Encoder(*parts, view)(images) for view in ("last", "middle"))
     assert middle.shape[1] > last.shape[1]
     torch.testing.assert_close(middle[:, : last.shape[1]], last)
+    assert Encoder(*parts, "tokens")(images).shape[2] == token_width(name)
 
 
 def test_a_size_at_which_the_network_cannot_run_is_refused(monkeypatch):

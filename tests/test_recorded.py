@@ -30,6 +30,9 @@ CASES = {
     "linear": [{"weight_decay": 0.1}, {"epochs": 3}, {"optimizer": "adamw", "epochs": 3}],
     "hog": [{"features": "hog", "weight_decay": 0.1}],
     "encoder": [{"features": "resnet18.a1_in1k", "encoder_size": 32, "weight_decay": 1}],
+    "attention": [
+        {"features": "resnet18.a1_in1k", "encoder_size": 64, "head": "attention", "epochs": 2}
+    ],
     "fine_tune": [
         {
             "model": "resnet18.a1_in1k",
@@ -39,7 +42,7 @@ CASES = {
         }
     ],
 }
-PRETRAINED = ("encoder", "fine_tune")
+PRETRAINED = ("encoder", "attention", "fine_tune")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from fitgap.models.features import hog
 from fitgap.models.networks import build_network, layer_outputs
 from fitgap.models.pretrained import pooled_width
 from fitgap.results import Result
+from fitgap.training import durations
 
 # The cures of a study may cost this many times as much as the study.
 CURE_BUDGET_FACTOR = 4
@@ -34,7 +35,6 @@ SECONDS_PER_STEP = 0.003
 SECONDS_PER_ITERATION = 0.002
 
 # Every encoder is taken to be a ViT-S. With `layers: middle` it gives five times the features.
-ENCODER_BLOCKS = 12
 MIDDLE_LAYERS_FACTOR = 5
 
 # The exact solver. An L1 iteration is slower: it works in float64, on masked copies.
@@ -119,7 +119,7 @@ class CostModel:
         """Returns the cost of a recipe's features, given that the winner's are cached."""
         if recipe.features == "hog":
             return 0 if winner.features == "hog" else self.num_images * HOG_SECONDS_PER_IMAGE
-        is_cached = (recipe.features, recipe.layers) == (winner.features, winner.layers)
+        is_cached = (recipe.features, recipe.encoder_view) == (winner.features, winner.encoder_view)
         if is_cached and not recipe.fine_tunes:
             return 0
         return self.feature_seconds([recipe])
@@ -139,7 +139,10 @@ class CostModel:
     def _forward_seconds(self, recipe: Recipe) -> float:
         """Returns the time of one input's forward pass through the layers that train."""
         if recipe.fine_tunes:
-            return _encoder_seconds(recipe) * recipe.fine_tune / ENCODER_BLOCKS
+            return _encoder_seconds(recipe) * durations.trained_fraction(recipe)
+        if recipe.head == "attention":
+            flops = durations.ATTENTION_FLOPS_PER_VALUE * durations.token_values(recipe)
+            return flops / FLOPS_PER_SECOND
         # The decay does not change the count, so a sweep's recipes share one cache entry.
         flops = _forward_flops(recipe.with_decay(1), self._network_input(recipe), self.num_classes)
         return max(1, flops) / FLOPS_PER_SECOND

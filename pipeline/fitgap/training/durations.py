@@ -13,16 +13,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fitgap.config.params import Study
-from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, Recipe
+from fitgap.config.recipe import DEFAULT_ENCODER_SIZE, LARGE_ENCODER, SMALL_NETWORK, Recipe
 from fitgap.training.module import stack_key
 
 # The parts of a study, in their order. The sweep includes its features and its refit.
 Phase = Literal["sweep", "outer folds", "checks", "cures"]
 
-# Every encoder is taken to be a ViT-S. Attention makes its time grow faster than its pixels.
+# An encoder is taken to be a ViT-S. Attention makes its time grow faster than its pixels.
 TIMED_ENCODER_SIZE = 112
-ENCODER_SIZE_EXPONENT = 2.4
-ENCODER_BLOCKS, ENCODER_WIDTH, MIDDLE_LAYERS_WIDTH = 12, 384, 1920
+ENCODER_SIZE_EXPONENT = 2.2
+ENCODER_BLOCKS, ENCODER_WIDTH, MIDDLE_LAYERS_WIDTH, PATCH_SIZE = 12, 384, 1920, 14
+# Against that, the time of the other networks that `fitgap fit` uses.
+RELATIVE_TIMES = {LARGE_ENCODER: 3.6, SMALL_NETWORK: 0.15}
 HOG_WIDTH = 1296
 
 # Time that is spent in Python, which more cores do not shorten.
@@ -38,6 +40,8 @@ THIN_PRODUCT_SLOWDOWN = 2
 CONVOLUTION_SLOWDOWN = 4
 # Reading, standardising and evaluating an input value costs the solver as much as this.
 FLOPS_PER_VALUE = 5000
+# For each value of an image's tokens: a stack reads it once, and each attention head weighs it.
+FLOPS_PER_TOKEN_VALUE, ATTENTION_FLOPS_PER_VALUE = 60, 30
 # An eigendecomposition of size n costs as much as this many times n**3.
 EIGH_FLOPS = 20
 
@@ -79,6 +83,18 @@ class SplitSizes:
         non_test = self.train + self.validation
         validation = non_test // num_folds
         return SplitSizes(non_test - validation, validation, self.test)
+
+
+def trained_fraction(recipe: Recipe) -> float:
+    """Returns roughly how much of a fine-tuned network trains."""
+    return 1 if recipe.fine_tune == "all" else recipe.fine_tune / ENCODER_BLOCKS
+
+
+def token_values(recipe: Recipe) -> int:
+    """Returns how many numbers an image's tokens hold, from two depths of the encoder."""
+    patches = ((recipe.encoder_size or DEFAULT_ENCODER_SIZE) // PATCH_SIZE) ** 2
+    width = 2 * ENCODER_WIDTH if recipe.features == LARGE_ENCODER else ENCODER_WIDTH
+    return (1 + patches) * 2 * width
 
 
 def expected_epochs(recipe: Recipe) -> int:
@@ -169,7 +185,11 @@ class Durations:
             # With the backward pass, a training image costs three forward passes.
             passes = epochs * (3 * sizes.train + sizes.total / first.evaluate_every)
             compute_seconds = passes * sum(map(self._forward_seconds, recipes))
-        if first.fine_tunes:
+        if first.head == "attention":
+            passes = epochs * (sizes.train + sizes.total / first.evaluate_every)
+            flops = passes * token_values(first) * FLOPS_PER_TOKEN_VALUE
+            compute_seconds += flops / self.speed.flops_per_second
+        if first.fine_tunes and not first.fine_tunes_all:
             # The stack shares the frozen blocks. Augmented images pass them again in each epoch.
             passes = sizes.total + (epochs * sizes.train if first.augment else 0)
             compute_seconds += passes * self._encoder_seconds(first)
@@ -190,7 +210,8 @@ class Durations:
 
     def _encoder_seconds(self, recipe: Recipe) -> float:
         scale = (recipe.encoder_size or DEFAULT_ENCODER_SIZE) / TIMED_ENCODER_SIZE
-        return self.speed.encoder_seconds * math.pow(scale, ENCODER_SIZE_EXPONENT)
+        seconds = self.speed.encoder_seconds * RELATIVE_TIMES.get(recipe.encoder or "", 1)
+        return seconds * math.pow(scale, ENCODER_SIZE_EXPONENT)
 
     def _forward_seconds(self, recipe: Recipe) -> float:
         """Returns the time of one input's pass through the layers that train.
@@ -198,7 +219,9 @@ class Durations:
         No network is built for it, so a user's own is taken to be a plain convnet or MLP.
         """
         if recipe.fine_tunes:
-            return self._encoder_seconds(recipe) * recipe.fine_tune / ENCODER_BLOCKS
+            return self._encoder_seconds(recipe) * trained_fraction(recipe)
+        if recipe.head == "attention":
+            return ATTENTION_FLOPS_PER_VALUE * token_values(recipe) / self.speed.flops_per_second
         *size, width = self._network_input(recipe)
         pixels, flops = math.prod(size), 0.0
         if size and recipe.model not in ("linear", "mlp"):

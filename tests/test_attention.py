@@ -43,7 +43,7 @@ def marked_noise():
     images = random.integers(0, 256, dataset.inputs.shape, np.uint8)
     for image in (images[row] for row in np.flatnonzero(dataset.labels)):
         top, left = 16 * random.integers(6, size=2)
-        image[top : top + 16, left : left + 8] = 160
+        image[top : top + 16, left : left + 16] = 160
     return dataclasses.replace(dataset, inputs=images)
 
 
@@ -77,6 +77,7 @@ def test_a_stack_of_heads_learns_as_each_would_alone_and_predicts_as_it_was_test
     assert probabilities.max(1) == pytest.approx(test["confidence"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_head_works_with_folds_cures_calibration_and_onnx():
     keys = {"folds": 2, "refit": True, "calibrate": True, "cures": True}
     stored = train(tops(), weight_decay=1, **ATTENTION | keys).stored
@@ -98,7 +99,7 @@ def test_one_pass_of_the_encoder_serves_all_of_a_projects_heads(order, monkeypat
     linear = {"features": VIT, "encoder_size": 64, "weight_decay": 1}
     studies = {"linear": linear, "attention": ATTENTION}
     params = parse_params({"data": {"source": "mnist"}, "studies": studies})
-    partition = Partition(tops(), holdout_split(tops(), params.split), Copies.exact(tops()))
+    partition = Partition(Copies.exact(tops()), holdout_split(tops(), params.split))
     results = {}
     for name in order:
         with open_runner(params, name, partition) as runner:

@@ -22,6 +22,7 @@ from fitgap.analysis.comparison import (
 from fitgap.analysis.data_checks import LabelSummary, Shortcut, SiblingSummary
 from fitgap.analysis.evidence import Evidence, UntriedCures, find_untried_cures, gather_evidence
 from fitgap.analysis.performance import Performance, measure_performance
+from fitgap.analysis.slices import Slice, dataset_columns, find_slices
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.uncertainty import DECIMALS
 from fitgap.analysis.verdict import Verdict, reach_verdict
@@ -128,6 +129,8 @@ class ProjectSummary:
     validation_metric: str
     test_pairs: tuple[StudyPair, ...]
     data: DataSummary
+    # The delivered model's errors on the slices of the images behind its claim.
+    slices: tuple[Slice, ...] = ()
 
     @property
     def delivered(self) -> StudySummary:
@@ -254,7 +257,15 @@ class ProjectAnalysis:
             validation_metric=self.ranking.metric,
             test_pairs=compare_on_test(list(self.studies.values())),
             data=self._summarize_data(),
+            slices=self._find_slices(),
         )
+
+    def _find_slices(self) -> tuple[Slice, ...]:
+        if self.delivered.claim is None:
+            return ()
+        mistakes = self.delivered.test_mistakes("error")
+        columns = dataset_columns(self.dataset, mistakes.rows)
+        return find_slices(mistakes, self.dataset.labels[mistakes.rows], columns)
 
     def _drop_repeated_data_findings(
         self, studies: dict[str, StudySummary]

@@ -32,10 +32,12 @@ MIN_NOTABLE_SIBLING_SHARE = 0.02
 IMBALANCE_RATIO = 3
 # Photos must be this many times larger than the inputs for a caution about thumbnails.
 MIN_NOTABLE_SIZE_RATIO = 1.5
+# A column with more values holds names or measurements, and not kinds of images.
+MAX_COLUMN_VALUES = 20
 
 # The arrays that trials can learn from, and so those that the digest covers.
 _DIGEST_ARRAYS = ("inputs", "labels", "identities", "source_splits", "groups", "soft_labels")
-_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected", "times")
+_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected", "times", "column_codes")
 _JSON_FIELDS = (
     "title",
     "classes",
@@ -45,6 +47,7 @@ _JSON_FIELDS = (
     "notes",
     "cautions",
     "corrections",
+    "column_values",
 )
 # Fields that have another name on disk. The digest depends on the stored names.
 _STORED_NAMES = {
@@ -93,6 +96,10 @@ class Dataset:
     file_info: np.ndarray | None = None
     # From a time column: numbers that order the images, equal for equal times. NaN if unknown.
     times: np.ndarray | None = None
+    # The source's other columns, such as site or camera: each one's distinct values by its name,
+    # and for each image the positions (n, columns) of its own among them.
+    column_values: dict[str, list[str]] = field(default_factory=dict)
+    column_codes: np.ndarray | None = None
     # Sentences on how the source was read.
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
@@ -183,6 +190,13 @@ class Dataset:
     def bayes_error(self, dimensions: int | None) -> float | None:
         """Return the least possible error with the first `dimensions` coordinates, if known."""
         return self.bayes_errors[:dimensions][-1] if self.bayes_errors else None
+
+    def columns(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return these rows' values in the source's other columns. A missing one is empty."""
+        if self.column_codes is None:
+            return {}
+        pairs = zip(self.column_values.items(), self.column_codes[rows].T, strict=True)
+        return {name: np.array(values, object)[codes] for (name, values), codes in pairs}
 
     def take(self, rows: np.ndarray) -> Self:
         """Return a data set of these rows."""

@@ -18,6 +18,7 @@ from fitgap.analysis.uncertainty import DECIMALS, Estimate
 from fitgap.data.dataset import SPLITS, Dataset
 from fitgap.reporting.cautions import list_cautions
 from fitgap.reporting.findings import describe_finding, doubtful_file_name
+from fitgap.reporting.slices import write_slices
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import Result, StudyResults
 from fitgap.utils import formatting
@@ -72,6 +73,7 @@ def write_outputs(folder: Path, project: ProjectAnalysis) -> None:
         folder / "verdicts.json", {"format_version": VERDICTS_FORMAT_VERSION, "studies": verdicts}
     )
     write_json(folder / "summary.json", _summary_record(summary))
+    write_slices(folder, summary.slices)
 
     studies = [analysis.stored for analysis in project.studies.values()]
     for file_name, rows in (

@@ -21,6 +21,7 @@ from fitgap.reporting.figures.style import figure_style
 from fitgap.reporting.findings import FindingText
 from fitgap.reporting.galleries import Gallery, ThumbnailCache, pick_varied
 from fitgap.reporting.sentences import say
+from fitgap.reporting.slices import SlicesText, describe_slices
 from fitgap.reporting.tables import Table
 from fitgap.reporting.verdict import (
     CAUTION_KEYS,
@@ -96,6 +97,7 @@ class Page:
     larger_images: str
     cautions: list[str]
     passed_checks: list[str]
+    slices: SlicesText | None
     doubtful_labels: Gallery | None
     # For report.js: the classes, the data's digest, and the user's corrections so far.
     corrections: dict[str, Any]
@@ -182,6 +184,7 @@ def _build_page(
         larger_images=notes.describe_larger_images(project.delivered),
         cautions=warnings,
         passed_checks=passed_checks,
+        slices=describe_slices(summary.slices),
         doubtful_labels=_doubtful_gallery(project, thumbnails),
         corrections={
             "classes": dataset.classes,

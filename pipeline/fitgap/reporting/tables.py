@@ -86,14 +86,14 @@ def _format_mean(setting: Setting, measure: str) -> str:
     return mean if math.isnan(deviation) else f"{mean} ± {100 * deviation:.1f}"
 
 
-def _format_share(share: Estimate | None) -> str:
+def format_share(share: Estimate | None) -> str:
     if share is None:
         return MISSING
     return f"{percent(share.value)} ({percent(share.low)} to {percent(share.high)})"
 
 
 def _format_complement(share: Estimate | None) -> str:
-    return _format_share(share.complement().rounded() if share else None)
+    return format_share(share.complement().rounded() if share else None)
 
 
 def format_threshold(probability: float) -> str:
@@ -112,7 +112,7 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
             result.confused_with or "",
             f"{result.images:,}",
             _format_complement(result.recall),
-            _format_share(result.precision),
+            format_share(result.precision),
         ]
         for result in hardest
     ]
@@ -139,7 +139,7 @@ def detection_table(
             [
                 f"a threshold of {format_threshold(detection.threshold)}",
                 _format_complement(detection.recall),
-                _format_share(detection.false_alarms),
+                format_share(detection.false_alarms),
                 _format_complement(detection.precision),
             ]
         )
@@ -147,7 +147,7 @@ def detection_table(
         "If you go by",
         f"Missed: {positive.name} taken for {other.name}",
         f"False alarms: {other.name} taken for {positive.name}",
-        f"Alarms that are really {other.name}",
+        "Share of alarms that are false",
     ]
     note = say(
         "page.detection",
@@ -167,8 +167,8 @@ def deferral_table(study: StudySummary) -> Table | None:
     rows = [
         [
             format_threshold(deferral.threshold),
-            _format_share(deferral.deferred),
-            _format_share(deferral.remaining_error),
+            format_share(deferral.deferred),
+            format_share(deferral.remaining_error),
         ]
         for deferral in deferrals
     ]

@@ -239,6 +239,8 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         times=None if source.times is None else np.tile(source.times, 2),
         soft_labels=None,
         file_info=None,
+        column_values={},
+        column_codes=None,
         thumbnails=None,
         uncorrected=None,
     )

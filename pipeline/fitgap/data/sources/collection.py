@@ -54,6 +54,8 @@ class Entry(NamedTuple):
     soft_label: dict[str, float] | None = None
     # The cell of a time column, as it is written.
     time: str | None = None
+    # The name and the cell of each of its table's other columns that has few values.
+    columns: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,7 @@ def parse_row(table: Table, number: int, data: DataConfig, split: int | None) ->
         group=values.get("group"),
         soft_label=soft_label or None,
         time=time,
+        columns=tuple((tables.column_title(name), cells[name]) for name in table.slice_columns),
     )
 
 

@@ -1,4 +1,4 @@
-"""Tables beside images that are labelled already: they add groups, splits, times and labels."""
+"""Tables beside images that are labelled already: they add groups, splits, times and more."""
 
 import dataclasses
 import re
@@ -66,15 +66,19 @@ def apply(
                 if "split" in table.roles and not has_splits:
                     entry = entry._replace(split=row.split)
                     used.add("splits")
-                entries[row.name] = entry
+                columns = row.columns
+                if row.label and "label" in table.roles and not (labels or data.label):
+                    # It was taken for the label only for want of another column.
+                    columns += ((tables.column_title(table.roles["label"]), row.label),)
+                entries[row.name] = entry._replace(columns=entry.columns + columns)
             if "group" not in data.columns:
                 group_column = group_column or table.roles.get("group")
             if used:
                 notes.append(f"{name} gives {' and '.join(sorted(used))} for the images.")
             elif not (labels or data.label or name.lower().endswith(".txt")):
                 notes.append(
-                    f"{name} lists the images, but is not used. If it has their labels, groups or "
-                    "times, name those columns in data.columns."
+                    f"{name} lists the images, but is not used in training. If it has their "
+                    "labels, groups or times, name those columns in data.columns."
                 )
     # An image that a manifest lists twice keeps both rows, which may disagree.
     merged = [

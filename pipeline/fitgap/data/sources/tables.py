@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,6 +18,7 @@ import numpy as np
 
 from fitgap.config.params import DataConfig
 from fitgap.data import images
+from fitgap.data.dataset import MAX_COLUMN_VALUES
 from fitgap.data.sources import exports, times
 from fitgap.data.sources.collection import (
     LAST_FOLDER,
@@ -318,6 +320,17 @@ class Table:
         taken = {*self.roles.values(), self.clock_column}
         return [name for name in self.header if name and name not in taken]
 
+    @cached_property
+    def slice_columns(self) -> list[str]:
+        """The columns that have few values and no role. Read it once the roles are assigned."""
+        return [
+            name
+            for name in self.free_columns
+            if name not in self.probability_columns
+            and not _is_group_id(name)
+            and len(set(self.column(name)) - {""}) <= MAX_COLUMN_VALUES
+        ]
+
     @property
     def is_from_label_studio(self) -> bool:
         return exports.LABEL_STUDIO_COLUMNS[0] in self.header
@@ -617,6 +630,11 @@ def _find_group_column(table: Table) -> str | None:
         _is_group_id,
     )
     return min(names, key=lambda name: sizes[name], default=None)
+
+
+def column_title(name: str) -> str:
+    """Return what a report calls a column. Without a header, it has only a number."""
+    return f"column {name}" if name.isdigit() else name
 
 
 def has_path_name(name: str) -> bool:

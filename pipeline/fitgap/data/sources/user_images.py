@@ -26,6 +26,7 @@ from fitgap.data.sources.collection import (
     natural_sorted,
     normalize_name,
 )
+from fitgap.data.sources.columns import encode_columns, read_columns
 from fitgap.data.sources.decoding import Decoder, parallel_map
 from fitgap.errors import UserError, join_names
 from fitgap.utils.files import digest, file_digest, read_checksummed, write_checksummed
@@ -254,6 +255,9 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         if selection.times:
             numbers = [selection.times.get(entry.time or "", np.nan) for entry in entries]
             arrays["times"] = np.array(numbers, np.float64)
+        column_values: dict[str, list[str]] = {}
+        if columns := read_columns(entries):
+            column_values, arrays["column_codes"] = encode_columns(columns)
         sort_keys = ("times", "groups", "labels", "identities", "source_splits")
         order = np.lexsort([arrays[key] for key in sort_keys if key in arrays])
         names = [entries[row].name for row in order]
@@ -284,6 +288,7 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         inputs=inputs,
         thumbnails=thumbnails,
         names=names,
+        column_values=column_values,
         ignored=collection.ignored,
         skipped=list(unreadable),
         set_aside=frozenset(entry.name for entry in collection.entries).difference(names),
@@ -355,8 +360,8 @@ def fingerprint(source: Path, data: DataConfig) -> str:
 def _fingerprint_entries(
     entries: list[Entry], checksums: Iterable[str | None], classes: list[str], notes: list[str]
 ) -> str:
-    # The time counts only where there is one, so that stored fingerprints stay valid.
-    rows = (entry if entry.time else entry[:-1] for entry in entries)
+    # The time and the columns count only where there are any, so stored fingerprints stay valid.
+    rows = ((*entry[:-2], *filter(None, entry[-2:])) for entry in entries)
     digests = [
         digest(row, checksum) if checksum else digest(row)
         for row, checksum in zip(rows, checksums, strict=True)

@@ -117,17 +117,20 @@ def hog(images: np.ndarray) -> np.ndarray:
     The numbers are those of `skimage.feature.hog`, whose Python loop over blocks would take longer
     than a study's training.
     """
-    shorter_edge = min(images.shape[1:3])
     min_edge = HOG_BLOCK_SIZE * HOG_MIN_CELL_SIZE
-    if shorter_edge < min_edge:
+    if min(images.shape[1:3]) < min_edge:
         raise UserError(f"features: hog needs images of at least {min_edge} pixels a side.")
-    cells = _cell_histograms(images, max(HOG_MIN_CELL_SIZE, shorter_edge // HOG_CELLS_PER_EDGE))
+    cells = _cell_histograms(images, hog_cell_size(*images.shape[1:3]))
     # Overlapping blocks: (n, block rows, block columns, 2, 2, orientations).
     windows = sliding_window_view(cells, (HOG_BLOCK_SIZE, HOG_BLOCK_SIZE), (1, 2))
     windows = np.moveaxis(windows, 3, -1)
     blocks = windows.reshape(len(images), -1, HOG_BLOCK_SIZE**2 * HOG_ORIENTATIONS)
     blocks = _l2_normalise(_l2_normalise(blocks).clip(max=HOG_CLIP))
     return blocks.reshape(len(images), -1)
+
+
+def hog_cell_size(height: int, width: int) -> int:
+    return max(HOG_MIN_CELL_SIZE, min(height, width) // HOG_CELLS_PER_EDGE)
 
 
 def _cell_histograms(images: np.ndarray, cell_size: int) -> np.ndarray:

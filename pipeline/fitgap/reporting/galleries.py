@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from PIL.Image import Resampling
+from PIL.Image import Image, Resampling
 
 from fitgap.config.params import DataConfig
 from fitgap.data import images, sources
@@ -61,6 +61,13 @@ def pick_varied(dataset: Dataset, rows: np.ndarray, count: int) -> list[int]:
     return sorted(rank_in_class, key=lambda position: rank_in_class[position])[:count]
 
 
+def scale_picture(image: Image, size: int) -> Image:
+    """Scales an image for display, so that its longer side has this size."""
+    scale = size / max(image.size)
+    resampling = Resampling.NEAREST if scale > MAX_SMOOTH_SCALE else Resampling.LANCZOS
+    return image.resize([max(1, round(length * scale)) for length in image.size], resampling)
+
+
 class ThumbnailCache:
     """Makes thumbnails of a data set's images, and holds their files in memory.
 
@@ -84,14 +91,9 @@ class ThumbnailCache:
     def add(self, row: int, caption: str, predicted: str = "") -> Photo:
         """Makes the thumbnail of an image, and returns its entry for a gallery."""
         image = images.to_pil(self._read_pixels(row))
-        scale = THUMBNAIL_SIZE / max(image.size)
-        size = [max(1, round(length * scale)) for length in image.size]
-        if scale > MAX_SMOOTH_SCALE:
-            resampling, file_format = Resampling.NEAREST, "png"
-        else:
-            resampling, file_format = Resampling.LANCZOS, "jpeg"
+        file_format = "png" if MAX_SMOOTH_SCALE * max(image.size) < THUMBNAIL_SIZE else "jpeg"
         buffer = io.BytesIO()
-        image.resize(size, resampling).save(buffer, file_format)
+        scale_picture(image, THUMBNAIL_SIZE).save(buffer, file_format)
         path = f"{FOLDER}/{row}.{file_format}"
         self.files[path] = buffer.getvalue()
         label = self.dataset.classes[self.dataset.labels[row]]

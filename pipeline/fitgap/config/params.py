@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     SerializerFunctionWrapHandler,
     field_validator,
     model_serializer,
@@ -77,7 +78,7 @@ FORMAT_1_PREPROCESSING = Preprocessing(resize="crop")
 class DataConfig(Section):
     """The `data` section: which images to read, and how."""
 
-    # A built-in data set's name, or the path of the user's images.
+    # A built-in data set's name, or the path of the user's images. Of a list, the first path.
     source: Text
     # Keep only these classes, in this order.
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
@@ -115,6 +116,25 @@ class DataConfig(Section):
 
     # Not a key: it is derived from the studies.
     _encoder_size: int | None = None
+    # The rest of a list in `source`.
+    _later_sources: tuple[str, ...] = ()
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source, *self._later_sources)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_list_of_sources(cls, keys: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        sources = keys.get("source") if isinstance(keys, dict) else None
+        if not isinstance(sources, list | tuple) or not sources:
+            return validate(keys)
+        if not all(source and isinstance(source, str) for source in sources):
+            raise ValueError("source should list only paths. Quote one that looks like a number")
+        first, *later = dict.fromkeys(sources)
+        config = validate(keys | {"source": first})
+        config._later_sources = tuple(later)
+        return config
 
     @property
     def encoder_size(self) -> int | None:

@@ -4,6 +4,8 @@ A hash is the signs of an image's lowest DCT coefficients: 18 bytes, which resiz
 hardly change.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fitgap.data.dataset import Dataset
@@ -12,6 +14,8 @@ from fitgap.data.images import LUMA_WEIGHTS
 FREQUENCIES = 12
 # Photos that were halved in size and saved at JPEG quality 50 stay within this distance.
 MAX_DISTANCE = 0.015
+# A copy is at most this share as far from its own hash as from the fifth nearest.
+MAX_DISTANCE_RATIO, CROWD = 0.1, 5
 VALUES_PER_BATCH = 2**22
 NO_MATCH = -1
 
@@ -25,34 +29,55 @@ def hash_images(dataset: Dataset) -> dict[str, np.ndarray]:
 
 
 def match_hashes(dataset: Dataset, rows: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Return for each row the index of the hash of the same picture, or NO_MATCH.
-
-    The distance is the share of the signs that differ. Each sign weighs as much as the row's own
-    coefficient, since compression flips only those near zero.
-    """
-    coefficients = _coefficients(dataset, rows)
-    weighted_signs = coefficients / abs(coefficients).sum(1, keepdims=True).clip(1e-9)
-    stored_signs = 2 * np.unpackbits(hashes, axis=1).astype(np.float32) - 1
-    matches = []
-    for batch in np.array_split(weighted_signs, 1 + len(rows) * len(hashes) // VALUES_PER_BATCH):
-        distances = (1 - batch @ stored_signs.T) / 2
-        matches.append(np.where(distances.min(1) <= MAX_DISTANCE, distances.argmin(1), NO_MATCH))
+    """Return for each row the index of the hash of the same picture, or NO_MATCH."""
+    matches = [
+        np.where(distances.min(1) <= MAX_DISTANCE, distances.argmin(1), NO_MATCH)
+        for distances in _distances(_coefficients(dataset, rows), hashes)
+    ]
     return np.concatenate(matches)
 
 
+def are_copies(coefficients: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Return whether each picture is one of the hashed ones, when most are expected to be new.
+
+    Under a fixed camera a new picture is near many hashes, so a match has to stand out.
+    """
+    found, crowd = [], min(CROWD, len(hashes)) - 1
+    for distances in _distances(coefficients, hashes):
+        limits = MAX_DISTANCE_RATIO * np.partition(distances, crowd, axis=1)[:, crowd]
+        found.append(distances.min(1) < limits.clip(max=MAX_DISTANCE))
+    return np.concatenate(found)
+
+
+def _distances(coefficients: np.ndarray, hashes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the distances (pictures, hashes) of one batch of pictures after another.
+
+    A distance is the share of the signs that differ. Each sign weighs as much as the picture's own
+    coefficient, since compression flips only those near zero.
+    """
+    weighted_signs = coefficients / abs(coefficients).sum(1, keepdims=True).clip(1e-9)
+    stored_signs = 2 * np.unpackbits(hashes, axis=1).astype(np.float32) - 1
+    num_batches = min(len(coefficients), 1 + len(coefficients) * len(hashes) // VALUES_PER_BATCH)
+    for batch in np.array_split(weighted_signs, num_batches):
+        yield (1 - batch @ stored_signs.T) / 2
+
+
 def _coefficients(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-    """Return the lowest DCT coefficients (rows, FREQUENCIES**2) of the whole pictures, in grey."""
     # There are thumbnails wherever the inputs are cropped, padded or small.
     images = dataset.inputs if dataset.thumbnails is None else dataset.thumbnails
+    batches = np.array_split(rows, 1 + len(rows) * images[0].size // VALUES_PER_BATCH)
+    return np.concatenate([dct_coefficients(images[batch]) for batch in batches])
+
+
+def dct_coefficients(images: np.ndarray) -> np.ndarray:
+    """Return the lowest DCT coefficients (n, FREQUENCIES**2) of whole pictures, in grey."""
     _, height, width, channels = images.shape
     luma = np.array(LUMA_WEIGHTS if channels == 3 else [1], np.float32)
-    batches = []
-    for batch in np.array_split(rows, 1 + len(rows) * images[0].size // VALUES_PER_BATCH):
-        batches.append(_cosines(height) @ (images[batch] @ luma) @ _cosines(width).T)
+    coefficients = _cosines(height) @ (images @ luma) @ _cosines(width).T
     # Pictures have less contrast at higher frequencies. This evens it out, and drops the mean.
     frequencies = np.arange(FREQUENCIES, dtype=np.float32)
-    whitened = np.concatenate(batches) * np.hypot(frequencies[:, None], frequencies)
-    return whitened.reshape(len(rows), FREQUENCIES**2)
+    whitened = coefficients * np.hypot(frequencies[:, None], frequencies)
+    return whitened.reshape(len(images), FREQUENCIES**2)
 
 
 def _cosines(length: int) -> np.ndarray:

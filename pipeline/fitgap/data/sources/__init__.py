@@ -1,13 +1,14 @@
 """From the `data` section of params.yaml to a decoded data set.
 
 A source is either a name in NAMED_SOURCES (`builtin`) or a path to the user's images
-(`user_images`). To add a named source, write a function in `builtin` and list it here.
+(`user_images`), or a list of paths (`joined`). To add a named source, write a function in `builtin`
+and list it here.
 """
 
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from fitgap.config import paths
 from fitgap.config.params import DataConfig, Preprocessing
 from fitgap.data import images
 from fitgap.data.dataset import Dataset
-from fitgap.data.sources import builtin, corrections, user_images
+from fitgap.data.sources import builtin, corrections, joined, user_images
 from fitgap.data.sources.collection import Collection
 from fitgap.data.sources.user_images import Inspection
 from fitgap.errors import UserError, did_you_mean, join_names
@@ -55,10 +56,12 @@ def read(data: DataConfig, into: Path | None = None) -> Dataset:
     `into` is the folder in which the data set will be saved. A user's images are decoded straight
     into it, so that they are written only once.
     """
-    if data.source in NAMED_SOURCES:
+    if len(data.sources) > 1:
+        dataset = _read_joined(data, into)
+    elif data.source in NAMED_SOURCES:
         dataset = _read_named(data)
     else:
-        dataset = user_images.read(_locate(data), data, into)
+        dataset = user_images.read(_locate(data.source), data, into)
     dataset = dataclasses.replace(dataset, fingerprint=_add_settings(data, dataset.fingerprint))
     return _apply_corrections_and_task(dataset, data)
 
@@ -73,9 +76,12 @@ def read_collection(
 
 def fingerprint(data: DataConfig) -> str:
     """Return a hash that changes when the decoded data would, without decoding anything."""
+    if len(data.sources) > 1:
+        with open_collection(data) as collection:
+            return _add_settings(data, joined.fingerprint(collection))
     if data.source in NAMED_SOURCES:
         return _add_settings(data, "")
-    return _add_settings(data, user_images.fingerprint(_locate(data), data))
+    return _add_settings(data, user_images.fingerprint(_locate(data.source), data))
 
 
 def check(data: DataConfig) -> list[str]:
@@ -83,12 +89,12 @@ def check(data: DataConfig) -> list[str]:
     if data.source in NAMED_SOURCES:
         _require_no_path_keys(data, data.source)
         return []
-    return user_images.check(_locate(data), data)
+    return user_images.check(_locate(data.source), data)
 
 
 def inspect(data: DataConfig) -> Inspection:
     """Check a path as `check` does, and in the same listing find masks and sample image sizes."""
-    return user_images.inspect(_locate(data), data)
+    return user_images.inspect(_locate(data.source), data)
 
 
 @contextmanager
@@ -104,8 +110,20 @@ def open_originals(data: DataConfig) -> Iterator[Callable[..., np.ndarray]]:
         pixels_by_name = dict(zip(dataset.names, dataset.inputs, strict=True))
         yield lambda name, *_: pixels_by_name[name]
     else:
-        with user_images.open_source(_locate(data), data) as collection:
+        with open_collection(data) as collection:
             yield collection.read
+
+
+def open_collection(data: DataConfig) -> AbstractContextManager[Collection]:
+    """List the user's images, from one source or several."""
+    if len(data.sources) == 1:
+        return user_images.open_source(_locate(data.source), data)
+    if named := [source for source in data.sources if source in NAMED_SOURCES]:
+        raise UserError(
+            f"data.source: a list joins your own images, and {named[0]} is a built-in data set. "
+            f"For a folder of that name, write ./{named[0]}."
+        )
+    return joined.open_joined({source: _locate(source) for source in data.sources}, data)
 
 
 def source_path(source: str, project: Path) -> Path:
@@ -138,13 +156,13 @@ def source_path(source: str, project: Path) -> Path:
     return path
 
 
-def _locate(data: DataConfig) -> Path:
+def _locate(source: str) -> Path:
     """Return the source's path, in an experiment's copy if git or DVC has put the data there."""
-    for path in paths.candidates(paths.project_root() / Path(data.source).expanduser())[:-1]:
+    for path in paths.candidates(paths.project_root() / Path(source).expanduser())[:-1]:
         names = (child.name.lower() for child in path.rglob("*"))
         if path.is_file() or any(name.endswith(_DATA_SUFFIXES) for name in names):
             return path
-    return source_path(data.source, paths.project_root())
+    return source_path(source, paths.project_root())
 
 
 def _add_settings(data: DataConfig, content_fingerprint: str) -> str:
@@ -156,10 +174,20 @@ def _add_settings(data: DataConfig, content_fingerprint: str) -> str:
     if data.source in NAMED_SOURCES:
         return digest(settings)
     # Without its folders, so that moving the project changes nothing.
-    settings["source"] = _locate(data).name
+    settings["source"] = _locate(data.source).name
     if data.encoder_size:
         settings["encoder_side"] = data.encoder_size
     return digest(settings, content_fingerprint)
+
+
+def _read_joined(data: DataConfig, into: Path | None) -> Dataset:
+    with open_collection(data) as collection:
+        title = f"{user_images.title_of(_locate(data.source))} and {len(data.sources) - 1} more"
+        # Each source has had its own names searched for groups.
+        dataset = user_images.decode(
+            collection, data.model_copy(update={"group": None}), title, into
+        )
+        return dataclasses.replace(dataset, fingerprint=joined.fingerprint(collection))
 
 
 def _read_named(data: DataConfig) -> Dataset:

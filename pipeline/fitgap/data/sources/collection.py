@@ -56,6 +56,8 @@ class Entry(NamedTuple):
     time: str | None = None
     # The name and the cell of each of its table's other columns that has few values.
     columns: tuple[tuple[str, str], ...] = ()
+    # For a row of to-label.csv: how many images of its batch it stands for.
+    weight: float | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ class Collection:
         if self.array_reader:
             return self.array_reader(name)
         return images.read(self.read_file(name), min_size, all_pages)
+
+
+class LayoutMismatchError(UserError):
+    """The source has no labels, or lacks a column or a pattern that `data` names."""
 
 
 class AmbiguousSourceError(UserError):

@@ -163,14 +163,14 @@ def collect_idx(folder: Path) -> Collection:
     return _collect_arrays({path.name: read_idx(path) for path in find_idx_files(folder)})
 
 
-def collect_npz(path: Path) -> Collection:
+def collect_npz(path: Path, needs_labels: bool = True) -> Collection:
     try:
         with zipfile.ZipFile(path) as file:
             _check_zip_size(path, file)
         with np.load(path, allow_pickle=False) as npz:
             # Other arrays are not loaded. Only their names are needed, for messages.
             arrays = {name: npz[name] if _parse_array_name(name) else np.empty(0) for name in npz}
-        return _collect_arrays(arrays)
+        return _collect_arrays(arrays, needs_labels)
     except (*_ARCHIVE_ERRORS, ValueError) as error:
         raise UserError(
             f"data.source: {path.name} cannot be read as arrays of numbers: {error}. "
@@ -229,7 +229,7 @@ def _parse_array_name(name: str) -> tuple[int, str] | None:
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), TRAIN), kind
 
 
-def _match_arrays(arrays: dict[str, np.ndarray]) -> dict[tuple[int, str], str]:
+def _match_arrays(arrays: dict[str, np.ndarray], needs_labels: bool) -> dict[tuple[int, str], str]:
     """Return the names of each split's images and labels, by (split, kind)."""
     names: dict[tuple[int, str], str] = {}
     for name, array in arrays.items():
@@ -240,8 +240,9 @@ def _match_arrays(arrays: dict[str, np.ndarray]) -> dict[tuple[int, str], str]:
                 raise UserError(
                     f"data.source: {first} and {name} could be the same part. Keep one."
                 )
-    for split in sorted({TRAIN} | {split for split, _ in names}):
-        for kind in ("images", "labels"):
+    splits = {split for split, _ in names}
+    for split in sorted(splits | {TRAIN} if needs_labels or not splits else splits):
+        for kind in ("images", "labels") if needs_labels else ("images",):
             if (split, kind) not in names:
                 raise UserError(
                     f"data.source: there are no {SPLITS[split]} {kind} among {join_names(arrays)}. "
@@ -250,13 +251,15 @@ def _match_arrays(arrays: dict[str, np.ndarray]) -> dict[tuple[int, str], str]:
     return names
 
 
-def _collect_arrays(arrays: dict[str, np.ndarray]) -> Collection:
-    names = _match_arrays(arrays)
+def _collect_arrays(arrays: dict[str, np.ndarray], needs_labels: bool = True) -> Collection:
+    names = _match_arrays(arrays, needs_labels)
     stacks, entries = {}, []
     for split in sorted({split for split, _ in names}):
-        images_name, labels_name = names[split, "images"], names[split, "labels"]
+        images_name = names[split, "images"]
         stack = as_image_stack(images_name, arrays[images_name])
-        labels = label_names(labels_name, arrays[labels_name], len(stack))
+        labels = [""] * len(stack)
+        if labels_name := names.get((split, "labels")):
+            labels = label_names(labels_name, arrays[labels_name], len(stack))
         stacks[SPLITS[split]] = stack
         groups: Sequence[str | None] = [None] * len(stack)
         if groups_name := names.get((split, "groups")):
@@ -283,8 +286,10 @@ def parquet_image_columns(path: Path) -> list[str]:
     return [column.name for column in _open_parquet(path).schema_arrow if _is_binary(column)]
 
 
-def collect_parquet(root: Path, names: Sequence[str], data: DataConfig) -> Collection:
-    """Read these Parquet files under `root` as one source."""
+def collect_parquet(
+    root: Path, names: Sequence[str], data: DataConfig, classes: frozenset[str] | None = None
+) -> Collection:
+    """Read these Parquet files under `root` as one source. With `classes`, labels are optional."""
     image_columns = {name: _choose_image_column(root / name, data) for name in names}
     # Each file is parsed as a manifest whose column `path` is made up below.
     manifest_config = data.model_copy(update={"columns": data.columns | {"path": "path"}})
@@ -292,9 +297,9 @@ def collect_parquet(root: Path, names: Sequence[str], data: DataConfig) -> Colle
     for name, image_column in image_columns.items():
         with tables.explain_bad_rows(name):
             rows = _parquet_as_manifest(root, name, image_column)
-            table = tables.parse_table(rows, manifest_config, find_files=lambda cells: [])
+            table = tables.parse_table(rows, manifest_config, lambda cells: [], classes)
             split = split_in_path(name) if len(names) > 1 else None
-            entries = manifest.parse_entries(table, data, split)
+            entries = manifest.parse_entries(table, data, split, needs_labels=classes is None)
         time_column = table.roles.get("time")
         parts.append(Collection(entries, group_column=table.group_column, time_column=time_column))
         notes += table.notes

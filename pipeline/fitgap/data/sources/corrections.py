@@ -57,6 +57,16 @@ def _read_cell(cells: list[str], column: int) -> str:
     return normalize_name(unescape_cell(cells[column])) if column < len(cells) else ""
 
 
+def read_corrections(data: DataConfig) -> dict[str, str]:
+    """Return each named image's new label, which is empty for one to drop."""
+    if not data.corrections:
+        return {}
+    with tables.explain_bad_rows(data.corrections):
+        return {
+            name: label for _, name, label in _read_rows(find_corrections_file(data.corrections))
+        }
+
+
 def apply_corrections(dataset: Dataset, data: DataConfig) -> Dataset:
     """Return the data set with the table's labels. An empty label drops the image."""
     if not data.corrections:

@@ -21,6 +21,7 @@ from fitgap.data.sources.collection import (
     Collection,
     Entry,
     Folder,
+    LayoutMismatchError,
     Listing,
     capture,
     describe_filters,
@@ -58,6 +59,8 @@ class _Source:
     # The listing's tree after data.include and data.exclude.
     top: Folder
     data: DataConfig
+    # As in `tables.parse_table`.
+    classes: frozenset[str] | None
 
     def files_ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
         return [name for name in self.top.all_other_files() if name.lower().endswith(suffixes)]
@@ -71,7 +74,11 @@ class _Source:
         return {"exclude": [*self.data.exclude, *(f"/{glob.escape(name)}" for name in names)]}
 
 
-def collect(root: Path, data: DataConfig) -> Collection:
+class RivalTablesError(AmbiguousSourceError):
+    """Several tables could each give the labels."""
+
+
+def collect(root: Path, data: DataConfig, classes: frozenset[str] | None = None) -> Collection:
     """List a folder and label its images, or refuse it with the keys that would settle it."""
     listing = Listing(root)
     top, notes = listing.top, []
@@ -80,7 +87,7 @@ def collect(root: Path, data: DataConfig) -> Collection:
         notes = describe_filters(listing.top.all_images(), data, listing.top.all_other_files())
     if listing.loops:
         notes.append(f"Links back into the source are not followed: {join_names(listing.loops)}.")
-    source = _Source(listing, top, data)
+    source = _Source(listing, top, data, classes)
 
     # Naming the column of paths or labels says that a table has the labels.
     label_column = data.columns.get("label")
@@ -92,7 +99,7 @@ def collect(root: Path, data: DataConfig) -> Collection:
     if not wants_table:
         _suggest_label_patterns(source)
     details = " ".join([f"It holds {count(len(top.all_images()), 'image')}.", *notes])
-    raise UserError(
+    raise LayoutMismatchError(
         "data.source: the folder needs a subfolder for each of two classes or more, as in cat/ "
         "and dog/, or a table with a row for each image, or data.label to take the labels from "
         f"its file names. {details}"
@@ -122,7 +129,7 @@ def _read_label_pattern(source: _Source) -> Collection | None:
         entry.name for entry in entries if not entry.label and entry.split in labelled_splits
     ]
     if unlabelled:
-        raise UserError(
+        raise LayoutMismatchError(
             f"data.label: {pattern.pattern} finds no label in {join_names(unlabelled, 3)}. Mend "
             "it, or leave such files out with data.exclude."
         )
@@ -366,7 +373,7 @@ def _read_parquet_files(source: _Source) -> Collection | None:
         return None
     # Hugging Face gives each variant of a data set a folder, in which a split has many files.
     _refuse_rival_tables({name: folder_of(name) for name in names}, source)
-    return containers.collect_parquet(root, names, source.data)
+    return containers.collect_parquet(root, names, source.data, source.classes)
 
 
 def _read_manifests(source: _Source) -> Collection | None:
@@ -435,7 +442,7 @@ def _refuse_rival_tables(table_by_file: dict[str, str], source: _Source) -> None
             options = {
                 f"If it is {name}": _keys_to_keep_only(name, rivals, source) for name in rivals[:4]
             }
-            raise AmbiguousSourceError(f"{join_names(rivals)} could each give the labels", options)
+            raise RivalTablesError(f"{join_names(rivals)} could each give the labels", options)
 
 
 # Each returns None if the folder does not have its layout.

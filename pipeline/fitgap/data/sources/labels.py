@@ -272,11 +272,11 @@ def _clean_groups(
     if data.group:
         if not column and any(entry.group for entry in entries):
             raise UserError("data.group: the manifest has a group column too. Keep one of them.")
-        groups, column = [_capture_group(data.group, entry.name) for entry in entries], None
+        groups, column = [capture_group(data.group, entry.name) for entry in entries], None
     elif data.columns.get("group") == NO_COLUMN and column:
         return [entry._replace(group=None) for entry in entries]
     elif any(entry.group for entry in entries):
-        groups = [_known_group(entry.group or "") for entry in entries]
+        groups = [known_group(entry.group or "") for entry in entries]
     elif data.columns.get("group") != NO_COLUMN and _has_roboflow_copies(entries):
         groups = [_ROBOFLOW_COPY.sub("", entry.name) for entry in entries]
         column = "original photo"
@@ -302,7 +302,7 @@ def _clean_groups(
     return grouped
 
 
-def _known_group(group: str) -> str:
+def known_group(group: str) -> str:
     return "" if is_missing(group) or tidy(group).lower() in _NO_GROUP else group
 
 
@@ -310,7 +310,7 @@ def _has_roboflow_copies(entries: list[Entry]) -> bool:
     return any(".rf." in entry.name for entry in entries)
 
 
-def _capture_group(pattern: str, name: str) -> str:
+def capture_group(pattern: str, name: str) -> str:
     group = capture(re.compile(pattern), name)
     if not group:
         raise UserError(f"data.group: {pattern} finds no group in {name}.")

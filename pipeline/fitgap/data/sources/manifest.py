@@ -36,9 +36,11 @@ from fitgap.errors import UserError, join_names
 PROBABILITY_TOLERANCE = 0.02
 
 
-def collect(manifest: Path, data: DataConfig, root: Path) -> Collection:
+def collect(
+    manifest: Path, data: DataConfig, root: Path, classes: frozenset[str] | None = None
+) -> Collection:
     """Read a manifest that is the source. Its relative paths start at `root`."""
-    collection = read_table(manifest, manifest.name, FileLocator(root), data, split=None)
+    collection = read_table(manifest, manifest.name, FileLocator(root), data, None, classes)
     notes = describe_filters([entry.name for entry in collection.entries], data)
     return join([collection], data, root, notes)
 
@@ -47,7 +49,12 @@ def join(
     parts: list[Collection], data: DataConfig, root: Path | None, notes: list[str]
 ) -> Collection:
     """Join the wanted rows of several tables. Every column of probabilities is a class."""
-    entries = [entry for part in parts for entry in part.entries if is_wanted(entry.name, data)]
+    entries = [
+        entry
+        for part in parts
+        for entry in part.entries
+        if entry.weight or is_wanted(entry.name, data)
+    ]
     return Collection(
         entries,
         root=root,
@@ -62,15 +69,21 @@ def join(
 
 
 def read_table(
-    path: Path, name: str, locator: "FileLocator", data: DataConfig, split: int | None
+    path: Path,
+    name: str,
+    locator: "FileLocator",
+    data: DataConfig,
+    split: int | None,
+    classes: frozenset[str] | None = None,
 ) -> Collection:
     """Return the entries of the table at `path`, with notes on how it was read.
 
     `name` is its path from the locator's root. `split` is for rows that do not give their own.
+    `classes` is as in `tables.parse_table`.
     """
     entries, notes, group_column, time_column = [], [], None, None
     with tables.explain_bad_rows(name):
-        sheets = parse_sheets(path, name, locator, data)
+        sheets = parse_sheets(path, name, locator, data, classes)
         sheet_splits = {
             sheet: split_in_name(sheet) if len(sheets) > 1 else split for sheet in sheets
         }
@@ -80,7 +93,9 @@ def read_table(
                 "a file of its own, or name them train, validation and test."
             )
         for sheet, table in sheets.items():
-            table_entries = parse_entries(table, data, sheet_splits[sheet])
+            table_entries = parse_entries(
+                table, data, sheet_splits[sheet], needs_labels=classes is None
+            )
             entries += locate(table_entries, table, name, locator, data, sheet_splits[sheet])
             group_column = group_column or table.group_column
             time_column = time_column or table.roles.get("time")
@@ -134,12 +149,14 @@ def parse_sheets(
     return headed or sheets
 
 
-def parse_entries(table: Table, data: DataConfig, split: int | None) -> list[Entry]:
+def parse_entries(
+    table: Table, data: DataConfig, split: int | None, needs_labels: bool = True
+) -> list[Entry]:
     """Return an entry for each row, named as in the table. Only a whole split may lack labels."""
     entries = [parse_row(table, number, data, split) for number in table.rows]
     labelled_splits = {TRAIN} | {entry.split for entry in entries if entry.label}
     for number, entry in zip(table.rows, entries, strict=True):
-        if not entry.label and entry.split in labelled_splits:
+        if needs_labels and not entry.label and entry.split in labelled_splits:
             if "label" not in table.roles and not data.label:
                 raise NoImageColumnsError(number, "has no label. Add a column named label")
             cause = f"has no label. Fill it in, or write {labels.UNLABELLED} to set the image aside"
@@ -161,13 +178,13 @@ def parse_row(table: Table, number: int, data: DataConfig, split: int | None) ->
             cause = f"has the split {values['split']}. Write train, validation or test"
             raise BadRowError(number, cause)
     soft_label = _parse_probabilities(number, cells, table, data)
-    if data.label:
+    if data.label and not table.is_sample:
         label = capture(re.compile(data.label), values["path"].replace("\\", "/"))
     elif "label" in values:
         label, *others = exports.labels_in_cell(values["label"]) or [""]
         if others:
             raise labels.several_labels_error(values["path"], [label, *others])
-        if not label and table.is_from_label_studio:
+        if not label and (table.is_from_label_studio or table.is_sample):
             label = labels.UNLABELLED
     else:
         # Sorted, so that a tie does not depend on the order of the columns.
@@ -183,6 +200,7 @@ def parse_row(table: Table, number: int, data: DataConfig, split: int | None) ->
         soft_label=soft_label or None,
         time=time,
         columns=tuple((tables.column_title(name), cells[name]) for name in table.slice_columns),
+        weight=table.weights.get(number),
     )
 
 

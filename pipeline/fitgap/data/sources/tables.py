@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from fitgap.data.sources.collection import (
     NO_COLUMN,
     SPLIT_WORDS,
     AmbiguousSourceError,
+    LayoutMismatchError,
     has_image_suffix,
 )
 from fitgap.data.sources.labels import spelling_key, tidy
@@ -51,6 +53,8 @@ _GROUP_COLUMN = re.compile(
     rf"(?:{GROUP_WORDS})s?(?:name)?"
     rf"|(?P<id>.*(?:{GROUP_WORDS})(?:{_ID_WORDS})|(?:{_ID_WORDS})(?:{GROUP_WORDS}))"
 )
+# The columns of to-label.csv beside path and label. The last two say how its rows were drawn.
+SUGGESTED, STRATUM, STRATUM_SIZE = SAMPLE_COLUMNS = ("suggested", "stratum", "stratum_size")
 # With fewer values, a column such as `scene` holds kinds, like indoor and outdoor.
 MIN_NAMED_GROUPS, MIN_NUMBERED_GROUPS = 10, 5
 # Facts about an image that are seldom its class.
@@ -318,6 +322,8 @@ class Table:
     def free_columns(self) -> list[str]:
         """The columns that have no role yet."""
         taken = {*self.roles.values(), self.clock_column}
+        if self.is_sample:
+            taken.update(SAMPLE_COLUMNS)
         return [name for name in self.header if name and name not in taken]
 
     @cached_property
@@ -332,6 +338,25 @@ class Table:
         ]
 
     @property
+    def is_sample(self) -> bool:
+        """Whether it is a to-label.csv, which `fitgap evaluate` wrote."""
+        return STRATUM in self.header and STRATUM_SIZE in self.header
+
+    @cached_property
+    def weights(self) -> dict[int, float]:
+        """For a sample, by row number: how many images of its batch the row stands for."""
+        if not self.is_sample:
+            return {}
+        strata, weights = self.column(STRATUM), {}
+        drawn = Counter(strata)
+        for number, stratum, size in zip(self.rows, strata, self.column(STRATUM_SIZE), strict=True):
+            if not re.fullmatch(r"\d{1,12}(\.0)?", size) or float(size) < drawn[stratum]:
+                cause = f"has {size!r} under {STRATUM_SIZE}. Add no row, and edit only the labels"
+                raise BadRowError(number, cause)
+            weights[number] = float(size) / drawn[stratum]
+        return weights
+
+    @property
     def is_from_label_studio(self) -> bool:
         return exports.LABEL_STUDIO_COLUMNS[0] in self.header
 
@@ -341,11 +366,14 @@ def parse_table(
 ) -> Table:
     """Find the header and the columns' roles: from data.columns, else by name, else by content.
 
-    `classes` are the spelling keys of the classes, if folders give them. The table then needs no
-    labels of its own.
+    `classes` are the spelling keys of the classes, if folders or a model give them. The table then
+    needs no labels of its own.
     """
     start, has_header = _find_start(rows, data, find_files)
     table = _build_table(rows, start, has_header)
+    if table.is_sample:
+        # These keys describe the user's own tables.
+        data = data.model_copy(update={"columns": {}, "label": None})
     _assign_named_roles(table, data)
     if "path" not in table.roles:
         _assign_role(table, "path", _find_path_columns(table, find_files), data)
@@ -364,7 +392,14 @@ def parse_table(
         columns = {name: table.column(name) for name in (column, *table.free_columns)}
         table.clock_column = times.find_clock_column(column, columns)
     if classes is not None:
-        if is_open("label") and (column := _find_column_of_classes(table, classes)):
+        of_classes = [name for name in table.free_columns if spelling_key(name) in classes]
+        if (
+            is_open("label")
+            and len(of_classes) == len(classes)
+            and _are_probabilities(table, of_classes)
+        ):
+            table.probability_columns = of_classes
+        elif is_open("label") and (column := _find_column_of_classes(table, classes)):
             table.roles["label"] = column
     elif not data.label and data.columns.get("label") != NO_COLUMN:
         _assign_labels(table, data)
@@ -456,7 +491,7 @@ def _assign_named_roles(table: Table, data: DataConfig) -> None:
             continue
         if _simplify(name) not in by_simple_name:
             hint = did_you_mean(name, list(filter(None, table.header)))
-            raise UserError(f"data.columns.{role}: there is no column {name}. {hint}")
+            raise LayoutMismatchError(f"data.columns.{role}: there is no column {name}. {hint}")
         table.roles[role] = name if name in table.header else by_simple_name[_simplify(name)]
     for role in COLUMN_ALIASES:
         if role in table.free_columns and role not in data.columns:

@@ -46,8 +46,8 @@ def open_source(source: Path, data: DataConfig) -> Iterator[Collection]:
     """List a folder, table, .npz file or archive. An archive stays unpacked within the block."""
     if source.is_dir():
         yield _collect_folder(source, data)
-    elif not _is_self_contained(source):
-        yield _collect_table(source, data)
+    elif not is_self_contained(source):
+        yield collect_table(source, data)
     elif source.suffix.lower() == ".npz":
         yield containers.collect_npz(source)
     else:
@@ -55,7 +55,7 @@ def open_source(source: Path, data: DataConfig) -> Iterator[Collection]:
             yield _collect_archive(source, Path(scratch), data)
 
 
-def _is_self_contained(source: Path) -> bool:
+def is_self_contained(source: Path) -> bool:
     """Return whether the source is an archive or an .npz file, which refers to no other file."""
     return source.is_file() and source.suffix.lower() not in tables.SUFFIXES
 
@@ -78,17 +78,20 @@ def _collect_archive(archive: Path, scratch: Path, data: DataConfig) -> Collecti
     return collection
 
 
-def _collect_table(table: Path, data: DataConfig) -> Collection:
+def collect_table(
+    table: Path, data: DataConfig, classes: frozenset[str] | None = None
+) -> Collection:
+    """List a manifest or a Parquet file. `classes` is as in `tables.parse_table`."""
     if table.suffix.lower() == ".parquet" and containers.parquet_image_columns(table):
-        return containers.collect_parquet(table.parent, [table.name], data)
+        return containers.collect_parquet(table.parent, [table.name], data, classes)
     # Git can bring a manifest into an experiment's copy, and leave its images behind.
     *experiment_roots, project_root = paths.candidates(table.parent)
     for root in experiment_roots:
         with suppress(UserError):
-            collection = manifest.collect(table, data, root)
+            collection = manifest.collect(table, data, root, classes)
             if any((root / entry.name).is_file() for entry in collection.entries):
                 return collection
-    return manifest.collect(table, data, project_root)
+    return manifest.collect(table, data, project_root, classes)
 
 
 # Checking
@@ -226,11 +229,14 @@ def _refuse_unreadable(title: str, reasons: dict[str, str], data: DataConfig) ->
 # Decoding
 
 
+def title_of(source: Path) -> str:
+    return re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name
+
+
 def read(source: Path, data: DataConfig, into: Path | None) -> Dataset:
-    title = re.sub(r"(\.tar)?\.\w+$", "", source.name) if source.is_file() else source.name
     with open_source(source, data) as collection:
-        dataset = decode(collection, data, title, into)
-    if _is_self_contained(source):
+        dataset = decode(collection, data, title_of(source), into)
+    if is_self_contained(source):
         return dataclasses.replace(dataset, fingerprint=_fingerprint_file(source))
     if collection.containers:
         return dataclasses.replace(
@@ -331,7 +337,7 @@ def _build_arrays(entries: list[Entry], classes: list[str], decoder: Decoder) ->
 
 def fingerprint(source: Path, data: DataConfig) -> str:
     """Hash the source's names and content. Timestamps only say whether to read the files again."""
-    if _is_self_contained(source):
+    if is_self_contained(source):
         return _fingerprint_file(source)
     if source.is_dir() and (idx_files := containers.find_idx_files(source)):
         return _fingerprint_containers(idx_files)
@@ -354,14 +360,14 @@ def fingerprint(source: Path, data: DataConfig) -> str:
 
     files = (_path(collection, entry) for entry in entries)
     listing = (collection.root, classes, selection.notes, list(map(tuple, entries)))
-    return _cached_fingerprint(files, listing, compute)
+    return cached_fingerprint(files, listing, compute)
 
 
 def _fingerprint_entries(
     entries: list[Entry], checksums: Iterable[str | None], classes: list[str], notes: list[str]
 ) -> str:
-    # The time and the columns count only where there are any, so stored fingerprints stay valid.
-    rows = ((*entry[:-2], *filter(None, entry[-2:])) for entry in entries)
+    # The last three fields count only where they are set, so stored fingerprints stay valid.
+    rows = ((*entry[:-3], *filter(None, entry[-3:])) for entry in entries)
     digests = [
         digest(row, checksum) if checksum else digest(row)
         for row, checksum in zip(rows, checksums, strict=True)
@@ -370,17 +376,17 @@ def _fingerprint_entries(
 
 
 def _fingerprint_file(file: Path) -> str:
-    return _cached_fingerprint([str(file)], file, lambda: file_digest(file))
+    return cached_fingerprint([str(file)], file, lambda: file_digest(file))
 
 
 def _fingerprint_containers(files: Sequence[Path]) -> str:
     def compute() -> str:
         return digest([(file.name, file_digest(file)) for file in files])
 
-    return _cached_fingerprint(map(str, files), files, compute)
+    return cached_fingerprint(map(str, files), files, compute)
 
 
-def _cached_fingerprint(files: Iterable[str], listing: object, compute: Callable[[], str]) -> str:
+def cached_fingerprint(files: Iterable[str], listing: object, compute: Callable[[], str]) -> str:
     """Return the last fingerprint if the files' stats and `listing` are unchanged, else compute."""
     stats = _stat_files(files)
     if stats is None:

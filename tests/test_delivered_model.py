@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import fitgap
 from fitgap.analysis.calibration import fit_temperature, log_probabilities
-from fitgap.analysis.performance import threshold_for_recall
+from fitgap.analysis.threshold import threshold_for_recall
 from fitgap.cli import app
 from fitgap.errors import UserError
 from fitgap.models.outputs import class_logits, probabilities
@@ -62,9 +62,11 @@ def test_a_calibrated_model_and_its_operating_points_are_what_predict_gives():
     true = np.array([file.parent.name for file in files])
     flagged = table.probability_coat >= metrics["threshold"]
     assert flagged[true == "coat"].mean() == pytest.approx(metrics["threshold_recall"], abs=0.01)
+    assert list(table.label == "coat") == list(flagged)
     assert metrics["threshold_recall_low"] < 0.9 < metrics["threshold_recall_high"]
-    confident = table.probability >= metrics["pass_on_below"]
-    assert (table.label != true)[confident].mean() == pytest.approx(
+    by_class = table.filter(like="probability_")
+    confident = by_class.max(axis=1) >= metrics["pass_on_below"]
+    assert (by_class.idxmax(axis=1) != "probability_" + true)[confident].mean() == pytest.approx(
         metrics["remaining_error"], abs=0.01
     )
     assert metrics["remaining_error"] < metrics["claimed_error"]

@@ -164,9 +164,12 @@ def test_promotion_rollback_and_regression(photos):
     assert "now version 1" in open_registry().roll_back(None)
     assert gate_study().outcome == "kept"
     assert open_registry().champion() == "1"
-    model = StudyResults.load(Path("models/a")).delivered
+    study = StudyResults.load(Path("models/a"))
+    model = study.delivered
     same_weights = dataclasses.replace(model, trial=model.trial.model_copy(update={"id": "new"}))
-    assert open_registry().find_rolled_back(same_weights) == "2"
+    assert (
+        open_registry().find_rolled_back(dataclasses.replace(study, delivered=same_weights)) == "2"
+    )
     with pytest.raises(UserError, match="Name one of 2 with --to"):
         open_registry().roll_back(None)
     open_registry().roll_back("2")

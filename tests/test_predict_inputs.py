@@ -132,7 +132,7 @@ def test_weighted_classes_get_the_probabilities_of_the_real_ones(class_weight):
         )
         assert raw.probability_coat.mean() == pytest.approx(dataset.labels[rows].mean(), abs=1e-3)
     assert table.probability.to_numpy() == pytest.approx(test["confidence"], abs=1e-5)
-    assert table.iloc[:, 2:].to_numpy() == pytest.approx(analysis.test_probabilities, abs=1e-5)
+    assert table.iloc[:, 2:-1].to_numpy() == pytest.approx(analysis.test_probabilities, abs=1e-5)
 
     as_stored = Model(dataclasses.replace(analysis.stored, restores_priors=False)).predict(pixels)
     assert as_stored.label.equals(table.label)
@@ -155,7 +155,7 @@ def test_an_exported_file_takes_batches_of_grey_or_colour(kind, monkeypatch):
     for given in (batch, batch[:1], batch.repeat(3, axis=3)):
         probabilities, labels = session.run(["probabilities", "label"], {"image": given})
         expected = model.predict(given)
-        assert probabilities == pytest.approx(expected.iloc[:, 2:].to_numpy(), abs=0.01)
+        assert probabilities == pytest.approx(expected.iloc[:, 2:-1].to_numpy(), abs=0.01)
         assert [model.classes[label] for label in labels] == list(expected.label)
 
     def fill_disk(path, content):

@@ -94,10 +94,12 @@ def test_predict_and_the_loaded_model_agree_with_training(trained, study):
     loaded = model.predict([file.read_bytes() for file in files])
 
     column = "score" if study == "hinge" else "probability"
-    assert list(printed) == ["path", "label", column]
+    assert list(printed) == ["path", "label", column, "unknown"]
     assert list(loaded) == model.metadata.get_output_schema().input_names()
     assert list(printed.label) == [label.replace("=", "'=") for label in labels]
     assert list(loaded.label) == labels
+    assert list(loaded.unknown) == list(printed.unknown)
+    assert list(model.predict([np.full((30, 30), 255, np.uint8)]).unknown) == [True]
     assert model.predict([base64.encodebytes(file.read_bytes()) for file in files]).equals(loaded)
     assert model.predict([np.asarray(Image.open(file)) for file in files]).equals(loaded)
     assert model.predict(np.asarray(Image.open(files[0]))).label.tolist() == labels[:1]
@@ -165,6 +167,7 @@ def test_the_command_and_a_real_server_agree_with_training(trained):
             assert response.ok, response.text
             served = pd.DataFrame(response.json()["predictions"])
             assert list(served.label) == labels
+            assert list(served.unknown) == [by_path[file]["unknown"] == "true" for file in files]
             assert list(served.probability) == pytest.approx(confidences, abs=1e-4)
         assert requests.post(address, json={"inputs": ["dGV4dA=="]}, timeout=60).status_code == 400
 

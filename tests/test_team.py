@@ -103,6 +103,7 @@ def test_retraining_across_clones(team):
     assert "pr create --head fitgap/retrained" in team.last_job.propose()
     proposed_commit = runner.run("git", "rev-parse", "origin/fitgap/retrained").stdout.strip()
     assert runner.run("git", "status", "--porcelain", "--", "split-keys.csv").stdout == ""
+    assert '"version": "2"' in runner.run("git", "show", f"{proposed_commit}:champions.json").stdout
 
     # A job that cannot reach MLflow fails, but pushes what it has trained.
     runner.edit("params.yaml", "0.01", "1000000")

@@ -31,6 +31,9 @@ Stage = Literal["source", "download", "split", "train", "report", "track"]
 StudyOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="By default, the study that deliver names.")
 ]
+LatestOption = Annotated[
+    bool, typer.Option("--latest", help="Use the model that was trained last, not the champion.")
+]
 Margin = Annotated[
     float, typer.Option(min=0, help="How many paired standard errors better the model must be.")
 ]
@@ -105,25 +108,27 @@ def predict(
         list[Path], typer.Argument(metavar="PATH...", help="Images, folders, or manifests.")
     ],
     study: StudyOption = None,
+    latest: LatestOption = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON lines, with exact names, for programs.")
     ] = False,
 ) -> None:
-    """Print each image's class and its probability as CSV."""
+    """Print each image's class, its probability and whether it is unknown, as CSV."""
     from fitgap.commands.predict import print_predictions
 
-    print_predictions(paths, study, as_json)
+    print_predictions(paths, study, latest, as_json)
 
 
 @app.command()
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     study: StudyOption = None,
+    latest: LatestOption = False,
 ) -> None:
     """Write the model as one ONNX file: from images' bytes to probabilities."""
-    from fitgap.commands.project import export_model
+    from fitgap.commands.predict import export_model
 
-    print(export_model(file, study))
+    print(export_model(file, study, latest))
 
 
 @app.command()
@@ -195,6 +200,14 @@ def stage(name: Stage, study: StudyOption = None) -> None:
     from fitgap.commands.project import run_stage
 
     run_stage(name, study)
+
+
+@app.command(hidden=True)
+def fetch_champion(name: str) -> None:
+    """Ask MLflow for a champion. The commands that need one call this for you."""
+    from fitgap.commands.in_use import fetch_champion
+
+    fetch_champion(name)
 
 
 def main() -> None:

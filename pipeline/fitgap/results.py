@@ -3,6 +3,7 @@
     models/STUDY/
         study.json                  lists the trials, and names the delivered one
         image-hashes.safetensors    a perceptual hash of each of the user's images
+        image-summary.safetensors   what tells an unknown image: see models/unknown.py
         code/                       the user's own modules, as they were at training
         TRIAL_ID/
             trial.json              the recipe, role, status and final measures
@@ -39,6 +40,7 @@ FORMAT_VERSION = 2
 STUDY_FILE = "study.json"
 CODE_FOLDER = "code"
 IMAGE_HASHES_FILE = "image-hashes.safetensors"
+IMAGE_SUMMARY_FILE = "image-summary.safetensors"
 TRIAL_FILE = "trial.json"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_FILE = "history.csv"
@@ -64,6 +66,8 @@ Role = Literal[
 # `unconverged` means that the exact solver ran out of iterations.
 Status = Literal["finished", "unconverged", "diverged"]
 Arrays = dict[str, np.ndarray]
+# `StudyResults.processing_digest` of every model that was stored in format 1.
+FORMAT_1_PROCESSING_DIGEST = digest(FORMAT_1_PREPROCESSING.model_dump(), 1.0)
 
 
 class Trial(BaseModel):
@@ -92,6 +96,26 @@ class Trial(BaseModel):
     def problem(self) -> tuple[Any, ...]:
         """The values of `PROBLEM_KEYS`. Only trials of the same problem compete."""
         return tuple(getattr(self.recipe, key) for key in PROBLEM_KEYS)
+
+
+class Threshold(BaseModel):
+    """For two classes: where the model answers `positive`, in order to reach a stated recall."""
+
+    model_config = ConfigDict(frozen=True)
+
+    positive: str
+    recall: float
+    # The least by which the positive class's logit must exceed the other's. It is often negative.
+    lead: float
+    # The positive class's probability at that lead, if the loss gives probabilities.
+    probability: float | None
+
+    def __str__(self) -> str:
+        if self.probability is None:
+            level = f"a lead in score of {self.lead:.3g}"
+        else:
+            level = f"a probability of {self.probability:.3g}"
+        return f"{level} for {self.positive} (to find {100 * self.recall:g}%)"
 
 
 class _TrialFile(TypedDict):
@@ -127,6 +151,9 @@ class _StudyFile(TypedDict):
     restores_priors: NotRequired[bool]
     # The checksum of the file of image hashes, if there is one.
     image_hashes: NotRequired[str]
+    # Likewise for the summary of the images.
+    image_summary: NotRequired[str]
+    threshold: NotRequired[dict[str, Any]]
     delivered: str | None
     # The checksum of each file in code/.
     code: dict[str, str]
@@ -175,6 +202,14 @@ def _verify_files(folder: Path, checksums: dict[str, str]) -> None:
         path = folder / name
         if not path.is_file() or file_digest(path) != checksum:
             raise DamagedFileError(path)
+
+
+def _load_arrays(folder: Path, name: str, checksum: str | None) -> Arrays:
+    """Checks and reads a file that a study may lack, in which case it has no checksum."""
+    if checksum is None:
+        return {}
+    _verify_files(folder, {name: checksum})
+    return load_file(folder / name)
 
 
 def _write_history(path: Path, history: list[dict[str, float]]) -> None:
@@ -364,6 +399,10 @@ class StudyResults:
     restores_priors: bool = True
     # From `perceptual_hash.hash_images`. Empty for a built-in source, and in earlier releases.
     image_hashes: Arrays = field(default_factory=dict, compare=False, repr=False)
+    # From `reference.summarise_images`. Empty for points, and in earlier releases.
+    image_summary: Arrays = field(default_factory=dict, compare=False, repr=False)
+    # Set only where the user has stated data.recall.
+    threshold: Threshold | None = None
 
     def save(self, folder: Path) -> None:
         """Writes the study's own files into a folder that already holds the trials."""
@@ -393,6 +432,11 @@ class StudyResults:
         if self.image_hashes:
             (folder / IMAGE_HASHES_FILE).write_bytes(save(self.image_hashes))
             content["image_hashes"] = file_digest(folder / IMAGE_HASHES_FILE)
+        if self.image_summary:
+            (folder / IMAGE_SUMMARY_FILE).write_bytes(save(self.image_summary))
+            content["image_summary"] = file_digest(folder / IMAGE_SUMMARY_FILE)
+        if self.threshold:
+            content["threshold"] = self.threshold.model_dump()
         _write_versioned(folder / STUDY_FILE, content)
 
     @classmethod
@@ -404,10 +448,6 @@ class StudyResults:
             content["trials"] = [delivered_id] if delivered_id else []
             content["checks"], content["cures"] = [], []
         _verify_files(folder / CODE_FOLDER, content["code"])
-        image_hashes = {}
-        if "image_hashes" in content:
-            _verify_files(folder, {IMAGE_HASHES_FILE: content["image_hashes"]})
-            image_hashes = load_file(folder / IMAGE_HASHES_FILE)
         results = {trial_id: Result.load(folder / trial_id) for trial_id in content["trials"]}
         return cls(
             name=content["name"],
@@ -427,7 +467,9 @@ class StudyResults:
             untried=content.get("untried", {}),
             all_pages=content.get("all_pages", False),
             restores_priors=content.get("restores_priors", False),
-            image_hashes=image_hashes,
+            image_hashes=_load_arrays(folder, IMAGE_HASHES_FILE, content.get("image_hashes")),
+            image_summary=_load_arrays(folder, IMAGE_SUMMARY_FILE, content.get("image_summary")),
+            threshold=Threshold(**content["threshold"]) if "threshold" in content else None,
         )
 
     def require_delivered(self) -> Result:
@@ -447,6 +489,19 @@ class StudyResults:
     def log_priors(self, result: Result) -> np.ndarray | None:
         """Returns the trial's `log_priors`, if this study's probabilities include them."""
         return result.log_priors if self.restores_priors else None
+
+    @property
+    def processing_digest(self) -> str:
+        """Identifies all that decides the delivered model's answers, besides its weights."""
+        parts: list[object] = [self.preparation.model_dump(), self.temperature]
+        if self.delivered and self.log_priors(self.delivered) is not None:
+            parts.append("priors")
+        if self.threshold:
+            parts.append(self.threshold.model_dump())
+        # Not its numbers, which another machine rounds differently.
+        if self.image_summary:
+            parts.append("unknown")
+        return digest(*parts)
 
     def class_columns(self) -> list[str]:
         """Returns the names of a prediction's columns for each class, such as probability_cat."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from fitgap.analysis.claim import take_images
 from fitgap.analysis.study import StudyAnalysis, class_errors
+from fitgap.analysis.threshold import threshold_for_recall
 from fitgap.analysis.uncertainty import (
     DECIMALS,
     Estimate,
@@ -24,6 +25,8 @@ from fitgap.results import Result
 
 # The shares of the least confident images that could be passed to a person.
 DEFERRAL_SHARES = (0.05, 0.1, 0.2)
+# Without data.recall the report shows a threshold for this one, and the model applies none.
+DEFAULT_RECALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Detection:
     # The threshold was set on this many positives.
     validation_positives: int
     too_few_positives: bool
+    # Whether the model holds the threshold and answers by it, as when data.recall is stated.
+    is_applied: bool
 
 
 @dataclass(frozen=True)
@@ -149,11 +154,16 @@ def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Perfo
     deferrals: tuple[Deferral, ...] = ()
     # A classroom study has no model that anyone will deploy.
     if params and (
-        analysis.dataset.is_user_data or params.data.positive or analysis.protocol.calibrate
+        analysis.dataset.is_user_data
+        or params.data.positive
+        or "recall" in params.data.model_fields_set
+        or analysis.protocol.calibrate
     ):
         validation = _predict_validation(analysis)
         if validation:
-            detection = _measure_detection(analysis, validation, params.data.recall)
+            detection = _measure_detection(
+                analysis, validation, params.data.recall or DEFAULT_RECALL
+            )
             deferrals = tuple(
                 _measure_deferral(analysis, validation, share) for share in DEFERRAL_SHARES
             )
@@ -304,16 +314,6 @@ class _Validation:
     labels: np.ndarray
 
 
-def threshold_for_recall(positive_scores: np.ndarray, recall: float) -> float:
-    """Return the highest threshold at which the recall on new positives is at least `recall`.
-
-    A new positive is equally likely to fall in each of the n + 1 intervals around n known scores.
-    With too few scores for that recall, this returns the lowest of them.
-    """
-    missable = math.floor((1 - recall) * (len(positive_scores) + 1) + 1e-9)
-    return float(np.sort(positive_scores)[max(0, missable - 1)])
-
-
 def _predict_validation(analysis: StudyAnalysis) -> dict[Result, _Validation]:
     """Return the delivered and tested trials' validation probabilities, if all have them."""
     if analysis.claim is None or analysis.delivered is None:
@@ -383,6 +383,7 @@ def _measure_detection(
         false_alarms=_estimate_share(analysis, alarms, among=~is_positive),
         validation_positives=validation_positives,
         too_few_positives=(1 - recall) * (validation_positives + 1) < 1 - 1e-9,
+        is_applied=analysis.stored.threshold is not None,
     )
 
 

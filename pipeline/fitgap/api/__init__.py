@@ -19,7 +19,7 @@ from fitgap.analysis.claim import Claim
 from fitgap.api import inputs, project
 from fitgap.api.caller import preserve_caller_state
 from fitgap.commands.fit import fit_project
-from fitgap.commands.project import delivered_study
+from fitgap.commands.in_use import model_in_use
 from fitgap.config import paths
 from fitgap.config.params import Params
 from fitgap.config.parsing import load_params, parse_params
@@ -161,25 +161,23 @@ def fit(
             return found
 
 
-def load(folder: str | Path, study: str | None = None) -> Model:
-    """Loads the delivered model of a project, or of one models/STUDY folder.
+def load(folder: str | Path, study: str | None = None, latest: bool = False) -> Model:
+    """Loads a project's champion, or else its delivered model. Or loads one models/STUDY folder.
 
     study: which of a project's studies. By default the one that its commands mean.
+    latest: load the model that was trained last, even if there is a champion.
     """
     with preserve_caller_state():
-        study_folder = _find_study_folder(Path(folder).expanduser(), study)
+        study_folder = _find_study_folder(Path(folder).expanduser(), study, latest)
         return Model(StudyResults.load(study_folder, delivered_only=True))
 
 
-def _find_study_folder(folder: Path, name: str | None) -> Path:
+def _find_study_folder(folder: Path, name: str | None, latest: bool) -> Path:
     if name is None and has_study(folder):
         return folder
     if not (folder / paths.PARAMS).is_file():
         raise UserError(f"{folder} is neither a project nor one of its models/STUDY folders.")
-    # params.yaml need not list it: `study` rewrites that file with only its latest study.
-    if name and has_study(folder / paths.MODELS / name):
-        return folder / paths.MODELS / name
-    return folder / paths.MODELS / delivered_study(name, load_params(folder / paths.PARAMS), folder)
+    return model_in_use(name, latest, folder).folder
 
 
 def _gather_results(params: Params, in_python: bool = False) -> Found:

@@ -4,13 +4,14 @@ The gate compares the candidate, which is a study's delivered model, with the ch
 registry. docs/methods/gate.md gives the rules and their reasons.
 """
 
-import functools
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fitgap.analysis.claim import Claim
 from fitgap.analysis.promotion import Comparison, Outcome, decide
+from fitgap.commands.in_use import registered_name
 from fitgap.commands.project import delivered_study
 from fitgap.commands.scoring import HeldOutScorer
 from fitgap.commands.verdict import (
@@ -18,6 +19,7 @@ from fitgap.commands.verdict import (
     GateVerdict,
     changed_data,
     changed_settings,
+    changed_threshold,
     remove_verdict,
 )
 from fitgap.config import paths
@@ -26,6 +28,7 @@ from fitgap.config.parsing import load_params, resolve_study_name
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
 from fitgap.stages.report import load_summary
+from fitgap.tracking import champions
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explain_failures, project_lock
 from fitgap.utils import formatting
@@ -71,9 +74,10 @@ def gate(
     """
     remove_verdict()
     candidate = StudyResults.load(paths.study_folder(delivered_study(study, params)))
-    model_name = _model_name(study, params)
+    model_name = registered_name(study, params)
     with explain_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
         registry, remark = _open_registry(params, candidate.name, model_name, follows)
+        _check_registry_knows_champion(registry, model_name, candidate)
         verdict = _judge(params, candidate, registry, Path(downloads), margin, new_classes, dry_run)
         verdict = replace(verdict, remark=remark)
         if not dry_run:
@@ -81,6 +85,7 @@ def gate(
                 registry.adopt_study(model_name)
             if verdict.outcome == "promoted":
                 verdict = replace(verdict, version=_promote(candidate, registry, verdict))
+            _record_champion(params, model_name, candidate)
     verdict.save()
     return verdict
 
@@ -89,20 +94,51 @@ def roll_back(study: str | None, version: str | None) -> None:
     """Makes `version` the champion, or else the champion before this one."""
     params = load_params()
     with explain_failures(), project_lock("gate"):
-        registry = Registry(params.run.experiment, study or _model_name(None, params))
+        name = study or registered_name(None, params)
+        registry = Registry(params.run.experiment, name)
         # A study that params.yaml no longer has can still have a champion. If it has none, the
         # name is probably misspelt, and is refused.
         if not registry.champion():
             resolve_study_name(study, params)
+        _check_registry_knows_champion(registry, name)
         remove_verdict()
-        registry.roll_back(version, functools.partial(print, flush=True))
+
+        def announce(message: str) -> None:
+            _record_champion(params, name)
+            print(message, flush=True)
+
+        registry.roll_back(version, announce)
 
 
-def _model_name(study: str | None, params: Params) -> str:
-    """Returns NAME of the registered model EXPERIMENT-NAME: the study's name, or "best"."""
-    if study is None and params.deliver == BEST:
-        return BEST
-    return resolve_study_name(study, params)
+def _check_registry_knows_champion(
+    registry: Registry, name: str, candidate: StudyResults | None = None
+) -> None:
+    """Refuses a store, such as a clone's new one, that would replace the champion unjudged."""
+    champion = champions.recorded(registry.experiment).get(name)
+    if not champion or champion.registered_model != registry.name:
+        return
+    if registry.find_version(champion) or (candidate and champion.is_model_of(candidate)):
+        return
+    raise UserError(
+        f"By {champions.CHAMPIONS_FILE} the champion is {champion}, which this MLflow store does "
+        "not have. Set MLFLOW_TRACKING_URI to the store in which it was promoted. Or, to give that "
+        f"champion up, delete the entry {name} from the file."
+    )
+
+
+def _record_champion(params: Params, name: str, candidate: StudyResults | None = None) -> None:
+    """Writes the registry's champion into champions.json, and keeps a copy of its files."""
+    registry = Registry(params.run.experiment, name)
+    champion = registry.describe_champion()
+    if champion is None:
+        return
+    champions.record(name, champion, [*params.studies, BEST])
+    if candidate and champion.is_model_of(candidate):
+        champions.keep_copy(champion, candidate)
+    elif not champions.has_copy(champion):
+        # The command that needs the files tries again, and says what is wrong.
+        with suppress(UserError), tempfile.TemporaryDirectory() as downloads:
+            champions.keep_copy(champion, registry.download(champion.version, Path(downloads)))
 
 
 def _open_registry(
@@ -177,20 +213,26 @@ def _judge(
     is_nested = any(result.trial.role == "inner" for result in candidate.results)
     if is_nested and not candidate.outer_folds:
         return replace(verdict, reason="An outer fold diverged, so there is no error to compare.")
-    rolled_back = registry.find_rolled_back(model)
+    rolled_back = registry.find_rolled_back(candidate)
     if rolled_back:
         reason = (
             f"This model was version {rolled_back}, which was rolled back. "
             f"To restore it: fitgap rollback --to {rolled_back}"
         )
         return replace(verdict, outcome="kept", reason=reason)
-    if version and registry.holds(version, model):
+    if version and registry.holds(version, candidate):
         return replace(verdict, outcome="kept", reason="This model is the champion already.")
 
     champion = registry.download(version, downloads) if version else None
     same_classes = champion is not None and set(champion.classes) == set(candidate.classes)
     if champion and not same_classes and not new_classes:
         raise _changed_classes_error(champion, candidate)
+    if champion and same_classes:
+        verdict = replace(verdict, threshold=changed_threshold(champion, candidate))
+        if changes := _changes_besides_weights(champion, candidate):
+            reason = f"It has the champion's weights, and differs only in {changes}."
+            return replace(verdict, outcome="promoted", reason=reason)
+
     scorer = HeldOutScorer(params.data, candidate, champion if same_classes else None)
     if champion:
         verdict = replace(
@@ -198,7 +240,35 @@ def _judge(
             settings=changed_settings(champion, candidate),
             data=changed_data(champion, candidate, scorer.models[-1].identities),
         )
-    return _compare(verdict, scorer, margin)
+    return _compare(replace(verdict, recall=scorer.recall), scorer, margin)
+
+
+def _changes_besides_weights(champion: StudyResults, candidate: StudyResults) -> str:
+    """Names what differs between two models that give the same logits, and is empty for others.
+
+    No comparison could tell such models apart, and the user has asked for the difference.
+    """
+
+    def logits_source(study: StudyResults) -> tuple[object, ...]:
+        model = study.require_delivered()
+        return model.weights_digest, model.recipe, study.classes, study.preparation
+
+    def parts(study: StudyResults) -> dict[str, object]:
+        has_priors = study.log_priors(study.require_delivered()) is not None
+        return {
+            "its calibration": (study.temperature, has_priors),
+            "its threshold": study.threshold,
+            "flagging unknown images": bool(study.image_summary),
+        }
+
+    if logits_source(champion) != logits_source(candidate):
+        return ""
+    old, new = parts(champion), parts(candidate)
+    return " and ".join(name for name in old if old[name] != new[name])
+
+
+def _aim(study: StudyResults) -> tuple[str, float] | None:
+    return (study.threshold.positive, study.threshold.recall) if study.threshold else None
 
 
 def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> GateVerdict:
@@ -209,7 +279,9 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
     if validation.groups == 1:
         return replace(verdict, outcome="not gated", reason=ONE_GROUP)
 
-    outcome: Outcome = decide(validation, test, margin)
+    # A champion with another aim does not do what the user has asked for, so a tie replaces it.
+    has_new_aim = scorer.champion is not None and _aim(scorer.champion) != _aim(scorer.candidate)
+    outcome: Outcome = decide(validation, test, margin, tie_wins=has_new_aim)
     if outcome == "kept" and not scorer.champion:
         # A first model that does not beat the majority class is useless.
         outcome = "regression"
@@ -220,7 +292,7 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
 
     def format_errors(images: str, comparison: Comparison) -> str:
         return (
-            f"The {verdict.metric_name} on {images} is {percent(comparison.candidate)}, "
+            f"The {verdict.compared_name} on {images} is {percent(comparison.candidate)}, "
             f"against {percent(comparison.rival)} for the {rival}"
         )
 
@@ -230,9 +302,14 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         reason = f"{format_errors(vetoing_images, test)}: significantly higher ({p_value})."
     else:
         errors = format_errors(deciding_images, validation)
-        lower = "lower" if outcome == "promoted" else "not lower"
+        if has_new_aim:
+            relation = "not higher" if outcome == "promoted" else "higher"
+        else:
+            relation = "lower" if outcome == "promoted" else "not lower"
         required = formatting.points(margin * validation.standard_error)
-        reason = f"{errors}: {lower} by more than the margin of {required}."
+        reason = f"{errors}: {relation} by more than the margin of {required}."
+        if has_new_aim:
+            reason += " The recall to aim at has changed, so it did not have to be lower."
     return replace(
         verdict,
         outcome=outcome,
@@ -271,9 +348,9 @@ def _changed_classes_error(champion: StudyResults, candidate: StudyResults) -> U
 
 def _promote(candidate: StudyResults, registry: Registry, verdict: GateVerdict) -> str:
     """Makes the candidate the champion, with its errors as tags, and returns its version."""
-    errors = {}
+    errors, measure = {}, "false_alarms" if verdict.recall else verdict.metric
     if verdict.validation and verdict.decided_on != "half of test":
-        errors[f"validation_{verdict.metric}"] = verdict.validation.candidate
+        errors[f"validation_{measure}"] = verdict.validation.candidate
     if verdict.test:
-        errors[f"test_{verdict.metric}"] = verdict.test.candidate
+        errors[f"test_{measure}"] = verdict.test.candidate
     return registry.promote(candidate, errors, verdict.previous_version)

@@ -1,4 +1,4 @@
-"""The small commands that act on an existing project: ui, predict, export and stage.
+"""The small commands that act on an existing project: ui and stage.
 
 Each checks params.yaml before it imports PyTorch or MLflow, so a mistake is reported at once.
 """
@@ -45,15 +45,6 @@ def serve_ui(study: str | None, port: int | None) -> None:
     from fitgap.tracking import ui
 
     ui.serve_ui(params.run.experiment, [first, *others], port)
-
-
-def export_model(file: Path, study: str | None) -> str:
-    """Writes the delivered model as an ONNX file, and returns a message for the user."""
-    folder = paths.study_folder(delivered_study(study, load_params()))
-
-    from fitgap.serving.export import export
-
-    return export(folder, file)
 
 
 def run_stage(stage: str, study: str | None) -> None:

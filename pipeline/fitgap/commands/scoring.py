@@ -19,7 +19,7 @@ from fitgap.data.partition import Partition
 from fitgap.data.sources.decoding import parallel_map
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
-from fitgap.results import Result, StudyResults
+from fitgap.results import Arrays, Result, StudyResults
 from fitgap.stages.record import fingerprint_path
 from fitgap.utils.files import read_json
 
@@ -44,6 +44,8 @@ class ModelOnData:
     is_unseen: np.ndarray
     # The class that a stand-in predicted without having seen the image, or NO_CLASS.
     out_of_fold: np.ndarray
+    # For two classes, the same stand-in's score for the study's second class.
+    out_of_fold_scores: np.ndarray
 
     @property
     def can_predict_fairly(self) -> np.ndarray:
@@ -57,6 +59,7 @@ class HeldOutScorer:
         deciding_rows: The images that decide whether the candidate is promoted.
         decided_on: Which images those are.
         test_rows: The images that can veto it.
+        recall: Set if false alarms at this recall are compared, and not errors.
         champion_saw_neighbours: Whether it was trained on other images of the scored runs.
         num_left_out: Held-out images that one of the models cannot predict fairly.
         num_vanished: Training images of the champion that the data no longer hold.
@@ -84,6 +87,11 @@ class HeldOutScorer:
             self.models[-1] = self._relate(champion, self.dataset.without_runs.groups)
             self._choose_rows(partition.splits)
             self.champion_saw_neighbours = self.num_left_out < num_left_out
+
+        # The majority class has no scores, so a first model is judged by its error.
+        threshold = candidate.threshold if champion else None
+        has_both_classes = len(np.unique(self.dataset.labels[self.deciding_rows])) == 2
+        self.recall = threshold.recall if threshold and has_both_classes else None
 
         oldest = self.models[-1]
         trained_on = oldest.study.require_delivered().predictions("train")["identity"]
@@ -119,7 +127,12 @@ class HeldOutScorer:
         rows = np.union1d(self.deciding_rows, self.test_rows)
         if not len(rows):
             return None, None
-        predictions = self._predict(rows)
+        predictions, scores = self._predict(rows)
+        if self.recall:
+            return (
+                self._compare_at_recall(self.deciding_rows, scores),
+                self._compare_at_recall(self.test_rows, scores),
+            )
         candidate = predictions[0]
         rival = predictions[1] if self.champion else self._predict_majority()
         return (
@@ -140,13 +153,25 @@ class HeldOutScorer:
             Mistakes.of(labels, rival[rows], balanced=balanced, groups=groups),
         )
 
+    def _compare_at_recall(self, rows: np.ndarray, scores: np.ndarray) -> Comparison | None:
+        threshold = self.candidate.threshold
+        assert threshold
+        is_positive = self.dataset.labels[rows] == self.dataset.classes.index(threshold.positive)
+        if is_positive.all() or not is_positive.any():
+            return None
+        signs = [
+            [1 if model.study.classes[1] == threshold.positive else -1] for model in self.models
+        ]
+        groups = None if self.dataset.groups is None else self.dataset.groups[rows]
+        return Comparison.at_recall(scores[:, rows] * signs, is_positive, threshold.recall, groups)
+
     # Which images each model has seen
 
     def _relate(self, study: StudyResults, groups: np.ndarray | None) -> ModelOnData:
         identities = recognise_images(study, self.dataset, self.data)
         is_unseen = self._find_unseen(study.require_delivered(), identities, groups)
         return ModelOnData(
-            study, identities, is_unseen, self._out_of_fold(study, identities, groups)
+            study, identities, is_unseen, *self._out_of_fold(study, identities, groups)
         )
 
     def _find_unseen(
@@ -163,19 +188,21 @@ class HeldOutScorer:
 
     def _out_of_fold(
         self, study: StudyResults, identities: np.ndarray, groups: np.ndarray | None
-    ) -> np.ndarray:
-        """Returns the stored predictions of the study's stand-ins, for each row."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the stored predictions and scores of the study's stand-ins, for each row."""
         class_numbers = self._class_numbers(study)
-        predictions = np.full(len(self.dataset), NO_CLASS)
+        predictions, scores = np.full(len(self.dataset), NO_CLASS), np.zeros(len(self.dataset))
         for result in study.stand_ins:
             held_out = result.predictions("test" if result.trial.role == "outer" else "validation")
-            stored = dict(zip(held_out["identity"].tolist(), held_out["predicted"], strict=True))
+            positions = {key: index for index, key in enumerate(held_out["identity"].tolist())}
+            stored_scores = _leads(held_out) / _score_scale(result)
             # The current groups and siblings count, which the stored folds may have parted.
             for row in np.flatnonzero(self._find_unseen(result, identities, groups)):
-                predicted = stored.get(int(identities[row]))
-                if predicted is not None:
-                    predictions[row] = class_numbers[predicted]
-        return predictions
+                position = positions.get(int(identities[row]))
+                if position is not None:
+                    predictions[row] = class_numbers[held_out["predicted"][position]]
+                    scores[row] = stored_scores[position]
+        return predictions, scores
 
     def _class_numbers(self, study: StudyResults) -> np.ndarray:
         """Returns the data set's number for each of the study's classes, whose order may differ."""
@@ -184,28 +211,30 @@ class HeldOutScorer:
 
     # Predicting
 
-    def _predict(self, rows: np.ndarray) -> np.ndarray:
-        """Returns classes of shape (models, all rows), which are filled in at least at `rows`.
+    def _predict(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns classes and scores, each (models, all rows) and filled in at least at `rows`.
 
         A model answers by its stand-ins where it can, and otherwise from the original file.
         """
         predictions = np.array([model.out_of_fold for model in self.models])
+        scores = np.array([model.out_of_fold_scores for model in self.models])
         missing = rows[(predictions[:, rows] == NO_CLASS).any(axis=0)]
         if len(missing):
-            stored = predictions[:, missing]
+            is_missing = predictions[:, missing] == NO_CLASS
             computed = self._predict_from_files(missing)
-            predictions[:, missing] = np.where(stored == NO_CLASS, computed, stored)
-        return predictions
+            for table, values in zip((predictions, scores), computed, strict=True):
+                table[:, missing] = np.where(is_missing, values, table[:, missing])
+        return predictions, scores
 
-    def _predict_from_files(self, rows: np.ndarray) -> np.ndarray:
-        """Returns classes of shape (models, rows). Each model does its own preprocessing."""
+    def _predict_from_files(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns classes and scores, (models, rows). Each model does its own preprocessing."""
         # It imports PyTorch, which a rollback and many verdicts do not need.
         from fitgap.serving.classifier import Classifier
 
         studies = [model.study for model in self.models]
         classifiers = [Classifier(study) for study in studies]
         read_options = [(study.jpeg_size, study.all_pages) for study in studies]
-        chunks = []
+        logits: list[list[np.ndarray]] = [[] for _ in studies]
         with sources.open_originals(self.data) as read_pixels:
 
             def prepare(row: int) -> list[np.ndarray]:
@@ -219,18 +248,31 @@ class HeldOutScorer:
 
             for chunk in np.array_split(rows, 1 + len(rows) // IMAGES_PER_CHUNK):
                 prepared = list(parallel_map(prepare, chunk.tolist(), "Scoring"))
-                predictions = []
                 for index, classifier in enumerate(classifiers):
                     batch = np.stack([inputs[index] for inputs in prepared])
-                    predicted = classifier.predict(batch)[0]
-                    predictions.append(self._class_numbers(classifier.study)[predicted])
-                chunks.append(predictions)
-        return np.concatenate(chunks, axis=1)
+                    logits[index].append(classifier.answer(batch).logits)
+        predictions, scores = [], []
+        for study, by_class in zip(studies, map(np.concatenate, logits), strict=True):
+            predictions.append(self._class_numbers(study)[by_class.argmax(1)])
+            scores.append(
+                (by_class[:, 1] - by_class[:, 0]) / _score_scale(study.require_delivered())
+            )
+        return np.array(predictions), np.array(scores)
 
     def _predict_majority(self) -> np.ndarray:
         """Returns the commonest class among the candidate's training images, for every row."""
         train_rows = self.candidate.require_delivered().predictions("train")["row"]
         return np.full(len(self.dataset), np.bincount(self.dataset.labels[train_rows]).argmax())
+
+
+def _leads(predictions: Arrays) -> np.ndarray:
+    """Returns the second class's logit minus the first's, from margins that favour the label."""
+    return np.where(predictions["label"] == 1, 1, -1) * predictions["margin"]
+
+
+def _score_scale(result: Result) -> float:
+    """Returns what a trial's leads are divided by, so that those of several trials can be mixed."""
+    return float(_leads(result.predictions("train")).std()) or 1.0
 
 
 def halve(rows: np.ndarray, split_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from fitgap.analysis.promotion import Comparison, Outcome
 from fitgap.commands.scoring import DecidingImages
 from fitgap.config import paths
 from fitgap.data.dataset import SPLITS
-from fitgap.results import StudyResults
+from fitgap.results import StudyResults, Threshold
 from fitgap.utils import formatting
 from fitgap.utils.escaping import markdown_table, markdown_text
 from fitgap.utils.files import digest, write_json, write_text
@@ -69,6 +69,10 @@ class GateVerdict:
     claimed_error: float | None = None
     # A note on the champions of studies that were renamed or removed.
     remark: str = ""
+    # Set if `validation` and `test` hold false alarms at this recall, and not errors.
+    recall: float | None = None
+    # Set if the two models' thresholds differ. Each is the fields of a `Threshold`, or None.
+    threshold: Change | None = None
 
     @property
     def exit_status(self) -> int:
@@ -77,6 +81,13 @@ class GateVerdict:
     @property
     def metric_name(self) -> str:
         return self.metric.replace("_", " ")
+
+    @property
+    def compared_name(self) -> str:
+        """What `validation` and `test` hold."""
+        if self.recall is None:
+            return self.metric_name
+        return f"share of false alarms at {100 * self.recall:g}% recall"
 
     def save(self) -> None:
         folder = paths.gate_folder()
@@ -96,6 +107,8 @@ class GateVerdict:
         ]
         if self.remark:
             paragraphs.append(markdown_text(self.remark))
+        if self.threshold:
+            paragraphs.append(markdown_text(self._describe_thresholds(self.threshold)))
         if self.claimed_error is not None:
             claimed = percent(self.claimed_error)
             paragraphs.append(f"The candidate's claimed {self.metric_name} is {claimed}.")
@@ -108,6 +121,12 @@ class GateVerdict:
             paragraphs.append(_format_changes("Changed data", self.data))
         return "\n\n".join(paragraphs) + "\n"
 
+    def _describe_thresholds(self, change: Change) -> str:
+        old, new = (Threshold(**fields) if fields else "none" for fields in change)
+        if self.outcome == "promoted":
+            return f"The threshold moves from {old} to {new}."
+        return f"The champion's threshold stays at {old}. The candidate's is {new}."
+
     def _format_errors(self) -> str:
         """Returns a table of both models' errors, with a row for each set of images."""
         names = IMAGE_NAMES[self.decided_on]
@@ -117,7 +136,7 @@ class GateVerdict:
             for images, comparison in comparisons.items()
             if comparison
         ]
-        title = f"{self.metric_name.capitalize()} on"
+        title = f"{self.compared_name.capitalize()} on"
         return markdown_table([title, "images", self.rival, "candidate", "paired comparison"], rows)
 
     def _describe_evidence(self) -> list[str]:
@@ -191,6 +210,11 @@ def changed_settings(champion: StudyResults, candidate: StudyResults) -> dict[st
         return recipe | study.protocol.model_dump() | code
 
     return _find_changes(settings(champion), settings(candidate))
+
+
+def changed_threshold(champion: StudyResults, candidate: StudyResults) -> Change | None:
+    old, new = (study.threshold and study.threshold.model_dump() for study in (champion, candidate))
+    return None if old == new else Change(old, new)
 
 
 def changed_data(

@@ -22,7 +22,14 @@ _EVERY_STAGE = ("stages/__init__.py", "stages/record.py")
 STAGE_CODE = {
     "download": (*_EVERY_STAGE, "stages/download.py", *_DATA_CODE),
     "split": (*_EVERY_STAGE, "stages/split.py", *_DATA_CODE),
-    "train": (*_EVERY_STAGE, "stages/train.py", *TRAINING_CODE),
+    "train": (
+        *_EVERY_STAGE,
+        "stages/train.py",
+        *TRAINING_CODE,
+        "serving/__init__.py",
+        "serving/classifier.py",
+        "serving/reference.py",
+    ),
     "report": (
         *_EVERY_STAGE,
         "stages/report.py",

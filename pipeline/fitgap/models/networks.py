@@ -292,8 +292,11 @@ class FineTunedBlocks(nn.Module):
         """Maps the output of `FrozenBackbone` to pooled features (n, width)."""
         return self.pooling.forward_head(self.blocks(activations))
 
+    def classify(self, features: Tensor) -> Tensor:
+        return self.head(self.standardiser(features))
+
     def forward(self, activations: Tensor) -> Tensor:
-        return self.head(self.standardiser(self.features(activations)))
+        return self.classify(self.features(activations))
 
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode. If batch norm's statistics moved, no decay could undo the change."""
@@ -333,8 +336,11 @@ class FineTunedNetwork(nn.Module):
         """Maps normalised images (n, 3, size, size) to pooled features (n, width)."""
         return self.network(images.contiguous(memory_format=torch.channels_last))
 
+    def classify(self, features: Tensor) -> Tensor:
+        return self.head(features)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
+        return self.classify(self.features(images))
 
 
 class Offset(nn.Module):

@@ -3,25 +3,58 @@
 Stored MLflow models call `Classifier.load` by this module's name, so neither may move.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fitgap.config.user_code import StoredCode
 from fitgap.data import images, scaling
 from fitgap.errors import UserError
 from fitgap.models.devices import cpu_has_bfloat16
 from fitgap.models.features import IMAGES_PER_CALL, Extractor, build_extractor
-from fitgap.models.networks import FrozenBackbone, Standardiser, build_network
+from fitgap.models.networks import (
+    FineTunedBlocks,
+    FineTunedNetwork,
+    FrozenBackbone,
+    Standardiser,
+    build_network,
+)
 from fitgap.models.objective import output_count
 from fitgap.models.outputs import class_logits, probabilities
 from fitgap.models.pretrained import encoder_checksum
+from fitgap.models.unknown import ClassDistance, ImageDescriptor, pooled_output
 from fitgap.results import StudyResults, Trial
 
 IMAGES_PER_BATCH = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """What a model says of n images or points."""
+
+    # (n,) class numbers, by the stored threshold if there is one.
+    predicted: np.ndarray
+    # (n, classes) probabilities or, if the loss gives none, scores. With `class_weight` or a
+    # threshold, the predicted class need not be the most probable one.
+    by_class: np.ndarray
+    # (n, classes), before the temperature.
+    logits: np.ndarray
+    # (n, d), each of unit length. For points they are the points themselves.
+    embeddings: np.ndarray
+    # (n,) distances from the training images, and whether each is beyond the cut. Both are None
+    # for points, and for a model that was stored without a summary of its images.
+    distances: np.ndarray | None
+    unknown: np.ndarray | None
+
+    @property
+    def unthresholded(self) -> np.ndarray:
+        """The class numbers without the threshold. The claim is about these."""
+        return np.asarray(self.logits.argmax(1))
 
 
 class Classifier:
@@ -68,6 +101,13 @@ class Classifier:
             {name.removeprefix("network."): tensor for name, tensor in weights.items()}
         )
 
+        self.descriptor = None
+        if self.takes_images and not self.recipe.encoder:
+            self.descriptor = ImageDescriptor(study.input_shape)
+        summary = {name: torch.tensor(array) for name, array in study.image_summary.items()}
+        summary.pop("cut", None)
+        self.distance = ClassDistance(**summary) if summary else None
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Loads the model from a study's folder, without reading its other trials."""
@@ -80,22 +120,71 @@ class Classifier:
             return images.prepare(pixels, self.study.input_shape, self.study.preparation)
         return original.astype(np.float32)
 
-    @torch.no_grad()
     def predict(self, prepared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the predicted class numbers (n,) and the probabilities (n, classes).
+        """Returns the `predicted` and `by_class` of `answer`."""
+        answers = self.answer(prepared)
+        return answers.predicted, answers.by_class
 
-        If the loss gives no probabilities, logits take their place. With `class_weight`, the
-        predicted class need not be the most probable one.
-        """
-        logits = self._compute_logits(prepared)
-        predicted = class_logits(logits).argmax(1)
+    @torch.no_grad()
+    def answer(self, prepared: np.ndarray) -> Answers:
+        """Runs the model once over a stack of what `prepare` returns."""
+        logits, embeddings = self._run(prepared)
         if self.recipe.gives_probabilities:
             by_class = self.probabilities(logits)
         elif logits.shape[1] == 1:
             by_class = torch.cat([-logits, logits], 1)
         else:
             by_class = logits
-        return predicted.numpy(), by_class.double().numpy()
+        distances = unknown = None
+        if self.distance:
+            distances = self.distance(embeddings).numpy()
+            unknown = distances > self.study.image_summary["cut"]
+        return Answers(
+            predicted=self.labels(logits).numpy(),
+            by_class=by_class.double().numpy(),
+            logits=class_logits(logits).numpy(),
+            embeddings=embeddings.numpy(),
+            distances=distances,
+            unknown=unknown,
+        )
+
+    def _run(self, prepared: np.ndarray) -> tuple[Tensor, Tensor]:
+        outputs = []
+        with self.code.imported():
+            for start in range(0, len(prepared), IMAGES_PER_BATCH):
+                batch = prepared[start : start + IMAGES_PER_BATCH, ..., : self.recipe.dimensions]
+                features = self._extract(images.resize_stack(batch, self._input_shape))
+                calls = (torch.tensor(batch), torch.from_numpy(features))
+                parts = (tensor.split(IMAGES_PER_CALL) for tensor in calls)
+                outputs += map(self.logits_and_embeddings, *parts)
+        logits, embeddings = zip(*outputs, strict=True)
+        return torch.cat(logits), torch.cat(embeddings)
+
+    # The ONNX file traces these three, so that it answers as `answer` does.
+
+    def logits_and_embeddings(self, prepared: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """`features` is what `input_layer` takes of the same images."""
+        inputs = self.input_layer(features)
+        if self.recipe.fine_tunes:
+            network = cast(FineTunedBlocks | FineTunedNetwork, self.network)
+            pooled = network.features(inputs)
+            return network.classify(pooled), F.normalize(pooled)
+        if self.descriptor:
+            embeddings = F.normalize(self.descriptor(prepared))
+        elif self.takes_images:
+            embeddings = F.normalize(pooled_output(self.recipe, features).float())
+        else:
+            embeddings = prepared
+        return self.network(inputs), embeddings
+
+    def labels(self, logits: Tensor) -> Tensor:
+        """Returns the predicted class numbers (n,), by the stored threshold if there is one."""
+        by_class, threshold = class_logits(logits), self.study.threshold
+        if threshold is None:
+            return by_class.argmax(1)
+        positive = self.classes.index(threshold.positive)
+        is_positive = by_class[:, positive] - by_class[:, 1 - positive] >= threshold.lead
+        return torch.where(is_positive, positive, 1 - positive)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Returns calibrated probabilities (n, classes), for classes as common as in training."""
@@ -104,16 +193,6 @@ class Classifier:
             return by_class
         weighted = by_class * self._log_priors.exp()
         return weighted / weighted.sum(1, keepdim=True)
-
-    def _compute_logits(self, prepared: np.ndarray) -> Tensor:
-        logits = []
-        with self.code.imported():
-            for start in range(0, len(prepared), IMAGES_PER_BATCH):
-                batch = prepared[start : start + IMAGES_PER_BATCH, ..., : self.recipe.dimensions]
-                features = self._extract(images.resize_stack(batch, self._input_shape))
-                for inputs in torch.from_numpy(features).split(IMAGES_PER_CALL):
-                    logits.append(self.network(self.input_layer(inputs)))
-        return torch.cat(logits)
 
 
 def of_labels(by_class: np.ndarray, labels: np.ndarray) -> np.ndarray:

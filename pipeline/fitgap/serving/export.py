@@ -15,8 +15,8 @@ from torch.nn.utils import parametrize
 from fitgap.config.params import Preprocessing
 from fitgap.errors import UserError
 from fitgap.models.encoder import Encoder
-from fitgap.models.outputs import class_logits
 from fitgap.models.resizing import resize_like_pillow, scale_to_bytes, to_grey
+from fitgap.results import StudyResults
 from fitgap.serving.classifier import Classifier
 from fitgap.utils import formatting
 from fitgap.utils.console import quiet_loggers
@@ -33,18 +33,21 @@ MAX_INLINE_WEIGHT_BYTES = 2 * 10**9
 MIN_EXTERNAL_TENSOR_BYTES = 1024
 
 
-def export(study_folder: Path, file: Path) -> str:
-    """Writes the study's delivered model to an ONNX file, and returns a message for the user."""
+def export(study_folder: Path, file: Path, version: str | None = None) -> str:
+    """Writes the study's delivered model to an ONNX file, and returns a message for the user.
+
+    `version` is the model's in the registry, if it is the champion.
+    """
     if file.suffix.lower() != ".onnx" or not file.parent.is_dir():
         raise UserError(f"{file} should end in .onnx, and lie in a folder that exists.")
     classifier = Classifier.load(study_folder)
     _check_exportable(classifier)
     model = _convert_to_onnx(classifier)
     _accept_grey(model)
-    _set_metadata(model, classifier.classes)
+    _set_metadata(model, classifier.study, version)
     weights_file = _save(model, file.resolve())
     size = sum(path.stat().st_size for path in (file, weights_file) if path)
-    message = f"Wrote {file} ({size / 1e6:,.1f} MB) from the study {study_folder.name}. "
+    message = f"Wrote {file} ({size / 1e6:,.1f} MB) from the study {classifier.study.name}. "
     if weights_file:
         message += f"Its weights are in {weights_file.name}, which must stay beside it. "
     return (
@@ -109,7 +112,7 @@ def _describe_input(preprocessing: Preprocessing) -> str:
 
 
 class ExportableClassifier(nn.Module):
-    """`Classifier.prepare` and `Classifier.predict` as one module, in operations that ONNX has."""
+    """`Classifier.prepare` and `Classifier.answer` as one module, in operations that ONNX has."""
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
@@ -124,24 +127,32 @@ class ExportableClassifier(nn.Module):
                 recipe.encoder_view,
                 classifier.is_format_1,
             )
-        self.input_layer = classifier.input_layer
-        self.network = classifier.network
-        self.probabilities = classifier.probabilities
-        _merge_parametrisations(self.network)
+        self.classifier = classifier
+        # The exporter finds weights only in submodules.
+        self.layers = nn.ModuleList(
+            part for part in vars(classifier).values() if isinstance(part, nn.Module)
+        )
+        _merge_parametrisations(classifier.network)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps RGB images (batch, height, width, 3) to probabilities and class numbers."""
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Maps RGB images (batch, height, width, 3) to the file's outputs, in their order."""
         data_shape = self.study.input_shape
         pixels = self._rescale(image.permute(0, 3, 1, 2).float())
         pixels = resize_like_pillow(pixels, data_shape, self.study.preparation.resize)
         if data_shape[2] == 1:
             pixels = to_grey(pixels)
+        prepared = pixels.permute(0, 2, 3, 1).byte()
         input_shape = self.recipe.input_shape(data_shape)
         if input_shape != data_shape:
             pixels = resize_like_pillow(pixels, input_shape, "stretch")
-        batch = pixels.permute(0, 2, 3, 1).byte()
-        logits = self.network(self.input_layer(self.features(batch)))
-        return self.probabilities(logits), class_logits(logits).argmax(1)
+        features = self.features(pixels.permute(0, 2, 3, 1).byte())
+
+        classifier = self.classifier
+        logits, embeddings = classifier.logits_and_embeddings(prepared, features)
+        outputs = classifier.probabilities(logits), classifier.labels(logits)
+        if classifier.distance is None:
+            return outputs
+        return *outputs, classifier.distance(embeddings) > self.study.image_summary["cut"].item()
 
     def _rescale(self, pixels: Tensor) -> Tensor:
         """Does what `data.scaling.rescale` does to the input, where that changes it."""
@@ -192,7 +203,11 @@ def _convert_to_onnx(classifier: Classifier) -> "onnx.ModelProto":
                 module,
                 (torch.zeros(EXAMPLE_SHAPE, dtype=dtype),),
                 input_names=["image"],
-                output_names=["probabilities", "label"],
+                output_names=[
+                    "probabilities",
+                    "label",
+                    *(["unknown"] if classifier.distance else []),
+                ],
                 dynamic_shapes=(dict.fromkeys(range(3), torch.export.Dim.DYNAMIC),),
                 opset_version=ONNX_OPSET,
                 verbose=False,
@@ -218,8 +233,8 @@ def _accept_grey(model: "onnx.ModelProto") -> None:
     graph.node.insert(0, helper.make_node("Expand", ["image", "rgb_shape"], ["rgb_image"]))
 
 
-def _set_metadata(model: "onnx.ModelProto", classes: list[str]) -> None:
-    """Names the variable axes and the classes, and removes the exporter's own notes."""
+def _set_metadata(model: "onnx.ModelProto", study: StudyResults, version: str | None) -> None:
+    """Names the variable axes, says which model this is, and removes the exporter's own notes."""
     graph = model.graph
     axes = graph.input[0].type.tensor_type.shape.dim
     for axis, name in zip(axes, ("batch", "height", "width", "channels"), strict=True):
@@ -229,4 +244,12 @@ def _set_metadata(model: "onnx.ModelProto", classes: list[str]) -> None:
     # The notes give each operation's source line, with paths of the exporting machine.
     for part in (*graph.node, *graph.value_info, *graph.initializer, graph):
         del part.metadata_props[:]
-    model.metadata_props.add(key="classes", value=json.dumps(classes))
+    metadata = {
+        "classes": study.classes,
+        "study": study.name,
+        "version": version and int(version),
+        "model": f"{study.require_delivered().digest}-{study.processing_digest}",
+        "threshold": study.threshold and study.threshold.model_dump(),
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))

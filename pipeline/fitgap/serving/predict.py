@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,6 +22,8 @@ from fitgap.serving.requests import as_batch, predict_table, prepare_input, row_
 from fitgap.utils import escaping
 from fitgap.utils.console import echo
 
+CSV_FLAGS = {True: "true", False: "false", None: ""}
+
 
 class Model:
     """A study's delivered model, with its classes and its way of preparing images."""
@@ -38,20 +40,22 @@ class Model:
         """Returns a row for each path, file's bytes, PIL image, array or tensor in `inputs`.
 
         The columns are `label`, `probability`, and `probability_CLASS` for each class. A loss that
-        gives no probabilities has `score` in their place. A Series keeps its index.
+        gives no probabilities has `score` in their place. For images, `unknown` says whether each
+        is unlike the training images. A Series keeps its index.
         """
         inputs = as_batch(self._classifier, inputs)
         if not hasattr(inputs, "__iter__"):
             raise UserError(f"predict takes a list of images, not {type(inputs).__name__}.")
-        prepared = []
+        return predict_table(self._classifier, self._prepare_each(inputs), row_index(inputs))
+
+    def _prepare_each(self, inputs: Any) -> Iterator[np.ndarray]:
         for index, item in enumerate(inputs):
             try:
-                prepared.append(prepare_input(self._classifier, item))
+                yield prepare_input(self._classifier, item)
             except UnreadableImageError as reason:
                 if isinstance(item, str | Path):
                     raise UserError(f"{item}: {reason}.") from None
                 raise UserError(f"Input {index}, counted from 0, {reason}.") from None
-        return predict_table(self._classifier, prepared, row_index(inputs))
 
 
 def predict(
@@ -70,7 +74,7 @@ def predict(
     classifier = Classifier.load(study_folder)
     if not classifier.takes_images:
         raise UserError(
-            f"The study {study_folder.name} was trained on generated points, not on images."
+            f"The study {classifier.study.name} was trained on generated points, not on images."
         )
     unreadable: dict[Path, UnreadableImageError] = {}
 
@@ -83,19 +87,20 @@ def predict(
 
     prepared = zip(files, parallel_map(prepare_file, files, "Predicting"), strict=True)
     readable = ((file, pixels) for file, pixels in prepared if pixels is not None)
-    header = ("path", "label", classifier.recipe.output_name)
+    header = ("path", "label", classifier.recipe.output_name, "unknown")
     if not as_json:
         escaping.write_rows(out, [header])
     while batch := list(itertools.islice(readable, IMAGES_PER_BATCH)):
-        predicted, by_class = classifier.predict(np.stack([pixels for _, pixels in batch]))
+        answers = classifier.answer(np.stack([pixels for _, pixels in batch]))
         names = [str(file) for file, _ in batch]
-        labels = [classifier.classes[number] for number in predicted]
-        confidences = of_labels(by_class, predicted).round(6).tolist()
-        rows = zip(names, labels, confidences, strict=True)
+        labels = [classifier.classes[number] for number in answers.predicted]
+        confidences = of_labels(answers.by_class, answers.predicted).round(6).tolist()
+        unknown = [None] * len(batch) if answers.unknown is None else answers.unknown.tolist()
+        rows = zip(names, labels, confidences, unknown, strict=True)
         if as_json:
             out.writelines(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows)
         else:
-            escaping.write_rows(out, rows)
+            escaping.write_rows(out, ((*row, CSV_FLAGS[flag]) for *row, flag in rows))
 
     if unreadable:
         lines = [f"  {file}: {unreadable[file]}" for file in files if file in unreadable]

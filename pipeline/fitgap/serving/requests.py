@@ -6,7 +6,9 @@ to the MLflow model. Stored MLflow models call `answer` by this module's name, s
 
 import base64
 import binascii
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from fitgap.data import images
 from fitgap.data.images import UnreadableImageError
 from fitgap.data.scaling import OffScaleError
 from fitgap.errors import UserError
-from fitgap.serving.classifier import Classifier, of_labels
+from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier, of_labels
 
 # A matrix with longer sides than this, and rows of at least this length, may be flattened images.
 MAX_ASPECT_RATIO, MIN_FLATTENED_LENGTH = 8, 64
@@ -31,16 +33,18 @@ def answer(classifier: Classifier, request: Any) -> pd.DataFrame:
     An image is a file's bytes, their base64, or its pixels. It is never a path.
     """
     batch = as_batch(classifier, _unwrap_request(request))
-    prepared = []
-    for index, item in enumerate(batch):
-        try:
-            prepared.append(prepare_input(classifier, _decode_request_item(item)))
-        except UnreadableImageError as reason:
-            message = f"Input {index}, counted from 0, {reason}."
-            if classifier.takes_images and not isinstance(reason, OffScaleError):
-                message += " Send an image file's bytes, its base64, or its pixels."
-            raise UserError(message) from None
-    return predict_table(classifier, prepared, row_index(batch))
+
+    def prepare_each() -> Iterator[np.ndarray]:
+        for index, item in enumerate(batch):
+            try:
+                yield prepare_input(classifier, _decode_request_item(item))
+            except UnreadableImageError as reason:
+                message = f"Input {index}, counted from 0, {reason}."
+                if classifier.takes_images and not isinstance(reason, OffScaleError):
+                    message += " Send an image file's bytes, its base64, or its pixels."
+                raise UserError(message) from None
+
+    return predict_table(classifier, prepare_each(), row_index(batch))
 
 
 def _unwrap_request(request: Any) -> Any:
@@ -155,13 +159,24 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def predict_table(
-    classifier: Classifier, prepared: list[np.ndarray], index: pd.Index | None
+    classifier: Classifier, prepared: Iterable[np.ndarray], index: pd.Index | None
 ) -> pd.DataFrame:
-    """Returns a row for each input: its label, that label's probability, and every class's."""
-    if not prepared:
+    """Returns a row for each input: its label, that label's probability, and every class's.
+
+    Images also get the column `unknown`. Only one batch of them is held at a time.
+    """
+    inputs, tables = iter(prepared), []
+    while batch := list(itertools.islice(inputs, IMAGES_PER_BATCH)):
+        answers = classifier.answer(np.stack(batch))
+        table = pd.DataFrame(answers.by_class, columns=classifier.study.class_columns())
+        table.insert(0, "label", [classifier.classes[number] for number in answers.predicted])
+        table.insert(
+            1, classifier.recipe.output_name, of_labels(answers.by_class, answers.predicted)
+        )
+        if classifier.takes_images:
+            table["unknown"] = answers.unknown
+        tables.append(table)
+    if not tables:
         raise UserError("There is no input. Send one image or more.")
-    predicted, by_class = classifier.predict(np.stack(prepared))
-    table = pd.DataFrame(by_class, index, columns=classifier.study.class_columns())
-    table.insert(0, "label", [classifier.classes[number] for number in predicted])
-    table.insert(1, classifier.recipe.output_name, of_labels(by_class, predicted))
-    return table
+    joined = pd.concat(tables, ignore_index=True)
+    return joined if index is None else joined.set_axis(index)

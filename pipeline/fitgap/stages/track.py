@@ -1,9 +1,12 @@
 """The track stage: makes MLflow agree with the project's files, and prints the results."""
 
-from fitgap.config.params import Params
+from fitgap.config import paths
+from fitgap.config.params import BEST, Params
 from fitgap.reporting.closing import print_results
 from fitgap.results import load_studies
 from fitgap.stages.report import load_summary
+from fitgap.tracking import champions
+from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import Store, explain_failures, project_lock
 from fitgap.tracking.sync import sync_project
 
@@ -13,4 +16,13 @@ def run(params: Params) -> None:
     summary = load_summary(params)
     with explain_failures(), project_lock("track"):
         sync_project(Store(params.run.experiment), studies, summary)
+        if not paths.is_experiment():
+            _remember_champions(params)
     print_results(summary)
+
+
+def _remember_champions(params: Params) -> None:
+    """Asks the registry now, while MLflow is loaded, so that `fitgap predict` need not."""
+    experiment = params.run.experiment
+    for name in [*params.studies, *([BEST] if params.deliver == BEST else [])]:
+        champions.remember(experiment, name, Registry(experiment, name).describe_champion())

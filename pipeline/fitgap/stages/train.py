@@ -1,10 +1,14 @@
 """The train stage: trains one study, and streams its curves to MLflow."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
-from fitgap.config.params import Params
-from fitgap.data.dataset import thumbnail_cautions
+from fitgap.analysis.threshold import fit_threshold
+from fitgap.config.params import DataConfig, Params
+from fitgap.data.dataset import Dataset, thumbnail_cautions
 from fitgap.data.partition import Partition
+from fitgap.results import StudyResults, Threshold
+from fitgap.serving.reference import summarise_images
 from fitgap.tracking.live import LiveTracker
 from fitgap.training.runner import open_runner
 from fitgap.training.study import run_study
@@ -18,4 +22,23 @@ def run(params: Params, name: str, tracked: bool = True) -> None:
         echo(caution.text)
     live = LiveTracker(params.run.experiment, study, dataset.digest) if tracked else nullcontext()
     with live as tracker, open_runner(params, name, partition, tracker) as runner:
-        run_study(runner)
+        stored = run_study(runner)
+        summary = summarise_images(stored, dataset, runner.inputs.pooled_features)
+    threshold = _set_threshold(stored, dataset, params.data)
+    replace(stored, image_summary=summary, threshold=threshold).save(runner.folder)
+
+
+def _set_threshold(study: StudyResults, dataset: Dataset, data: DataConfig) -> Threshold | None:
+    if "recall" not in data.model_fields_set or study.delivered is None:
+        return None
+    if len(dataset.classes) != 2:
+        echo(f"{study.name} has no threshold, since data.recall is for two classes.")
+        return None
+    positive = dataset.positive_class(data.positive)
+    threshold = fit_threshold(study, positive, data.recall)
+    if threshold is None:
+        echo(
+            f"{study.name} has no threshold for data.recall, since no validation image is of "
+            f"{dataset.classes[positive]}. Add folds: 5 to the study."
+        )
+    return threshold

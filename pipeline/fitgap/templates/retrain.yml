@@ -10,9 +10,9 @@ on:
   # The proposed pull request changes only these results, so it starts no run.
   push:
     branches: [main, master]
-    paths-ignore: [dvc.lock, split-keys.csv, "reports/**", "docs/**", "**.md"]
+    paths-ignore: [dvc.lock, split-keys.csv, champions.json, "reports/**", "docs/**", "**.md"]
   pull_request:
-    paths-ignore: [dvc.lock, split-keys.csv, "reports/**", "docs/**", "**.md"]
+    paths-ignore: [dvc.lock, split-keys.csv, champions.json, "reports/**", "docs/**", "**.md"]
   schedule:
     - cron: "17 3 * * 1"
   workflow_dispatch:
@@ -107,6 +107,7 @@ jobs:
           path: |
             dvc.lock
             split-keys.csv
+            champions.json
             gate/
             reports/
 
@@ -133,6 +134,7 @@ jobs:
           git add --all dvc.lock reports
           # It keeps each image in its split. Only a project that looks for siblings has one.
           if [ -f split-keys.csv ]; then git add split-keys.csv; fi
+          if [ -f champions.json ]; then git add champions.json; fi
           if git diff --cached --quiet; then exit 0; fi
           git -c user.name='github-actions[bot]' \
             -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \

@@ -130,14 +130,13 @@ def _zip_fitgap(path: Path) -> None:
 
 def _signature(study: StudyResults) -> ModelSignature:
     number_columns = [study.require_delivered().recipe.output_name, *study.class_columns()]
-    outputs = Schema(
-        [ColSpec("string", "label"), *(ColSpec("double", name) for name in number_columns)]
-    )
+    outputs = [ColSpec("string", "label"), *(ColSpec("double", name) for name in number_columns)]
     takes_images = len(study.input_shape) == 3
     if takes_images:
         # No input schema admits both files and arrays of any size.
-        return ModelSignature(None, outputs)
-    return ModelSignature(Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))]), outputs)
+        return ModelSignature(None, Schema([*outputs, ColSpec("boolean", "unknown")]))
+    points = Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))])
+    return ModelSignature(points, Schema(outputs))
 
 
 def _requirements(study: StudyResults) -> list[str]:

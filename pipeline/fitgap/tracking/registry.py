@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy
@@ -19,8 +19,9 @@ from mlflow.exceptions import MlflowException
 
 from fitgap.config.params import BEST
 from fitgap.errors import DamagedFileError, NewerFormatError, UserError, join_names
-from fitgap.results import Result, StudyResults
+from fitgap.results import FORMAT_1_PROCESSING_DIGEST, StudyResults
 from fitgap.tracking import location
+from fitgap.tracking.champions import Champion
 from fitgap.tracking.model import MODEL_ARTIFACT, STUDY_FOLDER
 from fitgap.tracking.provenance import VERSION_COMMIT_TAGS, CommitFinder
 from fitgap.tracking.store import (
@@ -96,10 +97,43 @@ class Registry:
         """Return the champion's version number, if there is a champion."""
         return str(self._aliases[CHAMPION_ALIAS]) if CHAMPION_ALIAS in self._aliases else None
 
-    def holds(self, version: str, result: Result) -> bool:
-        """Return whether a version is exactly this trained model."""
+    def holds(self, version: str, study: StudyResults) -> bool:
+        """Return whether a version is exactly the study's model, temperature and threshold too."""
+        tags, result = self.versions[version].tags, study.require_delivered()
+        if (tags.get(Tag.DELIVERED), tags.get(Tag.MODEL)) != (result.trial.id, result.digest):
+            return False
+        return self._processing_digest(version) == study.processing_digest
+
+    def _processing_digest(self, version: str) -> str:
         tags = self.versions[version].tags
-        return tags.get(Tag.DELIVERED) == result.trial.id and tags.get(Tag.MODEL) == result.digest
+        if Tag.PREPROCESSING not in tags:
+            # Earlier releases tagged only the run.
+            with suppress(MlflowException):
+                tags = self.client.get_run(str(self.versions[version].run_id)).data.tags
+        return str(tags.get(Tag.PREPROCESSING, FORMAT_1_PROCESSING_DIGEST))
+
+    def describe_champion(self) -> Champion | None:
+        """Return the champion's entry for champions.json, if it is a model of fitgap's."""
+        version = self.champion()
+        if version is None or Tag.MODEL not in self.versions[version].tags:
+            return None
+        tags = self.versions[version].tags
+        return Champion(
+            experiment=self.experiment,
+            registered_model=self.name,
+            version=version,
+            study=tags.get(Tag.STUDY, self.study),
+            result=tags[Tag.MODEL],
+            processing=self._processing_digest(version),
+        )
+
+    def find_version(self, champion: Champion) -> str | None:
+        """Return the version that is this champion. Another store may number it differently."""
+        for number, version in self.versions.items():
+            is_same_result = version.tags.get(Tag.MODEL) == champion.result
+            if is_same_result and self._processing_digest(number) == champion.processing:
+                return number
+        return None
 
     def adopt_study(self, study: str) -> None:
         """Make the study's versions join this registered model from now on."""
@@ -185,8 +219,7 @@ class Registry:
         """
         if Registry(self.experiment, self.study).champion() != previous:
             raise UserError("The champion changed while the gate was scoring. Run it again.")
-        delivered = study.require_delivered()
-        existing = [version for version in self.versions if self.holds(version, delivered)]
+        existing = [version for version in self.versions if self.holds(version, study)]
         version = existing[0] if existing else self._register(study, errors)
         if previous:
             self.client.set_model_version_tag(self.name, version, Tag.REPLACED, previous)
@@ -214,6 +247,7 @@ class Registry:
             Tag.MODEL: delivered.digest,
             Tag.DELIVERED: delivered.trial.id,
             Tag.WEIGHTS: delivered.weights_digest,
+            Tag.PREPROCESSING: study.processing_digest,
             Tag.DATA: study.data_digest,
         }
         tags |= {name: f"{error:.6g}" for name, error in errors.items()}
@@ -221,14 +255,19 @@ class Registry:
         version = self.client.create_model_version(self.name, source, run.info.run_id, tags)
         return str(version.version)
 
-    def find_rolled_back(self, result: Result) -> str | None:
-        """Return the version of this model that was rolled back, if there is one."""
+    def find_rolled_back(self, study: StudyResults) -> str | None:
+        """Return the version of the study's model that was rolled back, if there is one."""
+        champion, result = self.champion(), study.require_delivered()
         for number, version in self.versions.items():
-            if Tag.ROLLED_BACK not in version.tags or number == self.champion():
+            if Tag.ROLLED_BACK not in version.tags or number == champion:
                 continue
             # Another machine rounds the weights differently, so the same trial counts too.
             same_trial = version.tags.get(Tag.DELIVERED) == result.trial.id
-            if same_trial or self._weights_digest(number) == result.weights_digest:
+            if not same_trial and self._weights_digest(number) != result.weights_digest:
+                continue
+            # If the champion has these weights too, only a threshold or the like was rolled back.
+            in_use = champion and self._weights_digest(champion) == self._weights_digest(number)
+            if not in_use or self._processing_digest(number) == study.processing_digest:
                 return number
         return None
 
@@ -289,11 +328,14 @@ class Registry:
 
 
 def _find_summary_run(summary_runs: list[Run], study: StudyResults) -> Run:
-    wanted_tags = {Tag.STUDY: study.name, Tag.MODEL: study.require_delivered().digest}
+    wanted_tags = {
+        Tag.STUDY: study.name,
+        Tag.MODEL: study.require_delivered().digest,
+        Tag.PREPROCESSING: study.processing_digest,
+    }
     matches = [run for run in summary_runs if wanted_tags.items() <= run.data.tags.items()]
     if not matches:
         raise UserError("MLflow does not have this model yet. Run dvc repro, then the gate.")
-    # Prefer the current run: an older one of the same weights can have another temperature.
     current = [run for run in matches if run.data.tags.get(Tag.CURRENT) == "true"]
     return (current or matches)[0]
 

@@ -15,11 +15,11 @@ from mlflow.entities import Run
 
 from fitgap.analysis.summary import StudySummary
 from fitgap.config import paths
-from fitgap.config.params import FORMAT_1_PREPROCESSING, Protocol
+from fitgap.config.params import Protocol
 from fitgap.config.recipe import Recipe
 from fitgap.reporting.outputs import metrics_row, verdict_record
 from fitgap.reporting.verdict import describe_verdict
-from fitgap.results import Result, StudyResults, Trial
+from fitgap.results import FORMAT_1_PROCESSING_DIGEST, Result, StudyResults, Trial
 from fitgap.tracking.model import log_model
 from fitgap.tracking.provenance import origin_tags
 from fitgap.tracking.store import MetricPoint, Store
@@ -196,24 +196,18 @@ class SummaryLogger:
         self.study = study
         self.summary = summary
         # The tags that tell one model's run from another's.
-        # All that decides the model's answers, besides its weights.
-        processing: list[object] = [study.preparation.model_dump(), study.temperature]
-        if study.delivered and study.log_priors(study.delivered) is not None:
-            processing.append("priors")
         self.identity = {
             Tag.MODEL: study.delivered.digest if study.delivered else "none",
             Tag.DATA: study.data_digest,
-            Tag.PREPROCESSING: digest(*processing),
+            Tag.PREPROCESSING: study.processing_digest,
         }
 
     def matches(self, run: Run) -> bool:
         """Return whether a summary run is that of this study's model."""
-        study, tags = self.study, dict(run.data.tags)
-        # A run stored without PREPROCESSING, as in format 1, is that of a model which crops its
-        # images, and has neither a temperature nor outer folds.
-        crops = study.preparation == FORMAT_1_PREPROCESSING
-        if crops and study.temperature == 1 and not study.outer_folds:
-            tags.setdefault(Tag.PREPROCESSING, self.identity[Tag.PREPROCESSING])
+        tags = dict(run.data.tags)
+        # A run stored without PREPROCESSING is that of a model of format 1, with no outer folds.
+        if not self.study.outer_folds:
+            tags.setdefault(Tag.PREPROCESSING, FORMAT_1_PROCESSING_DIGEST)
         return self.identity.items() <= tags.items()
 
     def write(self, existing_run: Run | None) -> Run:

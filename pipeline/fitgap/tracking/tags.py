@@ -36,11 +36,11 @@ class Tag:
     DELIVERED = "fitgap.delivered"  # the delivered trial's id
     MODEL = "fitgap.model"  # the digest of that trial's result
     WEIGHTS = "fitgap.weights"  # the digest of its weights alone
+    PREPROCESSING = "fitgap.preparation"  # the digest of all else that decides its answers
 
     # On a summary run.
     VERDICT = "fitgap.verdict"  # the verdict's headline
     REPORT = "fitgap.report"  # the digest of the verdict and figures that were uploaded
-    PREPROCESSING = "fitgap.preparation"  # the digest of the preprocessing and temperature
     LOGGED_MODEL = "fitgap.logged_model"  # the id of its logged model
     UNTIL = "fitgap.until"  # `now`, or when it was replaced; absent if it was never current
     REGISTERED = "fitgap.registered"  # its version, and whether that is the champion; or `no`

@@ -10,6 +10,7 @@ from fitgap.data.images import resize_stack
 from fitgap.data.splitting import Splits, noisy_labels
 from fitgap.models.features import build_extractor
 from fitgap.models.pretrained import pooled_width
+from fitgap.models.unknown import pooled_output
 from fitgap.training.batches import SplitRows
 from fitgap.training.cache import TrialCache
 from fitgap.training.feature_cache import FeatureProgress, feature_table
@@ -76,6 +77,12 @@ class StudyInputs:
             self.report_progress,
             with_tokens,
         )
+
+    def pooled_features(self, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
+        """Returns a frozen encoder's pooled output for some of `used_rows`."""
+        # If every trial came from the cache there is no table yet, and these rows are enough.
+        inputs = self if self._tables else self.without_rows(np.setdiff1d(self.used_rows, rows))
+        return pooled_output(recipe, inputs.table(recipe))[np.searchsorted(inputs.used_rows, rows)]
 
     def split_rows(self, recipe: Recipe, splits: Splits) -> dict[str, SplitRows]:
         """Returns each split's rows in `table(recipe)`, with the labels to fit or measure by."""

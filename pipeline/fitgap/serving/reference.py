@@ -1,0 +1,126 @@
+"""Summarises a study's images, so that its delivered model can tell those that are unlike them.
+
+The train stage calls this once the model is chosen. It reads no test image.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fitgap.config.params import SplitConfig
+from fitgap.config.recipe import Recipe
+from fitgap.data import splitting
+from fitgap.data.dataset import Dataset
+from fitgap.data.identity import draws
+from fitgap.data.splitting import NO_ROWS, Splits
+from fitgap.errors import UserError
+from fitgap.models.features import IMAGES_PER_CALL
+from fitgap.models.unknown import ClassDistance, ImageDescriptor, choose_cut
+from fitgap.results import Arrays, Result, StudyResults
+from fitgap.serving.classifier import Classifier
+
+FOLDS = 5
+MAX_IMAGES = 4000
+# A fine-tuned network has to run again, on this many training images and as many held-out ones.
+MAX_FINE_TUNED_IMAGES = 600
+# A sample keeps this many images of each class, or a rare class would seem unknown.
+IMAGES_PER_CLASS = 20
+
+# Returns a frozen encoder's pooled output (rows, width) for these rows of the data set.
+ReadFeatures = Callable[[Recipe, np.ndarray], np.ndarray]
+
+
+@torch.no_grad()
+def summarise_images(study: StudyResults, dataset: Dataset, read_features: ReadFeatures) -> Arrays:
+    """Returns the buffers of a `ClassDistance` and its `cut`, or nothing if there is no use."""
+    model = study.delivered
+    if model is None or not dataset.is_images:
+        return {}
+    if model.recipe.fine_tunes:
+        distance, held_out_distances = _fit_fine_tuned(study, model, dataset)
+    else:
+        distance, held_out_distances = _fit_fixed(model, dataset, read_features)
+    if not len(held_out_distances):
+        return {}
+    tensors = distance.state_dict() | {"cut": choose_cut(held_out_distances)[None]}
+    return {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in tensors.items()}
+
+
+def _fit_fixed(
+    model: Result, dataset: Dataset, read_features: ReadFeatures
+) -> tuple[ClassDistance, Tensor]:
+    """For embeddings that training does not change, so that any image can be held out in turn."""
+    rows = np.union1d(_rows(model, "train"), _rows(model, "validation"))
+    rows = _sample(dataset, rows, MAX_IMAGES)
+    if model.recipe.uses_encoder:
+        embeddings = torch.tensor(read_features(model.recipe, rows)).float()
+    else:
+        describe = ImageDescriptor(dataset.inputs.shape[1:])
+        batches = (torch.tensor(dataset.inputs[batch]) for batch in _batches(rows))
+        embeddings = torch.cat([describe(batch) for batch in batches])
+    embeddings, labels = F.normalize(embeddings), torch.tensor(dataset.labels[rows]).long()
+
+    distances = [torch.empty(0)]
+    for fold in _folds(dataset, rows):
+        is_held_out = torch.from_numpy(np.isin(rows, fold.validation))
+        distance = ClassDistance.fit(embeddings[~is_held_out], labels[~is_held_out])
+        distances.append(distance(embeddings[is_held_out]))
+    return ClassDistance.fit(embeddings, labels), torch.cat(distances)
+
+
+def _fit_fine_tuned(
+    study: StudyResults, model: Result, dataset: Dataset
+) -> tuple[ClassDistance, Tensor]:
+    """For a network that has drawn its training images closer to their means than new ones lie.
+
+    A refit has no image held out, so the trial that validated its setting gives the distances.
+    """
+
+    def embed(classifier: Classifier, rows: np.ndarray) -> Tensor:
+        parts = [classifier.answer(dataset.inputs[batch]).embeddings for batch in _batches(rows)]
+        return torch.from_numpy(np.concatenate(parts))
+
+    def fit(trial: Result) -> tuple[Classifier, ClassDistance]:
+        classifier = Classifier(dataclasses.replace(study, delivered=trial))
+        rows = _sample(dataset, _rows(trial, "train"), MAX_FINE_TUNED_IMAGES)
+        labels = torch.tensor(dataset.labels[rows]).long()
+        return classifier, ClassDistance.fit(embed(classifier, rows), labels)
+
+    classifier, distance = fit(model)
+    for trial in (model, *study.results):
+        held_out = _rows(trial, "validation")
+        if trial.trial.setting == model.trial.setting and len(held_out):
+            classifier, its_distance = (classifier, distance) if trial is model else fit(trial)
+            rows = _sample(dataset, held_out, MAX_FINE_TUNED_IMAGES)
+            return distance, its_distance(embed(classifier, rows))
+    return distance, torch.empty(0)
+
+
+def _rows(trial: Result, split: str) -> np.ndarray:
+    return trial.predictions(split).get("row", NO_ROWS)
+
+
+def _batches(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(IMAGES_PER_CALL, len(rows), IMAGES_PER_CALL))
+
+
+def _sample(dataset: Dataset, rows: np.ndarray, count: int) -> np.ndarray:
+    """Returns a random `count` of the rows, and more where a class would have too few."""
+    shuffled = rows[np.argsort(draws(dataset.identities[rows], "summary"), kind="stable")]
+    labels = dataset.labels[shuffled]
+    of_each_class = [shuffled[labels == label][:IMAGES_PER_CLASS] for label in np.unique(labels)]
+    return np.unique(np.concatenate([shuffled[:count], *of_each_class]))
+
+
+def _folds(dataset: Dataset, rows: np.ndarray) -> list[Splits]:
+    """Returns folds that keep groups whole, since new images come from new groups."""
+    for count in range(FOLDS, 1, -1):
+        # There may be fewer groups than folds.
+        with suppress(UserError):
+            return splitting.folds(dataset, Splits(rows, NO_ROWS, NO_ROWS), count, SplitConfig())
+    return []

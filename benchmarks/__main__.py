@@ -10,7 +10,7 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import advice, data_checks, honesty, kills, photos, speed
+from benchmarks import advice, data_checks, honesty, kills, photos, speed, unknown
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Case:
     options: tuple[str, ...] = ()
 
 
+PHOTO_SETS = ("clothing", "tiles", "solar", "coffee", "sperm", "pacs")
 CASES = {
     "start-up": Case(speed.start_up, ("repeats",)),
     "tracking": Case(speed.tracking, ("repeats",)),
@@ -48,6 +49,8 @@ CASES = {
     "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
     "estimate": Case(photos.estimate, ("clothing",)),
     "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
+    "unknown": Case(unknown.unknown_images, PHOTO_SETS),
+    "predict": Case(unknown.predict_speed, ("clothing",)),
 }
 
 
@@ -55,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
-    for name in ("clothing", "tiles", "cifar", "solar"):
+    for name in (*PHOTO_SETS, "cifar"):
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
     args = parser.parse_args()
     unknown = sorted(set(args.cases) - set(CASES))

@@ -132,8 +132,9 @@ def detection_table(
         study.performance.classes, key=lambda result: result.name != study.positive_class
     )
     own_shares = (positive.recall, other.recall, positive.precision)
-    rows = [["the model's answers", *map(_format_complement, own_shares)]]
     detection = study.performance.detection
+    first = "no threshold" if detection and detection.is_applied else "the model's answers"
+    rows = [[first, *map(_format_complement, own_shares)]]
     if detection:
         rows.append(
             [

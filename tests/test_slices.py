@@ -67,6 +67,14 @@ def test_one_bad_group_makes_no_worse_slice_but_many_do():
     assert name_worse(search(wrong | ((ROWS < 100) & (ROWS % 2 == 0)), groups=groups, site=site))
 
 
+def test_a_few_groups_suffice_if_each_holds_the_slice_and_does_worse_on_it():
+    camera, groups = np.where(ROWS % 4 == 0, "old", "new"), ROWS // 80
+    wrong = (ROWS % 8 == 0) | (ROWS % 13 == 0)
+    assert name_worse(search(wrong, groups=groups, camera=camera)) == [("camera", "old")]
+    in_one_group = (ROWS % 4 == 0) & (groups == 0)
+    assert not name_worse(search(in_one_group, groups=groups, camera=camera))
+
+
 def test_small_slices_missing_values_and_columns_of_many_values_are_not_tested():
     camera = np.select([ROWS < 9, ROWS < 100], ["rare", ""], "usual")
     slices = search(ROWS < 9, camera=camera, batch=(ROWS // 10).astype(str), maker=["a"] * 400)

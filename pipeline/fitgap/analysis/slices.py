@@ -10,11 +10,18 @@ import numpy as np
 import scipy
 
 from fitgap.analysis.promotion import Comparison
-from fitgap.analysis.uncertainty import SIGNIFICANCE, Estimate, Mistakes, estimate_error
+from fitgap.analysis.uncertainty import (
+    ROUNDING_ERROR,
+    SIGNIFICANCE,
+    Estimate,
+    Mistakes,
+    estimate_error,
+)
 from fitgap.data.dataset import HEIGHT, MAX_COLUMN_VALUES, WIDTH, Dataset
 
 # A smaller slice could hardly be shown to be worse, and would make the other tests stricter.
 MIN_SLICE_IMAGES = 10
+MIN_DEGREES_OF_FREEDOM = 2
 NEGLIGIBLE_PROBABILITY = 1e-18
 
 # By a column's name, each image's value as text. An empty value is in no slice.
@@ -72,9 +79,9 @@ def find_slices(mistakes: Mistakes, labels: np.ndarray, columns: Columns) -> tup
 
         p_value = _exact_p_value(round(own_mistakes.sum()), sizes, class_sizes, class_mistakes)
         if mistakes.groups is not None:
-            membership = inside - (sizes / class_sizes)[classes]
-            residuals = mistakes.wrong - (class_mistakes / class_sizes)[classes]
-            p_value = max(p_value, _grouped_p_value(mistakes, membership * residuals))
+            p_value = max(
+                p_value, _grouped_p_value(mistakes.wrong, mistakes.groups, classes, inside)
+            )
         images = int(inside.sum())
         error = estimate_error(_restrict(mistakes, inside)).rounded()
         slices.append(Slice(column, value, images, error, float(expected / images), p_value))
@@ -148,11 +155,31 @@ def _exact_p_value(
     return float(chances[max(0, observed - least) :].sum())
 
 
-def _grouped_p_value(mistakes: Mistakes, scores: np.ndarray) -> float:
-    """Return the one-sided p-value of a score test whose variance comes from whole groups."""
-    by_group = mistakes.sum_by_group(scores)
-    spread = np.linalg.norm(by_group)
-    return float(scipy.special.ndtr(-by_group.sum() / spread)) if spread else 1.0
+def _grouped_p_value(
+    wrong: np.ndarray, groups: np.ndarray, classes: np.ndarray, inside: np.ndarray
+) -> float:
+    """Return a one-sided p-value for which each group is one observation."""
+    membership = _centre(inside, classes)
+    groups = np.unique(groups, return_inverse=True)[1]
+    within = _centre(inside, groups * (classes.max() + 1) + classes)
+    if within @ within > membership @ membership / 2:
+        # The groups mostly hold images both in and out of the slice. So compare those within each
+        # group, and run a t-test over the groups, weighted by how much each can tell.
+        weights = np.bincount(groups, within**2) / (within @ within)
+        degrees = 1 / (weights @ weights) - 1
+        if degrees >= MIN_DEGREES_OF_FREEDOM:
+            scores = np.bincount(groups, within * wrong)
+            spread = np.linalg.norm((scores - weights * scores.sum()) / np.sqrt(1 - weights))
+            return float(scipy.special.stdtr(degrees, -scores.sum() / (spread + ROUNDING_ERROR)))
+    # A score test. A t-test would name any few groups that happen to be wrong throughout.
+    scores = np.bincount(groups, membership * _centre(wrong, classes))
+    return float(scipy.special.ndtr(-scores.sum() / (np.linalg.norm(scores) + ROUNDING_ERROR)))
+
+
+def _centre(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Subtract from each value the mean of those that have its key."""
+    _, index, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return values - (np.bincount(index, values) / counts)[index]
 
 
 # The columns

@@ -5,11 +5,14 @@ A row is an image's position in the current data set. The champion was trained o
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from fitgap.analysis.promotion import Comparison
+from fitgap.analysis.slices import WorsenedSlice, dataset_columns, find_worsened_slices
+from fitgap.analysis.threshold import threshold_for_recall
 from fitgap.analysis.uncertainty import Mistakes
 from fitgap.commands.recognition import known_identities, recognise_images
 from fitgap.config.params import DataConfig
@@ -124,10 +127,9 @@ class HeldOutScorer:
 
     def compare(self) -> tuple[Comparison | None, Comparison | None]:
         """Returns the comparisons on the deciding and test rows, or None for no rows."""
-        rows = np.union1d(self.deciding_rows, self.test_rows)
-        if not len(rows):
+        if not len(self._scored_rows):
             return None, None
-        predictions, scores = self._predict(rows)
+        predictions, scores = self._answers
         if self.recall:
             return (
                 self._compare_at_recall(self.deciding_rows, scores),
@@ -138,6 +140,38 @@ class HeldOutScorer:
         return (
             self._compare_on(self.deciding_rows, candidate, rival),
             self._compare_on(self.test_rows, candidate, rival),
+        )
+
+    def compare_slices(self) -> tuple[WorsenedSlice, ...]:
+        """Returns the slices of all the scored images on which the champion is clearly better."""
+        rows, threshold = self._scored_rows, self.candidate.threshold
+        if not self.champion or not len(rows):
+            return ()
+        labels = self.dataset.labels[rows]
+        predictions, scores = (table[:, rows] for table in self._answers)
+        if self.recall and threshold:
+            # As in the gate's own comparison, both models answer at the same recall.
+            labels = labels == self.dataset.classes.index(threshold.positive)
+            leads = scores * self._signs(threshold.positive)
+            predictions = np.array(
+                [lead >= threshold_for_recall(lead[labels], threshold.recall) for lead in leads]
+            )
+        groups = None if self.dataset.groups is None else self.dataset.groups[rows]
+        candidate, champion = (Mistakes.of(labels, row, groups=groups) for row in predictions)
+        return find_worsened_slices(candidate, champion, dataset_columns(self.dataset, rows))
+
+    @property
+    def _scored_rows(self) -> np.ndarray:
+        return np.union1d(self.deciding_rows, self.test_rows)
+
+    @cached_property
+    def _answers(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._predict(self._scored_rows)
+
+    def _signs(self, positive: str) -> np.ndarray:
+        """Returns, as (models, 1), what turns each model's scores into leads of this class."""
+        return np.array(
+            [[1 if model.study.classes[1] == positive else -1] for model in self.models]
         )
 
     def _compare_on(
@@ -159,9 +193,7 @@ class HeldOutScorer:
         is_positive = self.dataset.labels[rows] == self.dataset.classes.index(threshold.positive)
         if is_positive.all() or not is_positive.any():
             return None
-        signs = [
-            [1 if model.study.classes[1] == threshold.positive else -1] for model in self.models
-        ]
+        signs = self._signs(threshold.positive)
         groups = None if self.dataset.groups is None else self.dataset.groups[rows]
         return Comparison.at_recall(scores[:, rows] * signs, is_positive, threshold.recall, groups)
 

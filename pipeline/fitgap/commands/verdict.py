@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fitgap.analysis.promotion import Comparison, Outcome
+from fitgap.analysis.slices import WorsenedSlice
 from fitgap.commands.scoring import DecidingImages
 from fitgap.config import paths
 from fitgap.data.dataset import SPLITS
@@ -73,6 +74,8 @@ class GateVerdict:
     recall: float | None = None
     # Set if the two models' thresholds differ. Each is the fields of a `Threshold`, or None.
     threshold: Change | None = None
+    # Where the candidate is significantly worse than the champion. They do not decide the outcome.
+    worse_slices: tuple[WorsenedSlice, ...] = ()
 
     @property
     def exit_status(self) -> int:
@@ -115,6 +118,9 @@ class GateVerdict:
         if self.validation or self.test:
             paragraphs.append(self._format_errors())
         paragraphs += self._describe_evidence()
+        if self.worse_slices:
+            paragraphs.append("The candidate makes significantly more mistakes on these images:")
+            paragraphs.append(_format_slices(self.worse_slices))
         if self.settings:
             paragraphs.append(_format_changes("Changed setting", self.settings))
         if self.data:
@@ -188,6 +194,22 @@ def _format_comparison(images: str, comparison: Comparison) -> list[str]:
         percent(comparison.candidate),
         f"standard error {standard_error}, {formatting.p_value(comparison.p_value)}",
     ]
+
+
+def _format_slices(slices: tuple[WorsenedSlice, ...]) -> str:
+    rows = [
+        [
+            f"{found.column}: {found.value}",
+            f"{found.images:,}",
+            percent(found.champion),
+            percent(found.candidate),
+            formatting.p_value(found.p_value),
+        ]
+        for found in slices
+    ]
+    return markdown_table(
+        ["Error on", "images", "champion", "candidate", "paired comparison"], rows
+    )
 
 
 def _format_changes(title: str, changes: dict[str, Change]) -> str:

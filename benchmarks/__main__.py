@@ -10,7 +10,7 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import advice, data_checks, honesty, kills, photos, speed, unknown
+from benchmarks import advice, data_checks, heatmaps, honesty, kills, photos, speed, unknown
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ CASES = {
     "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
     "estimate": Case(photos.estimate, ("clothing",)),
     "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
+    "heatmaps": Case(heatmaps.peaks_on_masks, ("tiles", "project")),
     "unknown": Case(unknown.unknown_images, PHOTO_SETS),
     "predict": Case(unknown.predict_speed, ("clothing",)),
 }
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
-    for name in (*PHOTO_SETS, "cifar"):
+    for name in (*PHOTO_SETS, "cifar", "project"):
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), metavar="FOLDER")
     args = parser.parse_args()
     unknown = sorted(set(args.cases) - set(CASES))

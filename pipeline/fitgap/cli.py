@@ -120,6 +120,23 @@ def predict(
 
 
 @app.command()
+def explain(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, folders, or manifests.")
+    ],
+    into: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the PNG files.")] = Path(
+        "explanations"
+    ),
+    study: StudyOption = None,
+    latest: LatestOption = False,
+) -> None:
+    """Save each image beside a heatmap of where the model finds the evidence for its label."""
+    from fitgap.commands.explain import run_explain
+
+    run_explain(paths, into, study, latest)
+
+
+@app.command()
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     study: StudyOption = None,

@@ -4,6 +4,7 @@
         study.json                  lists the trials, and names the delivered one
         image-hashes.safetensors    a perceptual hash of each of the user's images
         image-summary.safetensors   what tells an unknown image: see models/unknown.py
+        heatmaps.safetensors        the heatmaps that the report shows
         code/                       the user's own modules, as they were at training
         TRIAL_ID/
             trial.json              the recipe, role, status and final measures
@@ -41,6 +42,7 @@ STUDY_FILE = "study.json"
 CODE_FOLDER = "code"
 IMAGE_HASHES_FILE = "image-hashes.safetensors"
 IMAGE_SUMMARY_FILE = "image-summary.safetensors"
+HEATMAPS_FILE = "heatmaps.safetensors"
 TRIAL_FILE = "trial.json"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_FILE = "history.csv"
@@ -118,6 +120,16 @@ class Threshold(BaseModel):
         return f"{level} for {self.positive} (to find {100 * self.recall:g}%)"
 
 
+@dataclass(frozen=True)
+class ModelCost:
+    """What a delivered model of images takes to ship and to run."""
+
+    # Of its weights, with those of any pretrained network.
+    size_bytes: int
+    # Multiplications and additions for one image. None with HOG or the user's own features.
+    operations: int | None
+
+
 class _TrialFile(TypedDict):
     """The content of trial.json."""
 
@@ -151,9 +163,11 @@ class _StudyFile(TypedDict):
     restores_priors: NotRequired[bool]
     # The checksum of the file of image hashes, if there is one.
     image_hashes: NotRequired[str]
-    # Likewise for the summary of the images.
+    # Likewise for the summary of the images, and for the heatmaps.
     image_summary: NotRequired[str]
+    heatmaps: NotRequired[str]
     threshold: NotRequired[dict[str, Any]]
+    cost: NotRequired[dict[str, Any]]
     delivered: str | None
     # The checksum of each file in code/.
     code: dict[str, str]
@@ -403,6 +417,9 @@ class StudyResults:
     image_summary: Arrays = field(default_factory=dict, compare=False, repr=False)
     # Set only where the user has stated data.recall.
     threshold: Threshold | None = None
+    # From `profile.add_profile`, with the keys of `heatmap_key`. Earlier releases stored neither.
+    heatmaps: Arrays = field(default_factory=dict, compare=False, repr=False)
+    cost: ModelCost | None = None
 
     def save(self, folder: Path) -> None:
         """Writes the study's own files into a folder that already holds the trials."""
@@ -435,6 +452,11 @@ class StudyResults:
         if self.image_summary:
             (folder / IMAGE_SUMMARY_FILE).write_bytes(save(self.image_summary))
             content["image_summary"] = file_digest(folder / IMAGE_SUMMARY_FILE)
+        if self.heatmaps:
+            (folder / HEATMAPS_FILE).write_bytes(save(self.heatmaps))
+            content["heatmaps"] = file_digest(folder / HEATMAPS_FILE)
+        if self.cost:
+            content["cost"] = dataclasses.asdict(self.cost)
         if self.threshold:
             content["threshold"] = self.threshold.model_dump()
         _write_versioned(folder / STUDY_FILE, content)
@@ -447,6 +469,7 @@ class StudyResults:
         if delivered_only:
             content["trials"] = [delivered_id] if delivered_id else []
             content["checks"], content["cures"] = [], []
+            content.pop("heatmaps", None)
         _verify_files(folder / CODE_FOLDER, content["code"])
         results = {trial_id: Result.load(folder / trial_id) for trial_id in content["trials"]}
         return cls(
@@ -470,6 +493,8 @@ class StudyResults:
             image_hashes=_load_arrays(folder, IMAGE_HASHES_FILE, content.get("image_hashes")),
             image_summary=_load_arrays(folder, IMAGE_SUMMARY_FILE, content.get("image_summary")),
             threshold=Threshold(**content["threshold"]) if "threshold" in content else None,
+            heatmaps=_load_arrays(folder, HEATMAPS_FILE, content.get("heatmaps")),
+            cost=ModelCost(**content["cost"]) if "cost" in content else None,
         )
 
     def require_delivered(self) -> Result:
@@ -546,7 +571,13 @@ class StudyResults:
         for result in results:
             # copyfile drops permissions: files that are linked to DVC's cache are read-only.
             shutil.copytree(result.folder, folder / result.trial.id, copy_function=shutil.copyfile)
-        dataclasses.replace(self, results=results, checks=(), cures=()).save(folder)
+        # A heatmap can show what its image shows, so none travels with the model.
+        dataclasses.replace(self, results=results, checks=(), cures=(), heatmaps={}).save(folder)
+
+
+def heatmap_key(result: Result, row: int) -> str:
+    """Names a trial's heatmap of one row of the data set, in `StudyResults.heatmaps`."""
+    return f"{result.trial.id}.{row}"
 
 
 def has_study(folder: Path) -> bool:

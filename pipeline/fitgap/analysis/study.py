@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +26,7 @@ from fitgap.data.dataset import Dataset
 from fitgap.data.leaks import Copies
 from fitgap.data.splitting import Splits
 from fitgap.errors import UserError
-from fitgap.results import Arrays, Result, StudyResults
+from fitgap.results import Arrays, Result, StudyResults, heatmap_key
 
 
 def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -226,6 +226,22 @@ class StudyAnalysis:
         if predictions and (self.calibrated or self._restores_priors):
             return self._with_confidence(self.test_probabilities)
         return predictions
+
+    @property
+    def tested_models(self) -> list[StudyResults]:
+        """Each trial behind the claim, as the delivered model of its study."""
+        return [replace(self._study_of(trial), delivered=trial) for trial in self.evaluation.trials]
+
+    @cached_property
+    def heatmaps(self) -> dict[int, np.ndarray]:
+        """The few stored heatmaps of test images by row, each from the model that was tested."""
+        heatmaps = {}
+        for trial in self.evaluation.trials:
+            stored = self._study_of(trial).heatmaps
+            for row in trial.predictions("test")["row"].tolist():
+                if (key := heatmap_key(trial, row)) in stored:
+                    heatmaps[row] = stored[key]
+        return heatmaps
 
     def _with_confidence(self, probabilities: np.ndarray) -> Arrays:
         """Return the test predictions, with each predicted class's probability from these."""

@@ -31,7 +31,7 @@ from fitgap.config.recipe import PROBLEM_KEYS
 from fitgap.data import splitting
 from fitgap.data.dataset import Caution, thumbnail_cautions
 from fitgap.data.partition import Partition
-from fitgap.results import StudyResults
+from fitgap.results import ModelCost, StudyResults
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class StudySummary:
     cured: dict[str, str]
     untried: UntriedCures
     by_decay: tuple[DecayPoint, ...]
+    # Of the delivered model. None for points, and for a study of an earlier release.
+    cost: ModelCost | None
 
     @property
     def metric_name(self) -> str:
@@ -187,6 +189,7 @@ def summarize_study(
         cured={cure: setting.id for cure, setting in analysis.cured.items()},
         untried=find_untried_cures(analysis),
         by_decay=_measure_decay_line(analysis),
+        cost=analysis.stored.cost,
     )
 
 

@@ -28,7 +28,11 @@ STAGE_CODE = {
         *TRAINING_CODE,
         "serving/__init__.py",
         "serving/classifier.py",
+        "serving/costs.py",
+        "serving/explain.py",
+        "serving/profile.py",
         "serving/reference.py",
+        "serving/requests.py",
     ),
     "report": (
         *_EVERY_STAGE,

@@ -1,7 +1,6 @@
 """Galleries of the data set's images, large enough to judge, with their names as text."""
 
 import io
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -39,26 +38,12 @@ class Gallery:
     title: str
     photos: Sequence[Photo]
     note: str = ""
+    # Whether each photo is a picture beside its heatmap.
+    wide: bool = False
 
     @property
     def classes(self) -> list[str]:
         return natural_sorted({photo.label for photo in self.photos})
-
-
-def pick_varied(dataset: Dataset, rows: np.ndarray, count: int) -> list[int]:
-    """Returns up to `count` positions in `rows`, which are ordered by priority.
-
-    It takes only the first of each set of siblings or copies, and takes from each class in turn.
-    """
-    keys = np.where(dataset.has_siblings, dataset.split_keys, dataset.identities)[rows]
-    _, first_positions = np.unique(keys, return_index=True)
-    class_counts: Counter[int] = Counter()
-    rank_in_class = {}
-    for position in sorted(first_positions.tolist()):
-        label = dataset.labels[rows[position]]
-        class_counts[label] += 1
-        rank_in_class[position] = class_counts[label]
-    return sorted(rank_in_class, key=lambda position: rank_in_class[position])[:count]
 
 
 def scale_picture(image: Image, size: int) -> Image:
@@ -90,16 +75,22 @@ class ThumbnailCache:
 
     def add(self, row: int, caption: str, predicted: str = "") -> Photo:
         """Makes the thumbnail of an image, and returns its entry for a gallery."""
-        image = images.to_pil(self._read_pixels(row))
+        image = images.to_pil(self.read_pixels(row))
         file_format = "png" if MAX_SMOOTH_SCALE * max(image.size) < THUMBNAIL_SIZE else "jpeg"
-        buffer = io.BytesIO()
-        scale_picture(image, THUMBNAIL_SIZE).save(buffer, file_format)
-        path = f"{FOLDER}/{row}.{file_format}"
+        thumbnail = scale_picture(image, THUMBNAIL_SIZE)
+        return self.add_drawn(thumbnail, f"{row}.{file_format}", row, caption, predicted)
+
+    def add_drawn(
+        self, drawing: Image, file_name: str, row: int, caption: str, predicted: str = ""
+    ) -> Photo:
+        """Like `add`, for a picture that the caller has drawn of an image."""
+        buffer, path = io.BytesIO(), f"{FOLDER}/{file_name}"
+        drawing.save(buffer, file_name.rpartition(".")[2])
         self.files[path] = buffer.getvalue()
         label = self.dataset.classes[self.dataset.labels[row]]
         return Photo(path, self.dataset.names[row], caption, label, predicted)
 
-    def _read_pixels(self, row: int) -> np.ndarray:
+    def read_pixels(self, row: int) -> np.ndarray:
         """Returns the source's image if the data set's is resized, or else the data set's."""
         dataset = self.dataset
         pixels = np.asarray(dataset.inputs[row])

@@ -1,14 +1,17 @@
-"""Draws a picture with its heatmap."""
+"""Draws a picture with its heatmap, and makes the report's galleries of them."""
 
 import textwrap
+from collections.abc import Callable
 
 import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from PIL import Image
 
+from fitgap.analysis.examples import EXPLAINED_MISTAKES
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.data import frames, images
-from fitgap.reporting.galleries import THUMBNAIL_SIZE, scale_picture
+from fitgap.reporting.galleries import THUMBNAIL_SIZE, Gallery, Photo, ThumbnailCache, scale_picture
 from fitgap.reporting.sentences import say
 
 # For the label and against it. People who confuse red with green can tell these apart.
@@ -57,3 +60,47 @@ def explanation_figure(pixels: np.ndarray, heatmap: np.ndarray, title: str) -> F
     )
     figure.text(0.5, MARGIN / height, say("heatmaps.key"), ha="center")
     return figure
+
+
+def heatmap_galleries(
+    analysis: StudyAnalysis, thumbnails: ThumbnailCache, caption_mistake: Callable[[int], str]
+) -> list[Gallery]:
+    """Returns the stored heatmaps of the worst mistakes, and of each class's typical right answer.
+
+    `caption_mistake` is given a position in the study's `test_predictions`.
+    """
+    if not analysis.heatmaps:
+        return []
+    test, dataset = analysis.test_predictions, analysis.dataset
+
+    def add(index: int, caption: str) -> Photo:
+        row = int(test["row"][index])
+        pixels, resize = thumbnails.read_pixels(row), dataset.preprocessing.resize
+        heatmap = frames.to_original(
+            analysis.heatmaps[row], pixels.shape, dataset.inputs.shape[1:], resize
+        )
+        file_name = f"{row}-heatmap-{analysis.name}.jpeg"
+        return thumbnails.add_drawn(draw_heatmap(pixels, heatmap), file_name, row, caption)
+
+    has_heatmap = np.isin(test["row"], list(analysis.heatmaps))
+    worst = analysis.mistake_order[has_heatmap[analysis.mistake_order]][:EXPLAINED_MISTAKES]
+    mistakes = [add(index, caption_mistake(index)) for index in worst]
+    right = np.flatnonzero(has_heatmap & (test["predicted"] == test["label"]))
+    labels, first = np.unique(test["label"][right], return_index=True)
+    typical = [
+        add(index, dataset.classes[label])
+        for index, label in zip(right[first], labels, strict=True)
+    ]
+
+    mistakes_note = say("heatmaps.mistakes_note", nested=analysis.nested)
+    typical_note = say(
+        "heatmaps.typical_note",
+        shown=len(typical),
+        classes=len(dataset.classes),
+        follows_mistakes=bool(mistakes),
+    )
+    galleries = [
+        Gallery("What it looked at in its worst mistakes", mistakes, mistakes_note, wide=True),
+        Gallery("What it looks at when it is right", typical, typical_note, wide=True),
+    ]
+    return [gallery for gallery in galleries if gallery.photos]

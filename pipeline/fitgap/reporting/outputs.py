@@ -154,6 +154,10 @@ def metrics_row(study: StudySummary) -> Row:
         row["error_without_corrections"] = performance.corrections.error_without
     if performance:
         row |= _operating_point_columns(performance)
+    if study.cost:
+        row["model_bytes"] = study.cost.size_bytes
+    if study.cost and study.cost.operations is not None:
+        row["operations_per_image"] = study.cost.operations
     if study.positive_class is not None:
         row["positive_class"] = study.positive_class
     return _nan_to_none(row)

@@ -6,12 +6,14 @@
 import base64
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 
+from fitgap.analysis.examples import pick_varied
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.summary import ProjectAnalysis
 from fitgap.data.sources.collection import normalize_name
@@ -19,7 +21,8 @@ from fitgap.reporting import cautions, figures, notes, tables
 from fitgap.reporting.figures import SavedFigure
 from fitgap.reporting.figures.style import figure_style
 from fitgap.reporting.findings import FindingText
-from fitgap.reporting.galleries import Gallery, ThumbnailCache, pick_varied
+from fitgap.reporting.galleries import Gallery, ThumbnailCache
+from fitgap.reporting.heatmaps import heatmap_galleries
 from fitgap.reporting.sentences import say
 from fitgap.reporting.slices import SlicesText, describe_slices
 from fitgap.reporting.tables import Table
@@ -76,6 +79,7 @@ class StudySection:
     failures: str
     classes: Table
     mistakes: Gallery
+    heatmaps: list[Gallery]
     # Only with two classes.
     detection: Table | None
     deferrals: Table | None
@@ -102,6 +106,7 @@ class Page:
     # For report.js: the classes, the data's digest, and the user's corrections so far.
     corrections: dict[str, Any]
 
+    costs: Table | None
     pairs: Table
     comparison_figure: SavedFigure
     data_notes: list[str]
@@ -191,6 +196,7 @@ def _build_page(
             "decided": list(dataset.corrections.items()),
             "digest": dataset.digest,
         },
+        costs=tables.costs_table(summary),
         pairs=tables.pairs_table(summary),
         comparison_figure=project_figures.comparison,
         data_notes=notes.list_data_notes(dataset, summary.data),
@@ -262,6 +268,7 @@ def _build_section(
         failures=failures,
         classes=tables.classes_table(performance.classes if performance else (), max_classes),
         mistakes=_mistakes_gallery(analysis, thumbnails, max_mistakes),
+        heatmaps=heatmap_galleries(analysis, thumbnails, partial(_caption_mistake, analysis)),
         detection=tables.detection_table(study, _is_adjusted(analysis), in_python),
         deferrals=tables.deferral_table(study) if _shows_confidence(analysis) else None,
     )
@@ -311,6 +318,16 @@ def _explain_names(analysis: StudyAnalysis, rows: Iterable[int]) -> str:
     return f" {say('page.source_names')}" if misleads and not analysis.nested else ""
 
 
+def _caption_mistake(analysis: StudyAnalysis, index: int) -> str:
+    test, classes = analysis.test_predictions, analysis.dataset.classes
+    return say(
+        "page.mistake",
+        label=classes[test["label"][index]],
+        predicted=classes[test["predicted"][index]],
+        confidence=test["confidence"][index] if _shows_confidence(analysis) else None,
+    )
+
+
 def _mistakes_gallery(
     analysis: StudyAnalysis, thumbnails: ThumbnailCache, max_photos: int
 ) -> Gallery:
@@ -319,12 +336,7 @@ def _mistakes_gallery(
     if dataset.is_images and len(mistakes):
         for index in mistakes[pick_varied(dataset, test["row"][mistakes], max_photos)]:
             predicted = dataset.classes[test["predicted"][index]]
-            caption = say(
-                "page.mistake",
-                label=dataset.classes[test["label"][index]],
-                predicted=predicted,
-                confidence=test["confidence"][index] if _shows_confidence(analysis) else None,
-            )
+            caption = _caption_mistake(analysis, index)
             photos.append(thumbnails.add(int(test["row"][index]), caption, predicted))
     note = say("page.mistakes_note", shown=len(photos), mistakes=len(mistakes))
     return Gallery(f"Mistakes of {analysis.name}", photos, note)

@@ -183,6 +183,28 @@ def deferral_table(study: StudySummary) -> Table | None:
     return Table(header, rows, 0, note=say("page.deferral_note", helps=helps))
 
 
+def costs_table(summary: ProjectSummary) -> Table | None:
+    """Return each study's error beside its model's size and arithmetic, if any were measured."""
+    if not any(study.cost for study in summary.studies.values()):
+        return None
+    rows = []
+    for name, study in summary.studies.items():
+        error = format_share(study.claim.error if study.claim else None)
+        size = operations = MISSING
+        if study.cost:
+            size = formatting.scaled(study.cost.size_bytes, ("bytes", "kB", "MB", "GB"))
+        if study.cost and study.cost.operations is not None:
+            operations = formatting.scaled(study.cost.operations)
+        label = f"{name} (balanced error)" if study.metric == "balanced_error" else name
+        rows.append([label, error, size, operations])
+    header = ["study", "error to expect", "size of the model", "calculations for one image"]
+    uncounted = any(
+        study.cost and study.cost.operations is None for study in summary.studies.values()
+    )
+    note = say("page.costs_note", uncounted=uncounted)
+    return Table(header, rows, 1, {list(summary.studies).index(summary.delivered_name)}, note)
+
+
 def pairs_table(summary: ProjectSummary) -> Table:
     """Return the errors of each pair of studies, and their paired test on new images."""
     validation = summary.validation_errors.get

@@ -2,9 +2,10 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,9 +19,12 @@ from fitgap.data.sources.decoding import parallel_map
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
 from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier, of_labels
+from fitgap.serving.explain import Explainer
 from fitgap.serving.requests import as_batch, predict_table, prepare_input, row_index
 from fitgap.utils import escaping
 from fitgap.utils.console import echo
+
+T = TypeVar("T")
 
 CSV_FLAGS = {True: "true", False: "false", None: ""}
 
@@ -43,19 +47,38 @@ class Model:
         gives no probabilities has `score` in their place. For images, `unknown` says whether each
         is unlike the training images. A Series keeps its index.
         """
+        inputs = self._as_batch(inputs)
+        prepared = _read_each(inputs, partial(prepare_input, self._classifier))
+        return predict_table(self._classifier, prepared, row_index(inputs))
+
+    def explain(self, inputs: Any) -> list[np.ndarray]:
+        """Returns a heatmap for each image: the evidence for the label that `predict` gives it.
+
+        A heatmap is float32 of the upright image's (height, width). It is positive where the image
+        speaks for that label, and negative where it speaks for the other classes.
+        """
+        pictures = _read_each(self._as_batch(inputs), self._explainer.read)
+        return [explanation.heatmap for explanation in self._explainer.explain(pictures)]
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._classifier)
+
+    def _as_batch(self, inputs: Any) -> Any:
         inputs = as_batch(self._classifier, inputs)
         if not hasattr(inputs, "__iter__"):
-            raise UserError(f"predict takes a list of images, not {type(inputs).__name__}.")
-        return predict_table(self._classifier, self._prepare_each(inputs), row_index(inputs))
+            raise UserError(f"The model takes a list of images, not {type(inputs).__name__}.")
+        return inputs
 
-    def _prepare_each(self, inputs: Any) -> Iterator[np.ndarray]:
-        for index, item in enumerate(inputs):
-            try:
-                yield prepare_input(self._classifier, item)
-            except UnreadableImageError as reason:
-                if isinstance(item, str | Path):
-                    raise UserError(f"{item}: {reason}.") from None
-                raise UserError(f"Input {index}, counted from 0, {reason}.") from None
+
+def _read_each(inputs: Iterable[Any], read: Callable[[Any], T]) -> Iterator[T]:
+    for index, item in enumerate(inputs):
+        try:
+            yield read(item)
+        except UnreadableImageError as reason:
+            if isinstance(item, str | Path):
+                raise UserError(f"{item}: {reason}.") from None
+            raise UserError(f"Input {index}, counted from 0, {reason}.") from None
 
 
 def predict(
@@ -70,7 +93,7 @@ def predict(
     `path_column` is the column that names the images, in a manifest that has it.
     Unreadable files raise an error only at the end, after the others have their rows.
     """
-    files = _find_files(paths, path_column)
+    files = find_files(paths, path_column)
     classifier = Classifier.load(study_folder)
     if not classifier.takes_images:
         raise UserError(
@@ -107,7 +130,7 @@ def predict(
         raise UserError("These files cannot be read, and have no row:\n" + "\n".join(lines))
 
 
-def _find_files(paths: Sequence[Path], path_column: str | None) -> list[Path]:
+def find_files(paths: Sequence[Path], path_column: str | None) -> list[Path]:
     missing = [path for path in paths if not path.exists()]
     if missing:
         raise UserError(f"There is no file or folder {join_names(missing)}.")

@@ -8,6 +8,7 @@ from fitgap.config.params import DataConfig, Params
 from fitgap.data.dataset import Dataset, thumbnail_cautions
 from fitgap.data.partition import Partition
 from fitgap.results import StudyResults, Threshold
+from fitgap.serving.profile import add_profile
 from fitgap.serving.reference import summarise_images
 from fitgap.tracking.live import LiveTracker
 from fitgap.training.runner import open_runner
@@ -24,6 +25,7 @@ def run(params: Params, name: str, tracked: bool = True) -> None:
     with live as tracker, open_runner(params, name, partition, tracker) as runner:
         stored = run_study(runner)
         summary = summarise_images(stored, dataset, runner.inputs.pooled_features)
+    stored = add_profile(stored, partition)
     threshold = _set_threshold(stored, dataset, params.data)
     replace(stored, image_summary=summary, threshold=threshold).save(runner.folder)
 

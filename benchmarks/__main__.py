@@ -10,7 +10,7 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import advice, data_checks, heatmaps, honesty, kills, photos, speed, unknown
+from benchmarks import advice, data_checks, heatmaps, honesty, kills, photos, slices, speed, unknown
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ CASES = {
     "coin-toss-claims": Case(honesty.coin_toss_claims),
     "later-batches": Case(honesty.later_batches, ("solar",)),
     "false-orders": Case(honesty.false_orders, ("solar",)),
+    "slices": Case(slices.slices),
     "kills": Case(kills.kills),
     "jpegs": Case(photos.jpegs, ("clothing",)),
     "encoder": Case(photos.encoder, ("clothing",)),

@@ -16,7 +16,9 @@ from fitgap.reporting.sentences import say
 
 # For the label and against it. People who confuse red with green can tell these apart.
 FOR_COLOUR, AGAINST_COLOUR = "#ff5a00", "#0a84ff"
-MAX_OPACITY = 0.85
+MAX_OPACITY = 0.8
+# Above 1, so that weak evidence does not wash over the whole picture.
+OPACITY_POWER = 1.5
 # Under the colours, the picture's black and white become these greys.
 DARKEST, LIGHTEST = 40, 215
 GAP = 4
@@ -37,7 +39,7 @@ def draw_heatmap(
     picture = scale_picture(images.to_pil(pixels), size).convert("RGB")
     grey = DARKEST + (LIGHTEST - DARKEST) / 255 * np.asarray(picture.convert("L"))[..., None]
     evidence = frames.spread(heatmap, grey.shape[:2])[..., None]
-    opacity = MAX_OPACITY * abs(evidence) / (abs(evidence).max() or 1)
+    opacity = MAX_OPACITY * (abs(evidence) / (abs(evidence).max() or 1)) ** OPACITY_POWER
     colours = 255 * np.where(evidence > 0, to_rgb(FOR_COLOUR), to_rgb(AGAINST_COLOUR))
     coloured = np.rint(opacity * colours + (1 - opacity) * grey).astype(np.uint8)
 

@@ -21,11 +21,20 @@ from fitgap.reporting.figures.style import CaptionedFigure
 from fitgap.reporting.outputs import write_outputs
 from fitgap.reporting.page import write_pages
 from fitgap.stages import download, report, source, split, track, train
+from fitgap.utils.escaping import write_csv
 
 
 def read_csv(path):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def fill_in(sheet, label_of, rows=None):
+    """Label the first rows of a to-label.csv, by a function of the path."""
+    records = read_csv(sheet)
+    for record in records[:rows]:
+        record["label"] = label_of(record["path"])
+    write_csv(sheet, list(records[0]), records)
 
 
 def save_placeholder(figure, folder):

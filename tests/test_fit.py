@@ -10,16 +10,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import fitgap
+from fitgap import cli
 from fitgap.commands import fit, planner
 from fitgap.commands.planner import Machine, Survey, choose_plan
 from fitgap.config.parsing import load_params
 from fitgap.config.recipe import DEFAULT_ENCODER
 from fitgap.data import sources
 from fitgap.errors import UserError
+from fitgap.tracking.views import BATCHES_VIEW
 from fitgap.training.durations import Speed
-from projects import Project
+from mlflow_views import runs_in_view
+from projects import Project, fill_in
 from support import fashion, save, scene, write_folder
 
 CPU = Machine()
@@ -165,12 +169,18 @@ def test_a_slow_encoder_does_not_lengthen_the_estimate_of_other_work():
 
 
 @pytest.mark.slow
-def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
+def test_a_model_from_an_offline_fit_through_retraining_to_a_rollback(tmp_path, monkeypatch):
     write_folder(fashion(train=240, test=60, size=16), Path("photos"))
     for path in sorted(Path("photos/train").glob("*/*"))[::4]:
         folder = Path("photos/validation", path.parent.name)
         folder.mkdir(parents=True, exist_ok=True)
         path.rename(folder / path.name)
+    # Most images arrive later, and without labels.
+    Path("inbox").mkdir()
+    later_labels = {}
+    for folder in Path("photos/train").iterdir():
+        for path in sorted(folder.iterdir())[4:]:
+            later_labels[path.rename(Path("inbox", path.name)).name] = folder.name
 
     # The hub is a port that is reserved, and on which nothing listens.
     with socket.socket() as reserved:
@@ -193,6 +203,7 @@ def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
     assert f"expect {summary['error']:.1%} error" in process.stdout
     assert "cd photos-study && fitgap predict" in process.stdout.splitlines()[-1]
 
+    # A second run keeps edits and trials.
     convnet_files = project.files("models/convnet")
     project.edit("params.yaml", "[0.01, 0.1, 1, 10]", "[0.01, 0.1, 1, 10, 100]")
     with mock.patch("fitgap.models.pretrained.load_pretrained", side_effect=UserError("offline")):
@@ -202,3 +213,46 @@ def test_fit_runs_offline_and_a_second_run_keeps_edits_and_trials(tmp_path):
     assert 100 in set(result.trials.weight_decay)
     assert project.files("models/convnet") == convnet_files
     assert len(result.model.predict(sorted(Path("photos/test").glob("*/*")))) == 60
+
+    monkeypatch.chdir(project.root)
+    follow_a_new_batch(Project(Path.cwd()), later_labels)
+
+
+def follow_a_new_batch(project, labels):
+    """Walks docs/how-to/evaluate.md: gate, evaluate, label, retrain, gate and roll back."""
+
+    def run(*arguments):
+        # In this process, which has imported PyTorch and MLflow already.
+        return CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+
+    def read_summary(folder):
+        return json.loads(Path(folder, "summary.json").read_text())
+
+    assert "promoted" in run("gate", "--margin", "0").stdout
+    run("evaluate", "../inbox", "--ask", "150")
+    summary = read_summary("evaluations/inbox")
+    assert (summary["version"], summary["images"], summary["error"]) == ("1", len(labels), None)
+
+    sheet = Path("evaluations/inbox/to-label.csv")
+    fill_in(sheet, lambda path: labels[Path(path).name])
+    assert run("evaluate", str(sheet)).exit_code == 0
+    labelled = read_summary("evaluations/inbox-labelled")
+    files = [Path("../inbox", name) for name in labels]
+    first_answers = fitgap.load(".").predict(files)
+    truth = (first_answers.label != list(labels.values())).mean()
+    assert labelled["error_low"] < truth < labelled["error_high"]
+    assert (labelled["labelled"], labelled["claim_holds"]) == (150, True)
+
+    project.edit("params.yaml", "source: ../photos", f"source: [../photos, {sheet}]")
+    assert run("retrain", "--evaluate", "--margin", "0").exit_code == 0
+    text = Path("gate/summary.md").read_text()
+    assert re.search(r"(?s): promoted.*is version 2.*The claim holds.*From 150 labels", text), text
+    assert read_summary("gate/evaluation")["error"] == labelled["error"]
+    assert not fitgap.load(".").predict(files).equals(first_answers)
+    runs = runs_in_view(project, BATCHES_VIEW)
+    assert [run.data.metrics.get("error") for run in runs] == [None, labelled["error"]]
+
+    assert "now version 1" in run("rollback").stdout
+    assert fitgap.load(".").predict(files).equals(first_answers)
+    run("evaluate", str(sheet), "--into", "again")
+    assert read_summary("again") == labelled

@@ -137,6 +137,27 @@ def explain(
 
 
 @app.command()
+def evaluate(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="New images, with or without labels.")
+    ],
+    into: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where to write; evaluations/NAME by default."),
+    ] = None,
+    ask: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many labels to-label.csv asks for.")
+    ] = 50,
+    study: StudyOption = None,
+    latest: LatestOption = False,
+) -> None:
+    """Hold the model to its claim on new images. A failed claim or drift exits with status 3."""
+    from fitgap.commands.evaluate import evaluate
+
+    raise typer.Exit(evaluate(source, into, study, latest, ask))
+
+
+@app.command()
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     study: StudyOption = None,
@@ -183,11 +204,14 @@ def retrain(
     margin: Margin = 1,
     new_classes: NewClasses = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Promote and push nothing.")] = False,
+    evaluate: Annotated[
+        bool, typer.Option("--evaluate", help="First evaluate the champion on the new images.")
+    ] = False,
 ) -> None:
     """Pull, reproduce, gate and push: all that a CI job has to call."""
     from fitgap.commands.retrain import retrain
 
-    raise typer.Exit(retrain(study, margin, new_classes, dry_run))
+    raise typer.Exit(retrain(study, margin, new_classes, dry_run, evaluate))
 
 
 @app.command()

@@ -3,7 +3,7 @@
     models/STUDY/
         study.json                  lists the trials, and names the delivered one
         image-hashes.safetensors    a perceptual hash of each of the user's images
-        image-summary.safetensors   what tells an unknown image: see models/unknown.py
+        image-summary.safetensors   what tells an unknown image, and a batch that has drifted
         heatmaps.safetensors        the heatmaps that the report shows
         code/                       the user's own modules, as they were at training
         TRIAL_ID/
@@ -43,6 +43,8 @@ CODE_FOLDER = "code"
 IMAGE_HASHES_FILE = "image-hashes.safetensors"
 IMAGE_SUMMARY_FILE = "image-summary.safetensors"
 HEATMAPS_FILE = "heatmaps.safetensors"
+# Starts the names, in that file, of the arrays that analysis/drift.py makes.
+DRIFT_PREFIX = "drift."
 TRIAL_FILE = "trial.json"
 WEIGHTS_FILE = "weights.safetensors"
 HISTORY_FILE = "history.csv"
@@ -167,6 +169,7 @@ class _StudyFile(TypedDict):
     image_summary: NotRequired[str]
     heatmaps: NotRequired[str]
     threshold: NotRequired[dict[str, Any]]
+    claimed: NotRequired[dict[str, Any]]
     cost: NotRequired[dict[str, Any]]
     delivered: str | None
     # The checksum of each file in code/.
@@ -417,6 +420,8 @@ class StudyResults:
     image_summary: Arrays = field(default_factory=dict, compare=False, repr=False)
     # Set only where the user has stated data.recall.
     threshold: Threshold | None = None
+    # The fields of `analysis.claimed.Claimed`. Empty with no claim, and in earlier releases.
+    claimed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     # From `profile.add_profile`, with the keys of `heatmap_key`. Earlier releases stored neither.
     heatmaps: Arrays = field(default_factory=dict, compare=False, repr=False)
     cost: ModelCost | None = None
@@ -459,6 +464,8 @@ class StudyResults:
             content["cost"] = dataclasses.asdict(self.cost)
         if self.threshold:
             content["threshold"] = self.threshold.model_dump()
+        if self.claimed:
+            content["claimed"] = self.claimed
         _write_versioned(folder / STUDY_FILE, content)
 
     @classmethod
@@ -493,6 +500,7 @@ class StudyResults:
             image_hashes=_load_arrays(folder, IMAGE_HASHES_FILE, content.get("image_hashes")),
             image_summary=_load_arrays(folder, IMAGE_SUMMARY_FILE, content.get("image_summary")),
             threshold=Threshold(**content["threshold"]) if "threshold" in content else None,
+            claimed=content.get("claimed", {}),
             heatmaps=_load_arrays(folder, HEATMAPS_FILE, content.get("heatmaps")),
             cost=ModelCost(**content["cost"]) if "cost" in content else None,
         )
@@ -514,6 +522,15 @@ class StudyResults:
     def log_priors(self, result: Result) -> np.ndarray | None:
         """Returns the trial's `log_priors`, if this study's probabilities include them."""
         return result.log_priors if self.restores_priors else None
+
+    @property
+    def drift_reference(self) -> Arrays:
+        """The part of `image_summary` that a new batch is compared with."""
+        return {
+            name.removeprefix(DRIFT_PREFIX): array
+            for name, array in self.image_summary.items()
+            if name.startswith(DRIFT_PREFIX)
+        }
 
     @property
     def processing_digest(self) -> str:

@@ -66,9 +66,11 @@ def measure_cues(prepared: np.ndarray) -> np.ndarray:
     """
     cues = np.empty((len(prepared), len(CUES)))
     for row, pixels in enumerate(prepared):
-        grey = pixels.mean(2, dtype=np.float32)
+        grey = pixels @ np.full(pixels.shape[2], 1 / pixels.shape[2], np.float32)
+        edged = np.pad(grey, 1, "edge")
+        neighbours = edged[2:, 1:-1] + edged[:-2, 1:-1] + edged[1:-1, 2:] + edged[1:-1, :-2]
         # The Laplacian's size, which unlike its variance is not ruled by a few edges.
-        detail = np.abs(scipy.ndimage.laplace(grey)).mean()
+        detail = abs(neighbours - 4 * grey).mean()
         brightness, contrast, detail = np.log1p([grey.mean(), grey.std(), detail])
         cues[row] = brightness, contrast, detail - contrast
     return cues
@@ -80,10 +82,12 @@ def summarise(
     cues: np.ndarray,
     groups: np.ndarray | None,
     num_classes: int,
+    is_held_out: np.ndarray,
 ) -> Arrays:
     """Return the reference that a model stores: means and spreads, and no image's own values.
 
-    It is empty if there are too few independent images. No label is read.
+    It is empty if there are too few independent images. The usual mix of predicted classes comes
+    from the images that were held out, since a model answers otherwise for those that it learned.
     """
     group_ids = np.arange(len(predicted)) if groups is None else np.unique_inverse(groups)[1]
     if len(predicted) < MIN_IMAGES or not group_ids.any():
@@ -94,7 +98,10 @@ def summarise(
         means = _class_means(values, predicted, num_classes)
         reference[f"{name}.means"] = means.astype(np.float32)
         reference[f"{name}.noise"] = _describe_noise(values - means[predicted], group_ids)
+    if len(np.unique(group_ids[is_held_out])) > 1:
+        predicted, group_ids = predicted[is_held_out], np.unique_inverse(group_ids[is_held_out])[1]
     one_hot = np.eye(num_classes)[predicted]
+    reference["classes.counts"] = np.bincount(predicted, minlength=num_classes)
     reference["classes.noise"] = _describe_noise(one_hot - one_hot.mean(0), group_ids)
     return reference
 
@@ -141,9 +148,10 @@ def detect_drift(
         limit = chance.limit(noise, residuals[name], reference_size) / deviation
         shifts[name] = Shift(float(size / deviation), max(least, float(limit)))
 
-    usual_shares, one_hot = counts / counts.sum(), np.eye(len(counts))[predicted]
-    # Files are often sorted by class, so neighbours say nothing about chance here.
-    mix_limit = chance.limit(reference["classes.noise"], np.zeros_like(one_hot), counts.sum())
+    num_held_out = reference["classes.counts"].sum()
+    usual_shares = reference["classes.counts"] / num_held_out
+    # Files are often sorted by class, so the batch's neighbours say nothing about chance here.
+    mix_limit = chance.limit(reference["classes.noise"], np.zeros((len(rows), 1)), num_held_out)
     effective_size = reference["embedding.noise"][0] / chance.batch_variance(
         reference["embedding.noise"], residuals["embedding"]
     )

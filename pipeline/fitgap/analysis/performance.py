@@ -183,6 +183,17 @@ def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Perfo
     )
 
 
+def measure_threshold(analysis: StudyAnalysis) -> Detection | None:
+    """Measure the threshold that the model stores, if it has one."""
+    threshold = analysis.stored.threshold
+    validation = _predict_validation(analysis) if threshold else {}
+    return (
+        _measure_detection(analysis, validation, threshold.recall)
+        if threshold and validation
+        else None
+    )
+
+
 def measure_classes(analysis: StudyAnalysis) -> tuple[ClassResult, ...]:
     """Return each class's test error, recall and precision."""
     names = analysis.dataset.classes

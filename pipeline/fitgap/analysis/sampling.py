@@ -4,7 +4,10 @@ It is a stratified sample. Doubtful images have a higher chance of being drawn, 
 fewer images, so the weighted error is unbiased however wrong the model's confidences are.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +20,20 @@ EVEN_SHARE = 0.5
 PRIOR_MISTAKES = 0.5
 
 
+class Draw(NamedTuple):
+    row: int
+    # Counted from 1, with the most doubtful images first.
+    stratum: int
+    stratum_size: int
+
+
 def draw_sample(
     probabilities: np.ndarray, predicted: np.ndarray, count: int, balanced: bool, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows to label, in a random order, and how many images each stands for."""
+) -> list[Draw]:
+    """Draw the images to label, in a random order."""
     random, size = np.random.default_rng(seed), len(predicted)
     if size <= count:
-        return random.permutation(size), np.ones(size)
+        return [Draw(row, 1, size) for row in random.permutation(size).tolist()]
 
     # What a mistake would add to the error, if the true class were each of the others.
     costs = 1 / probabilities.sum(0).clip(1) if balanced else np.ones(probabilities.shape[1])
@@ -34,17 +44,16 @@ def draw_sample(
     shares = EVEN_SHARE / size + (1 - EVEN_SHARE) * spread / spread.sum()
 
     left = np.argsort(-expected, kind="stable")
-    rows, weights = [], []
+    drawn = []
     num_strata = max(1, min(MAX_STRATA, count // MIN_DRAWS_PER_STRATUM))
-    for draws in map(len, np.array_split(range(count), num_strata)):
+    for number, draws in enumerate(map(len, np.array_split(range(count), num_strata)), 1):
         cumulative = shares[left].cumsum()
         end = int(np.searchsorted(cumulative, cumulative[-1] * draws / count)) + 1
         count -= draws
         stratum, left = np.split(left, [min(max(end, draws), len(left) - count)])
-        rows += random.choice(stratum, draws, replace=False).tolist()
-        weights += [len(stratum) / draws] * draws
-    order = random.permutation(len(rows))
-    return np.array(rows)[order], np.array(weights)[order]
+        rows = random.choice(stratum, draws, replace=False).tolist()
+        drawn += [Draw(row, number, len(stratum)) for row in rows]
+    return [drawn[index] for index in random.permutation(len(drawn))]
 
 
 def allow_for_blanks(weights: np.ndarray, has_label: np.ndarray) -> np.ndarray | None:
@@ -80,35 +89,35 @@ class Sample:
         if not among.any():
             return None
         if not self.is_whole_batch:
-            domains = self.labels if balanced else np.zeros(len(events), int)
-            return self._estimate_from_strata(events, among, domains).rounded()
+            parts = [among]
+            if balanced:
+                parts = [among & (self.labels == label) for label in np.unique(self.labels[among])]
+            return mean_of([self._estimate_from_strata(events, part) for part in parts]).rounded()
         labels, groups = self.labels[among], None if self.groups is None else self.groups[among]
         predicted = np.where(events[among], -1, labels)
         mistakes = Mistakes.of(labels, predicted, balanced=balanced, groups=groups)
         return estimate_error(mistakes).rounded()
 
-    def _estimate_from_strata(
-        self, events: np.ndarray, among: np.ndarray, domains: np.ndarray
-    ) -> Estimate:
-        """Return the mean of the domains' weighted shares, with Wilson's interval."""
-        weights = self.weights * among
-        sizes = np.bincount(domains, weights)
-        is_present = sizes > 0
-        # What one image of each domain adds to the result.
-        costs = is_present / sizes.clip(1) / is_present.sum()
-        shares = np.bincount(domains, weights * events) / sizes.clip(1)
-        value = float(shares[is_present].mean())
-
-        deviations = weights * costs[domains] * (events - shares[domains])
-        stratum_weights, strata, counts = np.unique(
-            self.weights, return_inverse=True, return_counts=True
-        )
+    def _estimate_from_strata(self, events: np.ndarray, among: np.ndarray) -> Estimate:
+        """Return the weighted share, with Wilson's interval at the design's effective size."""
+        total = self.weights @ among
+        value = float(self.weights @ (events & among) / total)
+        weights, strata, counts = np.unique(self.weights, return_inverse=True, return_counts=True)
+        deviations = among * (events - value)
         deviations -= (np.bincount(strata, deviations) / counts)[strata]
         prior = PRIOR_MISTAKES / len(counts)
-        unseen_costs = stratum_weights * np.sqrt(np.mean(costs[is_present] ** 2))
         # Images that were all labelled count as they would in a test set.
-        unlabelled_share = np.where(stratum_weights > 1, 1 - 1 / stratum_weights, 1)
-        variance = unlabelled_share @ (np.bincount(strata, deviations**2) + prior * unseen_costs**2)
-        pull = prior * unseen_costs.sum()
+        unlabelled_shares = np.where(weights > 1, 1 - 1 / weights, 1)
+        squares = np.bincount(strata, deviations**2) + prior
+        variance = (unlabelled_shares * (weights / total) ** 2) @ squares
+        pull = prior * weights.sum() / total
         smoothed = (value + pull) / (1 + 2 * pull)
         return wilson_interval(value, float(smoothed * (1 - smoothed) / variance))
+
+
+def mean_of(shares: Sequence[Estimate]) -> Estimate:
+    """Return the mean of independent shares. Their margins add as squares, on each side apart."""
+    mean = sum(share.value for share in shares) / len(shares)
+    below = math.hypot(*(share.value - share.low for share in shares)) / len(shares)
+    above = math.hypot(*(share.high - share.value for share in shares)) / len(shares)
+    return Estimate(mean, mean - below, mean + above)

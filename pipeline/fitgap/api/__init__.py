@@ -18,6 +18,7 @@ import pandas as pd
 from fitgap.analysis.claim import Claim
 from fitgap.api import inputs, project
 from fitgap.api.caller import preserve_caller_state
+from fitgap.api.model import Model
 from fitgap.commands.fit import fit_project
 from fitgap.commands.in_use import model_in_use
 from fitgap.config import paths
@@ -30,7 +31,6 @@ from fitgap.reporting.closing import print_results_in_python
 from fitgap.reporting.outputs import metrics_row, trial_rows
 from fitgap.reporting.verdict import describe_verdict
 from fitgap.results import StudyResults, has_study, load_studies
-from fitgap.serving.predict import Model
 from fitgap.stages import download as download_stage
 from fitgap.stages import report as report_stage
 from fitgap.stages import source as source_stage
@@ -168,16 +168,13 @@ def load(folder: str | Path, study: str | None = None, latest: bool = False) -> 
     latest: load the model that was trained last, even if there is a champion.
     """
     with preserve_caller_state():
-        study_folder = _find_study_folder(Path(folder).expanduser(), study, latest)
-        return Model(StudyResults.load(study_folder, delivered_only=True))
-
-
-def _find_study_folder(folder: Path, name: str | None, latest: bool) -> Path:
-    if name is None and has_study(folder):
-        return folder
-    if not (folder / paths.PARAMS).is_file():
-        raise UserError(f"{folder} is neither a project nor one of its models/STUDY folders.")
-    return model_in_use(name, latest, folder).folder
+        root = Path(folder).expanduser()
+        if study is None and has_study(root):
+            return Model(StudyResults.load(root, delivered_only=True))
+        if not (root / paths.PARAMS).is_file():
+            raise UserError(f"{root} is neither a project nor one of its models/STUDY folders.")
+        stored = StudyResults.load(model_in_use(study, latest, root).folder, delivered_only=True)
+        return Model(stored, root.resolve())
 
 
 def _gather_results(params: Params, in_python: bool = False) -> Found:
@@ -186,7 +183,8 @@ def _gather_results(params: Params, in_python: bool = False) -> Found:
     delivered = summary.delivered
     studies = load_studies(params)
     try:
-        model: Model | UserError = Model(studies[list(params.studies).index(delivered.name)])
+        stored = studies[list(params.studies).index(delivered.name)]
+        model: Model | UserError = Model(stored, paths.project_root())
     except UserError as error:
         model = error
     cautions = [caution.text for caution in list_cautions(summary)]

@@ -1,8 +1,10 @@
 """Turns images in memory into a `Collection`, the form that every source of files takes."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,8 @@ from fitgap.data import sources
 from fitgap.data.dataset import SPLITS, TEST, TRAIN, Dataset
 from fitgap.data.sources import containers
 from fitgap.data.sources.collection import Collection, Entry
-from fitgap.data.sources.labels import several_labels_error
-from fitgap.errors import UserError
+from fitgap.data.sources.labels import several_labels_error, spelling_key
+from fitgap.errors import UserError, join_names
 from fitgap.serving.requests import as_array, read_pixels
 
 TITLE = "Images from Python"
@@ -69,6 +71,32 @@ def collect(images: Any, labels: Any, test: Any, groups: Any) -> Collection | No
     return Collection(entries, array_reader=pixels)
 
 
+def collect_batch(images: Any, labels: Any, classes: Sequence[str]) -> Collection:
+    """Checks and gathers the arguments of `Model.evaluate`. Any label may be missing."""
+    items, labels = _read_images(images, labels, prefix="")
+    names = [""] * len(items)
+    if isinstance(labels, list | tuple | pd.Series | np.ndarray) and len(labels) == len(items):
+        is_given = [np.ndim(label) > 0 or not pd.isna(label) for label in labels]
+        given = list(itertools.compress(labels, is_given))
+        found = _read_labels("labels", given, len(given)) if given else []
+        for row, name in zip(np.flatnonzero(is_given), found, strict=True):
+            names[row] = name
+    elif labels is not None:
+        names = _read_labels("labels", labels, len(items))
+    keys = {spelling_key(name) for name in names if name}
+    if keys and keys.isdisjoint(map(spelling_key, classes)):
+        raise UserError(
+            f"None of the labels ({join_names(sorted(keys), 5)}) is a class of the model. Its "
+            f"classes are {join_names(classes)}."
+        )
+
+    if all(isinstance(item, str | Path) for item in items):
+        files = [Path(item).expanduser().as_posix() for item in items]
+        return Collection(list(map(Entry, files, names)), root=Path())
+    entries = [Entry(f"image {row}", name) for row, name in enumerate(names)]
+    return Collection(entries, array_reader=lambda name: read_pixels(items[int(name.split()[1])]))
+
+
 def read_dataset(collection: Collection | None, config: DataConfig) -> Dataset:
     """Decodes the collection or, if there is none, `config.source`."""
     folder = paths.in_project(paths.DECODED)
@@ -79,6 +107,14 @@ def read_dataset(collection: Collection | None, config: DataConfig) -> Dataset:
 
 def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
     """Checks the train or test images and their labels. `prefix` names them in messages."""
+    images, labels = _read_images(images, labels, prefix)
+    if labels is None:
+        raise UserError(f"{prefix}labels are missing. Give one for each image.")
+    return _LabelledImages(images, _read_labels(f"{prefix}labels", labels, len(images)))
+
+
+def _read_images(images: Any, labels: Any, prefix: str) -> tuple[Sequence[Any] | np.ndarray, Any]:
+    """Returns the images, and `labels` or else a data set's own."""
     if isinstance(images, torch_data.Dataset):
         images, dataset_labels = _read_torch_dataset(images)
         if labels is None:
@@ -97,10 +133,7 @@ def _read_split(images: Any, labels: Any, prefix: str) -> _LabelledImages:
         )
     if len(images) == 0:
         raise UserError(f"There are no {prefix}images.")
-
-    if labels is None:
-        raise UserError(f"{prefix}labels are missing. Give one for each image.")
-    return _LabelledImages(images, _read_labels(f"{prefix}labels", labels, len(images)))
+    return images, labels
 
 
 def _read_labels(argument: str, labels: Any, num_images: int) -> list[str]:

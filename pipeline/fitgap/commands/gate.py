@@ -27,7 +27,7 @@ from fitgap.config.params import BEST, Params
 from fitgap.config.parsing import load_params, resolve_study_name
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
-from fitgap.stages.report import load_summary
+from fitgap.stages.report import load_summary, with_reported_claim
 from fitgap.tracking import champions
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import explain_failures, project_lock
@@ -74,6 +74,7 @@ def gate(
     """
     remove_verdict()
     candidate = StudyResults.load(paths.study_folder(delivered_study(study, params)))
+    candidate = with_reported_claim(candidate, params)
     model_name = registered_name(study, params)
     with explain_failures(), project_lock("gate"), tempfile.TemporaryDirectory() as downloads:
         registry, remark = _open_registry(params, candidate.name, model_name, follows)

@@ -4,6 +4,7 @@ Each step adds paragraphs of Markdown to a list, which becomes gate/summary.md.
 """
 
 import os
+import shutil
 from pathlib import Path
 
 from fitgap.analysis.summary import ProjectSummary
@@ -30,6 +31,8 @@ from fitgap.utils.formatting import MISSING, percent
 from fitgap.utils.git import git_output
 
 FAILURE_STATUS = 2
+# Within gate/.
+EVALUATION_FOLDER = "evaluation"
 NO_REGISTRY = (
     "This is a CI job, and MLFLOW_TRACKING_URI names no lasting store, so there is no champion to "
     "compare with. The MLflow runs stay in this job's mlflow.db, and are not kept anywhere else."
@@ -40,9 +43,12 @@ NO_REMOTE = (
 )
 
 
-def retrain(study: str | None, margin: float, new_classes: bool, dry_run: bool) -> int:
+def retrain(
+    study: str | None, margin: float, new_classes: bool, dry_run: bool, evaluate: bool = False
+) -> int:
     """Runs every step, and returns the exit status. What was trained is pushed in any case."""
     remove_verdict()
+    shutil.rmtree(paths.in_project(paths.GATE) / EVALUATION_FOLDER, ignore_errors=True)
     # A mistake in params.yaml or in the study's name is refused before anything is pulled.
     resolve_study_name(study, load_params())
 
@@ -60,7 +66,11 @@ def retrain(study: str | None, margin: float, new_classes: bool, dry_run: bool) 
     has_remote = bool(dvc_output("config", "core.remote"))
     status = FAILURE_STATUS
     if not has_remote or pull(paragraphs):
-        status = _reproduce_and_gate(paragraphs, gate_options, has_remote)
+        # Asked first, since the next steps create a local store.
+        can_gate = _has_lasting_registry()
+        evaluation = _evaluate_champion(study) if evaluate and can_gate else []
+        status = _reproduce_and_gate(paragraphs, gate_options, has_remote, can_gate)
+        paragraphs += evaluation
         if not has_remote:
             paragraphs.append(NO_REMOTE)
         elif dry_run:
@@ -98,10 +108,22 @@ def pull(paragraphs: list[str]) -> bool:
     return True
 
 
-def _reproduce_and_gate(paragraphs: list[str], gate_options: list[str], has_remote: bool) -> int:
+def _evaluate_champion(study: str | None) -> list[str]:
+    """Returns the summary's part on the new images. Whatever they show, retraining goes on."""
+    # It imports PyTorch, which the other steps load in processes of their own.
+    from fitgap.commands.evaluate import evaluate_new_images
+
+    try:
+        paragraphs = evaluate_new_images(study, paths.gate_folder() / EVALUATION_FOLDER)
+    except UserError as error:
+        paragraphs = [f"The champion could not be evaluated. {markdown_text(str(error))}"]
+    return ["## The champion on the new images, before retraining", *paragraphs]
+
+
+def _reproduce_and_gate(
+    paragraphs: list[str], gate_options: list[str], has_remote: bool, can_gate: bool
+) -> int:
     """Returns the exit status."""
-    # Asked first, since the pipeline creates a local store.
-    can_gate = _has_lasting_registry()
     # With --pull, DVC's run cache finds what an earlier job trained, even if that job's dvc.lock
     # was never merged.
     repro_options = ["--pull"] if has_remote else []

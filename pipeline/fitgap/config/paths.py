@@ -20,6 +20,8 @@ REPORTS = Path("reports")
 STAGE_OUTPUTS = (FINGERPRINTS, DECODED, SPLIT, MODELS, REPORTS)
 # Not within reports/, since the gate's verdict also depends on MLflow's champion.
 GATE = Path("gate")
+# Where `fitgap evaluate` writes, with a folder for each batch.
+EVALUATIONS = Path("evaluations")
 # The folder of decoded images within `cache_dir()`.
 IMAGE_CACHE = "images"
 

@@ -28,7 +28,7 @@ from fitgap.models.objective import output_count
 from fitgap.models.outputs import class_logits, probabilities
 from fitgap.models.pretrained import encoder_checksum
 from fitgap.models.unknown import ClassDistance, ImageDescriptor, pooled_output
-from fitgap.results import StudyResults, Trial
+from fitgap.results import DRIFT_PREFIX, StudyResults, Trial
 
 IMAGES_PER_BATCH = 256
 
@@ -104,8 +104,11 @@ class Classifier:
         self.descriptor = None
         if self.takes_images and not self.recipe.encoder:
             self.descriptor = ImageDescriptor(study.input_shape)
-        summary = {name: torch.tensor(array) for name, array in study.image_summary.items()}
-        summary.pop("cut", None)
+        summary = {
+            name: torch.tensor(array)
+            for name, array in study.image_summary.items()
+            if name != "cut" and not name.startswith(DRIFT_PREFIX)
+        }
         self.distance = ClassDistance(**summary) if summary else None
 
     @classmethod

@@ -6,12 +6,14 @@ The train stage calls this once the model is chosen. It reads no test image.
 import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fitgap.analysis import drift
 from fitgap.config.params import SplitConfig
 from fitgap.config.recipe import Recipe
 from fitgap.data import splitting
@@ -21,7 +23,7 @@ from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.models.features import IMAGES_PER_CALL
 from fitgap.models.unknown import ClassDistance, ImageDescriptor, choose_cut
-from fitgap.results import Arrays, Result, StudyResults
+from fitgap.results import DRIFT_PREFIX, Arrays, Result, StudyResults
 from fitgap.serving.classifier import Classifier
 
 FOLDS = 5
@@ -35,25 +37,55 @@ IMAGES_PER_CLASS = 20
 ReadFeatures = Callable[[Recipe, np.ndarray], np.ndarray]
 
 
+class _Fitted(NamedTuple):
+    distance: ClassDistance
+    held_out_distances: Tensor
+    # The images whose embeddings are most like those of new ones.
+    rows: np.ndarray
+    embeddings: Tensor
+
+
 @torch.no_grad()
 def summarise_images(study: StudyResults, dataset: Dataset, read_features: ReadFeatures) -> Arrays:
-    """Returns the buffers of a `ClassDistance` and its `cut`, or nothing if there is no use."""
+    """Returns the buffers of a `ClassDistance`, its `cut` and the drift reference, or nothing."""
     model = study.delivered
     if model is None or not dataset.is_images:
         return {}
     if model.recipe.fine_tunes:
-        distance, held_out_distances = _fit_fine_tuned(study, model, dataset)
+        fitted = _fit_fine_tuned(study, model, dataset)
     else:
-        distance, held_out_distances = _fit_fixed(model, dataset, read_features)
-    if not len(held_out_distances):
+        fitted = _fit_fixed(model, dataset, read_features)
+    if not len(fitted.held_out_distances):
         return {}
-    tensors = distance.state_dict() | {"cut": choose_cut(held_out_distances)[None]}
-    return {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in tensors.items()}
+    tensors = fitted.distance.state_dict() | {"cut": choose_cut(fitted.held_out_distances)[None]}
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    for name, array in _drift_reference(study, dataset, fitted).items():
+        arrays[DRIFT_PREFIX + name] = array
+    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
-def _fit_fixed(
-    model: Result, dataset: Dataset, read_features: ReadFeatures
-) -> tuple[ClassDistance, Tensor]:
+def _drift_reference(study: StudyResults, dataset: Dataset, fitted: _Fitted) -> Arrays:
+    model, rows = study.require_delivered(), fitted.rows
+    predicted, is_held_out = np.zeros(len(dataset), int), np.zeros(len(dataset), bool)
+    # An answer for an image that was held out replaces one for an image that was learned.
+    trials = [(model, "train"), (model, "validation")]
+    trials += [(trial, "test" if study.outer_folds else "validation") for trial in study.stand_ins]
+    for trial, split in trials:
+        if predictions := trial.predictions(split):
+            predicted[predictions["row"]] = predictions["predicted"]
+            is_held_out[predictions["row"]] = split != "train"
+    cues = np.concatenate([drift.measure_cues(dataset.inputs[batch]) for batch in _batches(rows)])
+    return drift.summarise(
+        fitted.embeddings.numpy(),
+        predicted[rows],
+        cues,
+        None if dataset.groups is None else dataset.groups[rows],
+        len(study.classes),
+        is_held_out[rows],
+    )
+
+
+def _fit_fixed(model: Result, dataset: Dataset, read_features: ReadFeatures) -> _Fitted:
     """For embeddings that training does not change, so that any image can be held out in turn."""
     rows = np.union1d(_rows(model, "train"), _rows(model, "validation"))
     rows = _sample(dataset, rows, MAX_IMAGES)
@@ -70,12 +102,10 @@ def _fit_fixed(
         is_held_out = torch.from_numpy(np.isin(rows, fold.validation))
         distance = ClassDistance.fit(embeddings[~is_held_out], labels[~is_held_out])
         distances.append(distance(embeddings[is_held_out]))
-    return ClassDistance.fit(embeddings, labels), torch.cat(distances)
+    return _Fitted(ClassDistance.fit(embeddings, labels), torch.cat(distances), rows, embeddings)
 
 
-def _fit_fine_tuned(
-    study: StudyResults, model: Result, dataset: Dataset
-) -> tuple[ClassDistance, Tensor]:
+def _fit_fine_tuned(study: StudyResults, model: Result, dataset: Dataset) -> _Fitted:
     """For a network that has drawn its training images closer to their means than new ones lie.
 
     A refit has no image held out, so the trial that validated its setting gives the distances.
@@ -85,20 +115,24 @@ def _fit_fine_tuned(
         parts = [classifier.answer(dataset.inputs[batch]).embeddings for batch in _batches(rows)]
         return torch.from_numpy(np.concatenate(parts))
 
-    def fit(trial: Result) -> tuple[Classifier, ClassDistance]:
+    def fit(trial: Result) -> tuple[Classifier, _Fitted]:
         classifier = Classifier(dataclasses.replace(study, delivered=trial))
         rows = _sample(dataset, _rows(trial, "train"), MAX_FINE_TUNED_IMAGES)
-        labels = torch.tensor(dataset.labels[rows]).long()
-        return classifier, ClassDistance.fit(embed(classifier, rows), labels)
+        embeddings, labels = embed(classifier, rows), torch.tensor(dataset.labels[rows]).long()
+        distance = ClassDistance.fit(embeddings, labels)
+        return classifier, _Fitted(distance, torch.empty(0), rows, embeddings)
 
-    classifier, distance = fit(model)
+    classifier, fitted = fit(model)
     for trial in (model, *study.results):
         held_out = _rows(trial, "validation")
         if trial.trial.setting == model.trial.setting and len(held_out):
-            classifier, its_distance = (classifier, distance) if trial is model else fit(trial)
+            classifier, its_fit = (classifier, fitted) if trial is model else fit(trial)
             rows = _sample(dataset, held_out, MAX_FINE_TUNED_IMAGES)
-            return distance, its_distance(embed(classifier, rows))
-    return distance, torch.empty(0)
+            embeddings = embed(classifier, rows)
+            if trial is model:
+                fitted = fitted._replace(rows=rows, embeddings=embeddings)
+            return fitted._replace(held_out_distances=its_fit.distance(embeddings))
+    return fitted
 
 
 def _rows(trial: Result, split: str) -> np.ndarray:

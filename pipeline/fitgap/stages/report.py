@@ -6,16 +6,19 @@ the Python interface.
 
 import dataclasses
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from fitgap.analysis.claimed import with_claim
 from fitgap.analysis.summary import ProjectAnalysis, ProjectSummary
 from fitgap.config import fingerprints, paths
-from fitgap.config.params import Params
+from fitgap.config.params import BEST, Params
 from fitgap.data.partition import Partition
+from fitgap.errors import UserError
 from fitgap.reporting.outputs import write_outputs
-from fitgap.results import load_studies
+from fitgap.results import StudyResults, load_studies
 from fitgap.utils.files import digest, file_digest, read_checksummed, write_checksummed
 
 
@@ -40,6 +43,25 @@ def load_summary(params: Params) -> ProjectSummary:
         if cached["key"] == key:
             return TypeAdapter(ProjectSummary).validate_python(cached["summary"])
     return _analyse_and_cache(params, key).summary
+
+
+def with_reported_claim(study: StudyResults, params: Params) -> StudyResults:
+    """Return a model with the claim that the report gives it, if it is one of the project's.
+
+    Training stores a claim, but cannot allow for a choice among studies that have no test set.
+    Earlier releases stored none.
+    """
+    if study.claimed and not (params.deliver == BEST and not params.split.test):
+        return study
+    # The project may have only its champion, or models of other data.
+    with suppress(UserError, KeyError):
+        latest = StudyResults.load(paths.study_folder(study.name), delivered_only=True)
+        same_model = latest.require_delivered().digest == study.require_delivered().digest
+        if same_model and latest.processing_digest == study.processing_digest:
+            summary = load_summary(params).studies[study.name]
+            if summary.claim and (found := summary.performance):
+                return with_claim(study, summary.claim, found.classes, found.detection)
+    return study
 
 
 def _analyse_and_cache(params: Params, key: str) -> ProjectAnalysis:

@@ -4,7 +4,7 @@ from fitgap.config import paths
 from fitgap.config.params import BEST, Params
 from fitgap.reporting.closing import print_results
 from fitgap.results import load_studies
-from fitgap.stages.report import load_summary
+from fitgap.stages.report import load_summary, with_reported_claim
 from fitgap.tracking import champions
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import Store, explain_failures, project_lock
@@ -12,7 +12,7 @@ from fitgap.tracking.sync import sync_project
 
 
 def run(params: Params) -> None:
-    studies = load_studies(params)
+    studies = [with_reported_claim(study, params) for study in load_studies(params)]
     summary = load_summary(params)
     with explain_failures(), project_lock("track"):
         sync_project(Store(params.run.experiment), studies, summary)

@@ -3,6 +3,9 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+from fitgap.analysis.claimed import with_claim
+from fitgap.analysis.performance import measure_classes, measure_threshold
+from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.threshold import fit_threshold
 from fitgap.config.params import DataConfig, Params
 from fitgap.data.dataset import Dataset, thumbnail_cautions
@@ -27,7 +30,18 @@ def run(params: Params, name: str, tracked: bool = True) -> None:
         summary = summarise_images(stored, dataset, runner.inputs.pooled_features)
     stored = add_profile(stored, partition)
     threshold = _set_threshold(stored, dataset, params.data)
-    replace(stored, image_summary=summary, threshold=threshold).save(runner.folder)
+    stored = replace(stored, image_summary=summary, threshold=threshold)
+    _add_claim(stored, partition, params.data).save(runner.folder)
+
+
+def _add_claim(study: StudyResults, partition: Partition, data: DataConfig) -> StudyResults:
+    """Stores the test results with the model. This comes last, so no choice can rest on them."""
+    analysis = StudyAnalysis(
+        study, partition.dataset, partition.splits, partition.copies, data.positive
+    )
+    if analysis.claim is None:
+        return study
+    return with_claim(study, analysis.claim, measure_classes(analysis), measure_threshold(analysis))
 
 
 def _set_threshold(study: StudyResults, dataset: Dataset, data: DataConfig) -> Threshold | None:

@@ -67,6 +67,7 @@ def _views_by_title(store: Store, studies: Sequence[str]) -> dict[str, str]:
     keys["The delivered models across commits"] = views.HISTORY_VIEW
     keys["The studies' winners"] = views.WINNERS_VIEW
     keys["The cures"] = views.CURES_VIEW
+    keys["New batches against the claim"] = views.BATCHES_VIEW
     saved = store.client.get_experiment(store.experiment_id).tags
     return {title: key for title, key in keys.items() if views.VIEW_TAG_PREFIX + key in saved}
 

@@ -26,6 +26,7 @@ KEY_PREFIX = "fitgap-"
 HISTORY_VIEW = "fitgap-chosen"
 WINNERS_VIEW = "fitgap-winners"
 CURES_VIEW = "fitgap-cures"
+BATCHES_VIEW = "fitgap-batches"
 # In pixels. With this height the first chart and its legend fit a window of 1280 x 800, even beside
 # the Assistant's panel, which MLflow opens on a first visit.
 CHART_HEIGHT = 315
@@ -256,6 +257,28 @@ def _cures_view() -> View:
     )
 
 
+def _batches_view() -> View:
+    return View(
+        key=BATCHES_VIEW,
+        name="New batches against the claim",
+        conditions=_tags_equal({Tag.KIND: "evaluation", Tag.CURRENT: "true"}),
+        sections={
+            "Batches with labels, oldest first": [_bar_chart("error", "claimed_error")],
+            "The share of unknown images": [_bar_chart("unknown_share")],
+        },
+        columns=_columns("tags", Tag.VERDICT, width=340)
+        | _columns("metrics", "error", "error_low", "error_high", "claimed_error", "unknown_share"),
+        order_by="attributes.start_time",
+    )
+
+
+def add_batches_view(store: Store) -> None:
+    """Save the view of the evaluations. The next sync links to it in the description."""
+    tags = _view_tags(store, [_batches_view()])
+    del tags[Tag.DESCRIPTION]
+    _write_tags(store, tags, _stored_tags(store))
+
+
 def update_views(store: Store, studies: Sequence[StudyResults], summary: ProjectSummary) -> None:
     """Save the views of these studies, and remove fitgap's other views."""
     views = []
@@ -264,8 +287,10 @@ def update_views(store: Store, studies: Sequence[StudyResults], summary: Project
     views += _summary_views()
     if any(study.protocol.cures for study in studies):
         views.append(_cures_view())
-
     stored = _stored_tags(store)
+    if VIEW_TAG_PREFIX + BATCHES_VIEW in stored:
+        views.append(_batches_view())
+
     tags = _view_tags(store, views)
     _write_tags(store, tags, stored)
     for key in stored.keys() - tags.keys():

@@ -93,7 +93,14 @@ def _collect_folder(root: Path, data: DataConfig, keys: frozenset[str]) -> Colle
         by_folders = _label_by_folders(root, data, keys)
         if any(entry.label for entry in by_folders.entries):
             return by_folders
-    return collection
+    if not collection.root:
+        return collection
+    # Images that no table lists, or that lie beside the class folders, are of the batch too.
+    listed = {entry.name for entry in collection.entries}
+    others = [name for name in list_images(root) if name not in listed and is_wanted(name, data)]
+    entries = collection.entries + [Entry(name, labels.UNLABELLED) for name in others]
+    notes = [note for note in collection.notes if not (others and " aside" in note)]
+    return dataclasses.replace(collection, entries=entries, notes=notes)
 
 
 def _label_by_folders(root: Path, data: DataConfig, keys: frozenset[str]) -> Collection:

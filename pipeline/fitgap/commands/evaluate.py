@@ -1,0 +1,119 @@
+"""`fitgap evaluate`, and its step in `fitgap retrain`: holds the model in use to its claim."""
+
+import dataclasses
+from pathlib import Path
+
+from fitgap.commands import label_sheet
+from fitgap.commands.batch import REPORT_FILE, BatchRun, NothingNewError, open_source
+from fitgap.commands.in_use import ModelInUse, model_in_use
+from fitgap.commands.recognition import known_identities
+from fitgap.commands.verdict import REGRESSION_STATUS
+from fitgap.config import paths
+from fitgap.config.params import Params
+from fitgap.config.parsing import load_params
+from fitgap.data import sources
+from fitgap.data.sources.batches import clean_batch
+from fitgap.data.sources.collection import normalize_name
+from fitgap.data.sources.corrections import read_corrections
+from fitgap.data.sources.user_images import title_of
+from fitgap.errors import UserError
+from fitgap.results import StudyResults
+from fitgap.serving.classifier import Classifier
+from fitgap.stages.report import with_reported_claim
+from fitgap.tracking.evaluations import log_evaluation
+from fitgap.tracking.store import Store, explain_failures, project_lock
+from fitgap.utils.console import echo
+
+
+def evaluate(source: str, into: Path | None, study: str | None, latest: bool, ask: int) -> int:
+    """Evaluates a source, prints the verdict, and returns the exit status."""
+    params, path = load_params(), Path(source).expanduser()
+    name = _name_batch(path)
+    folder = into.expanduser() if into else paths.EVALUATIONS / name
+    _check_folder(folder, path, params)
+    model = model_in_use(study, latest)
+    classifier = _load(model, params)
+    with open_source(source, params.data, classifier.classes) as collection:
+        run = BatchRun(classifier, collection, name)
+        run.save(folder, ask, model.version)
+    print(f"{run.text}\nRead the report: {folder / REPORT_FILE}", flush=True)
+    _track(run, model, params, folder)
+    return REGRESSION_STATUS if run.evaluation.failed else 0
+
+
+def evaluate_new_images(study: str | None, folder: Path) -> list[str]:
+    """Evaluates the champion on the images that data.source has gained. Returns Markdown."""
+    params = load_params()
+    data, model = params.data, model_in_use(study)
+    if not model.champion:
+        return ["There is no champion to evaluate yet."]
+    nothing_new = [f"No image is new to the champion, version {model.version}."]
+    if data.source in sources.NAMED_SOURCES or data.task != "classes":
+        return nothing_new
+    classifier, corrections = _load(model, params), read_corrections(data)
+    with sources.open_collection(data) as collection:
+        entries = [
+            entry._replace(label=corrections.get(normalize_name(entry.name), entry.label))
+            for entry in collection.entries
+            if corrections.get(normalize_name(entry.name)) != ""
+        ]
+        # The pipeline prints its own notes on how the source is read.
+        collection = dataclasses.replace(collection, entries=entries, notes=[])
+        collection = clean_batch(collection, data, classifier.classes)
+        entries = [
+            entry
+            for entry in collection.entries
+            if entry.weight or (entry.label and (not data.classes or entry.label in data.classes))
+        ]
+        collection = dataclasses.replace(collection, entries=entries)
+        try:
+            run = BatchRun(
+                classifier, collection, "the new images", known_identities(classifier.study)
+            )
+        except NothingNewError:
+            return nothing_new
+        run.save(folder, 0, model.version)
+    _track(run, model, params, folder)
+    return run.text.markdown()
+
+
+def _name_batch(source: Path) -> str:
+    """Returns the source's name or, for a to-label.csv, that of its batch with a suffix."""
+    source = source.resolve()
+    if source.is_file() and source.stem == Path(label_sheet.FILE).stem:
+        return f"{source.parent.name}-labelled"
+    return title_of(source)
+
+
+def _check_folder(folder: Path, source: Path, params: Params) -> None:
+    """Refuses a folder in which the files would be lost, or be read as a part of a source."""
+    advice = "Name another folder with --into."
+    for output in paths.STAGE_OUTPUTS:
+        if folder.resolve().is_relative_to(output.resolve()):
+            raise UserError(f"{folder} lies in {output}, which DVC empties. {advice}")
+    for images in (source, *(Path(name).expanduser() for name in params.data.sources)):
+        if images.is_dir() and folder.resolve().is_relative_to(images.resolve()):
+            raise UserError(f"{folder} lies among the images of {images}. {advice}")
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. {advice}")
+
+
+def _load(model: ModelInUse, params: Params) -> Classifier:
+    study = StudyResults.load(model.folder, delivered_only=True)
+    return Classifier(with_reported_claim(study, params))
+
+
+def _track(run: BatchRun, model: ModelInUse, params: Params, folder: Path) -> None:
+    run_params = {"study": run.classifier.study.name, "version": model.version or "not promoted"}
+    if run.evaluation.metric:
+        run_params["metric"] = run.evaluation.metric
+    name = f"{run.title}, version {model.version}" if model.version else run.title
+    try:
+        with explain_failures(), project_lock("track"):
+            store, report = Store(params.run.experiment), folder / REPORT_FILE
+            log_evaluation(
+                store, run.evaluation, name, run_params, run.text.headline, report, run.digest
+            )
+    except UserError as error:
+        # The files are written, and the exit status is about the model.
+        echo(f"The evaluation is not recorded in MLflow. {error}")

@@ -14,7 +14,9 @@ from fitgap.analysis.slices import (
     image_columns,
 )
 from fitgap.analysis.uncertainty import Mistakes
+from fitgap.commands.gate import gate
 from fitgap.config.params import DataConfig
+from fitgap.config.parsing import load_params
 from fitgap.data import sources
 from fitgap.data.dataset import Dataset
 from projects import read_csv, run_stages
@@ -169,3 +171,24 @@ def test_the_report_names_the_camera_whose_images_are_upside_down():
     assert cameras == [("'=<b>old", "40", "True"), ("new", "110", "False")]
     assert "camera: =&lt;b&gt;old" in Path("reports/report.html").read_text()
     assert "old | 40 |" in Path("reports/README.md").read_text()
+
+
+@pytest.mark.parametrize("recall", [{}, {"recall": 0.8}])
+def test_the_gate_names_the_camera_that_a_candidate_never_learned(recall):
+    dataset = fashion(("t-shirt", "ankle-boot"), train=200, test=120)
+    rows = []
+    for row, (pixels, label) in enumerate(zip(dataset.inputs[..., 0], dataset.labels, strict=True)):
+        camera = "turned" if row % 3 == 0 else "upright"
+        save(pixels.T if camera == "turned" else pixels, Path(f"photos/{row}.png"))
+        split = "train" if row < 200 else ("validation", "test")[row % 2]
+        rows.append((f"{row}.png", dataset.classes[label], split, camera))
+    table = pd.DataFrame(rows, columns=["path", "label", "split", "camera"])
+
+    for kept in (table, table[(table.camera == "upright") | (table.split != "train")]):
+        kept.to_csv("photos/list.csv")
+        data = {"source": "photos/list.csv", "positive": "ankle-boot", **recall}
+        run_stages(data=data, studies={"a": {"weight_decay": 0.01}})
+        verdict = gate(load_params(), "a")
+    cameras = [found for found in verdict.worse_slices if found.column == "camera"]
+    assert [(found.value, found.images) for found in cameras] == [("turned", 40)]
+    assert "camera: turned | 40 |" in Path("gate/verdict.md").read_text()

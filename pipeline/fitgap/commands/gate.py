@@ -323,6 +323,7 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         left_out=scorer.num_left_out,
         vanished=scorer.num_vanished,
         possible_copies=scorer.num_possible_copies,
+        worse_slices=scorer.compare_slices(),
     )
 
 

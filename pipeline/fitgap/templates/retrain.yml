@@ -68,9 +68,9 @@ jobs:
             .fitgap/features
             ~/.cache/huggingface/hub
 
-      - name: Pull, reproduce, gate and push
+      - name: Pull, evaluate, reproduce, gate and push
         timeout-minutes: 320
-        run: fitgap retrain ${DRY_RUN:+--dry-run} ${NEW_CLASSES:+--new-classes}
+        run: fitgap retrain --evaluate ${DRY_RUN:+--dry-run} ${NEW_CLASSES:+--new-classes}
         env:
           DRY_RUN: ${{ env.PROMOTES != 'true' && 'yes' || '' }}
           NEW_CLASSES: ${{ inputs.new_classes && 'yes' || '' }}

@@ -70,7 +70,9 @@ def test_a_calibrated_model_and_its_operating_points_are_what_predict_gives():
         metrics["remaining_error"], abs=0.01
     )
     assert metrics["remaining_error"] < metrics["claimed_error"]
-    assert "to miss at most 10%" in Path("reports/README.md").read_text()
+    report = " ".join(Path("reports/README.md").read_text().split())
+    assert "to miss at most 10%" in report
+    assert f"With it, the model finds {metrics['threshold_recall']:.1%} of coat" in report
 
     # Scrambled test labels must not move anything that is chosen.
     for number, path in enumerate(files):
@@ -90,7 +92,7 @@ def test_deliver_best_follows_the_best_study_under_one_registered_model():
     studies["good"] = {"weight_decay": 0.03}
     Path("params.yaml").write_text(json.dumps(sections | {"studies": studies}))
     with pytest.raises(UserError, match="deliver: best needs the results of every study"):
-        fitgap.load(".")
+        fitgap.load(".", latest=True)
     run_stages()
     assert json.loads(Path("reports/summary.json").read_text())["study"] == "good"
     assert run_cli("gate").startswith("## good: promoted")

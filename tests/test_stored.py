@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import fitgap
+from fitgap.commands.in_use import model_in_use
 from fitgap.config.parsing import load_params
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
@@ -113,6 +114,10 @@ def test_its_results_runs_and_champion_open_whole(archive):
     labels, probabilities = stored_predictions()
     assert current_predictions() == (labels, pytest.approx(probabilities, abs=1e-4))
     assert champion_labels(project) == labels
+    # The project has no champions.json.
+    assert model_in_use("convnet").version == str(champion(project).version)
+    table = fitgap.load(".", "convnet").predict(sorted(Path("photos/test").glob("*/*"), key=str))
+    assert (list(table.label), table.unknown.isna().all()) == (labels, True)
 
 
 @pytest.mark.slow

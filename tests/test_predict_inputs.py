@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,17 @@ def test_the_command_takes_manifests_and_any_name_and_prints_exact_labels(capsys
     Path("new/notes.txt").write_text("no image")
     assert printed(folder, "new") == [expected[0], expected[1] | {"path": "new/1"}, *expected[2:]]
     assert "notes.txt" in capsys.readouterr().err
+
+
+def test_the_command_takes_archives_arrays_and_parquet_files():
+    folder, files = train_on(DULL), write_files(4)
+    expected = [row["probability"] for row in printed(folder, *files)]
+    shutil.make_archive("new", "zip", base_dir="new")
+    np.savez("new.npz", images=DULL[:4])
+    pd.DataFrame({"image": [Path(file).read_bytes() for file in files]}).to_parquet("new.parquet")
+    for name in ("new.zip", "new.npz", "new.parquet"):
+        assert [row["probability"] for row in printed(folder, name)] == expected, name
+    assert printed(folder, "new.zip")[0]["path"] == "new.zip/new/0.png"
 
 
 def test_a_model_that_saw_only_first_pages_goes_on_reading_those():

@@ -156,7 +156,7 @@ def measure_performance(analysis: StudyAnalysis, params: Params | None) -> Perfo
     if params and (
         analysis.dataset.is_user_data
         or params.data.positive
-        or "recall" in params.data.model_fields_set
+        or params.data.recall
         or analysis.protocol.calibrate
     ):
         validation = _predict_validation(analysis)

@@ -111,8 +111,8 @@ class DataConfig(Section):
     )
     # The path of a CSV file of `path,label` that corrects labels.
     corrections: Text | None = None
-    # The recall of the positive class that the report's threshold aims at.
-    recall: Annotated[Number, Field(gt=0, le=1)] = 0.95
+    # The recall of the positive class to aim at. If it is set, the model answers by a threshold.
+    recall: Annotated[Number, Field(gt=0, le=1)] | None = None
 
     # Not a key: it is derived from the studies.
     _encoder_size: int | None = None

@@ -3,9 +3,10 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,16 +14,18 @@ import pandas as pd
 from fitgap.config.params import DataConfig
 from fitgap.data import images
 from fitgap.data.images import UnreadableImageError
-from fitgap.data.sources import manifest, tables
+from fitgap.data.sources import containers, manifest, tables
+from fitgap.data.sources.batches import open_batch
 from fitgap.data.sources.collection import NO_COLUMN, Listing
 from fitgap.data.sources.decoding import parallel_map
 from fitgap.errors import UserError, join_names
 from fitgap.results import StudyResults
 from fitgap.serving.classifier import IMAGES_PER_BATCH, Classifier, of_labels
 from fitgap.serving.explain import Explainer
-from fitgap.serving.requests import as_batch, predict_table, prepare_input, row_index
+from fitgap.serving.requests import as_batch, predict_table, prepare_input, read_pixels, row_index
 from fitgap.utils import escaping
 from fitgap.utils.console import echo
+from fitgap.utils.formatting import count
 
 T = TypeVar("T")
 
@@ -88,27 +91,70 @@ def predict(
     as_json: bool = False,
     path_column: str | None = None,
 ) -> None:
-    """Writes a CSV row, or a line of JSON, for each image in these files, folders and manifests.
+    """Writes a CSV row, or a line of JSON, for each image in these files and sources.
 
     `path_column` is the column that names the images, in a manifest that has it.
     Unreadable files raise an error only at the end, after the others have their rows.
     """
-    files = find_files(paths, path_column)
     classifier = Classifier.load(study_folder)
     if not classifier.takes_images:
         raise UserError(
             f"The study {classifier.study.name} was trained on generated points, not on images."
         )
+    with ExitStack() as stack:
+        inputs = [
+            image for path in paths for image in _list_images(path, path_column, classifier, stack)
+        ]
+        _write_predictions(classifier, inputs, out, as_json)
+
+
+class _Input(NamedTuple):
+    path: Path
+    # Returns its pixels, and takes the last two arguments of `images.read`.
+    read: Callable[[int | None, bool], np.ndarray]
+
+
+def _list_images(
+    path: Path, path_column: str | None, classifier: Classifier, stack: ExitStack
+) -> list[_Input]:
+    """Lists a path's images. Those in a container can be read for as long as `stack` is open."""
+    if not _is_container(path):
+        return [
+            _Input(file, partial(read_pixels, file)) for file in find_files([path], path_column)
+        ]
+    batch = stack.enter_context(open_batch(path, DataConfig(source=str(path)), classifier.classes))
+    if batch.ignored:
+        echo(f"{path} has {count(batch.ignored, 'file')} that fitgap does not take for images.")
+    names = dict.fromkeys(entry.name for entry in batch.entries)
+    if not names:
+        raise UserError(f"{path} holds no images.")
+    return [_Input(path / name, partial(batch.read, name)) for name in names]
+
+
+def _is_container(path: Path) -> bool:
+    """Returns whether a file holds images itself, where a manifest only names them."""
+    name = path.name.lower()
+    if not path.is_file():
+        return False
+    if name.endswith(".parquet"):
+        return bool(containers.parquet_image_columns(path))
+    return name.endswith((*containers.ARCHIVE_SUFFIXES, ".npz"))
+
+
+def _write_predictions(
+    classifier: Classifier, inputs: list[_Input], out: TextIO, as_json: bool
+) -> None:
+    study, files = classifier.study, [image.path for image in inputs]
     unreadable: dict[Path, UnreadableImageError] = {}
 
-    def prepare_file(file: Path) -> np.ndarray | None:
+    def prepare(image: _Input) -> np.ndarray | None:
         try:
-            return prepare_input(classifier, images.read_file(file))
+            return classifier.prepare(image.read(study.jpeg_size, study.all_pages))
         except UnreadableImageError as reason:
-            unreadable[file] = reason
+            unreadable[image.path] = reason
             return None
 
-    prepared = zip(files, parallel_map(prepare_file, files, "Predicting"), strict=True)
+    prepared = zip(files, parallel_map(prepare, inputs, "Predicting"), strict=True)
     readable = ((file, pixels) for file, pixels in prepared if pixels is not None)
     header = ("path", "label", classifier.recipe.output_name, "unknown")
     if not as_json:

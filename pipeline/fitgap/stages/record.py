@@ -43,7 +43,7 @@ def dependencies(params: Params, stage: str) -> Fingerprint:
         }
         recipes = [recipe.model_dump(mode="json") for recipe in study.settings]
         fingerprint["params"] = digest(study.protocol.model_dump(), study.swept, recipes)
-        if "recall" in params.data.model_fields_set:
+        if params.data.recall:
             # The model stores a threshold. Its trials do not depend on it, and stay cached.
             fingerprint["threshold"] = [params.data.positive, params.data.recall]
         if params.outer_fold_count:

@@ -45,7 +45,7 @@ def _add_claim(study: StudyResults, partition: Partition, data: DataConfig) -> S
 
 
 def _set_threshold(study: StudyResults, dataset: Dataset, data: DataConfig) -> Threshold | None:
-    if "recall" not in data.model_fields_set or study.delivered is None:
+    if data.recall is None or study.delivered is None:
         return None
     if len(dataset.classes) != 2:
         echo(f"{study.name} has no threshold, since data.recall is for two classes.")

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,10 @@ from typer.testing import CliRunner
 
 import fitgap
 from fitgap import cli
-from fitgap.commands import fit, planner
-from fitgap.commands.planner import Machine, Survey, choose_plan
-from fitgap.config.parsing import load_params
+from fitgap.commands import fit
+from fitgap.commands.planner import choose_plan
+from fitgap.commands.survey import Machine, Survey
+from fitgap.config.parsing import load_params, parse_params, parse_yaml
 from fitgap.config.recipe import DEFAULT_ENCODER
 from fitgap.data import sources
 from fitgap.errors import UserError
@@ -26,6 +28,7 @@ from mlflow_views import runs_in_view
 from projects import Project, fill_in
 from support import fashion, save, scene, write_folder
 
+MEASURE_MACHINE = "fitgap.commands.survey.measure_machine"
 CPU = Machine()
 GPU = Machine(Speed(0.0002, 1e13), has_gpu=True)
 OFFLINE = Machine(encoder_error="No network.")
@@ -47,9 +50,40 @@ def make_survey(class_counts, image_size=500, has_splits=False, num_groups=None)
 )
 def test_plan_without_a_budget_follows_the_images_and_not_the_speed(machine):
     few = choose_plan(make_survey([100] * 4), machine, None)
-    assert (few.encoder_size, few.is_nested, few.with_fine_tuning) == (224, True, False)
+    assert (few.encoder_size, few.is_nested, few.with_slow_studies) == (224, True, False)
     many = choose_plan(make_survey([5000] * 4), machine, None)
     assert (many.encoder_size, many.folds, many.is_imbalanced) == (112, None, False)
+
+
+def test_a_quicker_kind_of_cpu_or_a_long_budget_buys_resolution_that_the_images_have():
+    def size(machine, minutes=None, image_size=500):
+        return choose_plan(make_survey([2000] * 4, image_size), machine, minutes).encoder_size
+
+    assert size(CPU) < size(Machine(typical_speed=Speed(0.006, 4e11))) == 224
+    assert size(CPU, minutes=100_000) == 448
+    assert size(CPU, minutes=100_000, image_size=300) == 224
+
+
+def test_a_plan_fits_the_free_disk_or_is_refused():
+    survey = make_survey([5000] * 4)
+    roomy = choose_plan(survey, GPU, None)
+    tight = choose_plan(survey, replace(GPU, free_bytes=8e9), None)
+    assert tight.disk_bytes() <= 8e9 < roomy.disk_bytes()
+    with pytest.raises(UserError, match=r"need about 0\.56 GB of disk, and 0\.1 GB are free"):
+        choose_plan(survey, replace(GPU, free_bytes=1e8), None)
+
+
+@pytest.mark.parametrize("count", [100, 3000])
+def test_the_small_model_is_asked_for_or_else_waits_in_comments(count):
+    def small_study(text):
+        return parse_params(parse_yaml(text.encode())).studies.get("small")
+
+    survey = make_survey([count] * 2)
+    asked = small_study(choose_plan(survey, CPU, None, with_small=True).params_text("photos"))
+    assert asked.settings[0].fine_tunes_all
+    text = choose_plan(survey, CPU, None).params_text("photos")
+    assert small_study(text) is None
+    assert small_study(re.sub("(?m)^#  ", "  ", text)) == asked
 
 
 def test_a_rare_class_makes_the_data_imbalanced():
@@ -66,7 +100,7 @@ def test_small_images_are_enlarged_only_for_the_encoder():
 
 
 def test_a_gpu_adds_fine_tuning():
-    assert choose_plan(make_survey([5000] * 4), GPU, None).with_fine_tuning
+    assert choose_plan(make_survey([5000] * 4), GPU, None).with_slow_studies
 
 
 def test_there_are_no_more_folds_than_groups():
@@ -83,7 +117,7 @@ def test_a_larger_budget_gets_a_longer_plan_that_fits():
     for seconds, minutes in zip(estimates[1:], budgets[1:], strict=True):
         assert seconds <= 60 * minutes
     assert plans[0].encoder_size
-    assert plans[-1].with_fine_tuning
+    assert plans[-1].with_slow_studies
 
 
 def test_estimate_for_the_clothing_photos_is_within_a_factor_of_their_measured_time():
@@ -96,8 +130,8 @@ def test_estimate_for_the_clothing_photos_is_within_a_factor_of_their_measured_t
 @pytest.mark.parametrize(
     ("machine", "studies", "study_with_cures"),
     [
-        (CPU, ["pixels", "convnet", "encoder"], "encoder"),
-        (GPU, ["pixels", "convnet", "encoder", "fine-tuned"], "encoder"),
+        (CPU, ["pixels", "convnet", "encoder", "attention"], "encoder"),
+        (GPU, ["pixels", "convnet", "encoder", "attention", "large", "fine-tuned"], "encoder"),
         (OFFLINE, ["pixels", "convnet"], "convnet"),
     ],
     ids=["cpu", "gpu", "offline"],
@@ -105,7 +139,7 @@ def test_estimate_for_the_clothing_photos_is_within_a_factor_of_their_measured_t
 def test_project_excludes_masks_and_suits_uneven_classes(
     machine, studies, study_with_cures, monkeypatch, capsys
 ):
-    monkeypatch.setattr(planner, "measure_machine", lambda: machine)
+    monkeypatch.setattr(MEASURE_MACHINE, lambda folder: machine)
     monkeypatch.setattr(fit, "_run_pipeline", lambda folder: None)
     # The survey checks the source as it lists it, so `check` would list it a second time.
     monkeypatch.setattr(sources, "check", mock.Mock(side_effect=AssertionError))
@@ -135,7 +169,7 @@ def test_a_later_run_adds_the_studies_whose_network_could_not_be_fetched(machine
     for seed in range(20):
         save(scene(seed, 150), f"photos/{seed % 2}/{seed}.png")
     offline = Machine(has_gpu=machine.has_gpu, encoder_error="503")
-    monkeypatch.setattr(planner, "measure_machine", mock.Mock(side_effect=[machine, offline]))
+    monkeypatch.setattr(MEASURE_MACHINE, mock.Mock(side_effect=[machine, offline]))
     monkeypatch.setattr(fit, "_run_pipeline", lambda folder: None)
     load = mock.Mock(side_effect=[UserError("503"), None])
     monkeypatch.setattr("fitgap.models.pretrained.load_pretrained", load)
@@ -158,7 +192,7 @@ def test_a_later_run_adds_the_studies_whose_network_could_not_be_fetched(machine
 def test_a_budget_without_the_encoder_leaves_it_a_modest_size():
     for minutes in (0.1, 1000):
         plan = choose_plan(make_survey([100, 100]), OFFLINE, minutes)
-        assert (plan.encoder_size, plan.with_fine_tuning) == (112, False)
+        assert (plan.encoder_size, plan.with_slow_studies) == (112, False)
 
 
 def test_a_slow_encoder_does_not_lengthen_the_estimate_of_other_work():

@@ -59,12 +59,15 @@ def fit(
     minutes: Annotated[
         float | None, typer.Option(metavar="N", help="A budget that decides sizes and studies.")
     ] = None,
+    small: Annotated[
+        bool, typer.Option("--small", help="Also fine-tune a model of under 20 MB.")
+    ] = False,
     data_lines: DataLines = None,
 ) -> None:
     """Look at the images, write a project that suits them, run it, and give the verdict."""
     from fitgap.commands.fit import fit_project, print_project_results
 
-    folder = fit_project(source, into, minutes, data_lines or ())
+    folder = fit_project(source, into, minutes, data_lines or (), small)
     print_project_results(folder)
 
 

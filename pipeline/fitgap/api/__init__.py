@@ -139,12 +139,17 @@ def study(
 
 
 def fit(
-    source: str | Path, into: str | Path | None = None, minutes: float | None = None, **data: Any
+    source: str | Path,
+    into: str | Path | None = None,
+    minutes: float | None = None,
+    small: bool = False,
+    **data: Any,
 ) -> Found:
     """Does what `fitgap fit` does: writes a project, runs it, and returns its best study.
 
     into: the project's folder. A project that is there already keeps its params.yaml.
     minutes: a budget that decides sizes and studies.
+    small: also fine-tune a model of under 20 MB.
     data: keys for the `data` section of a new params.yaml, such as `group`.
     """
     if not isinstance(source, str | os.PathLike):
@@ -153,7 +158,7 @@ def fit(
     # JSON is also YAML.
     data_lines = [f"{key}: {json.dumps(value, default=os.fspath)}" for key, value in data.items()]
     with preserve_caller_state():
-        root = fit_project(os.fspath(source), folder, minutes, data_lines)
+        root = fit_project(os.fspath(source), folder, minutes, data_lines, small)
         with paths.use_project(root):
             params = load_params(root / paths.PARAMS)
             found = _gather_results(params)

@@ -1,6 +1,7 @@
 """`fitgap fit`: writes a project that suits the images, and runs `dvc repro` in it."""
 
 import contextlib
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ def fit_project(
     into: Path | None = None,
     minutes: float | None = None,
     data_lines: Sequence[str] = (),
+    small: bool = False,
 ) -> Path:
     """Writes and runs a project, and returns its folder. An existing one keeps its params.yaml."""
     if minutes is not None and not minutes > 0:
@@ -47,11 +49,11 @@ def fit_project(
         if postponed.enable_postponed_studies(folder / paths.PARAMS):
             change = "gains the studies of the pretrained network"
         message = f"{folder / paths.PARAMS} {change}, and only what is new is trained."
-        if minutes or data_lines:
-            message += " So --minutes and --set do nothing: edit that file."
+        if minutes or data_lines or small:
+            message += " So --minutes, --small and --set do nothing: edit that file."
         echo(message)
     else:
-        _plan_project(source, folder, minutes, list(data_lines))
+        _plan_project(source, folder, minutes, list(data_lines), small)
     _run_pipeline(folder)
     return folder
 
@@ -84,31 +86,34 @@ def _default_folder(source: str) -> Path:
     return parent / f"{stem}-study"
 
 
-def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: list[str]) -> None:
+def _plan_project(
+    source: str, folder: Path, minutes: float | None, data_lines: list[str], small: bool
+) -> None:
     """Surveys the source, chooses the studies, and writes the project."""
     source_value = init.quote_source(init.source_for_project(folder, source))
     init.require_unused(folder)
 
-    # It imports PyTorch, which a second run in the same project does not need.
-    from fitgap.commands import planner
+    # They import PyTorch, which a second run in the same project does not need.
+    from fitgap.commands.planner import choose_plan
+    from fitgap.commands.survey import measure_machine, survey_source
 
     # The survey reads only the data section, but a params.yaml must have a study.
     draft = f"data:\n  source: {source_value}\nstudies: {{placeholder: {{}}}}\n"
     with init.preview_source(init.set_data_lines(draft, data_lines), folder) as data:
-        survey = planner.survey_source(data)
+        survey = survey_source(data)
     if survey.mask_pattern:
         data_lines.append(format_params({"exclude": [*data.exclude, survey.mask_pattern]}))
     if survey.rarer_class and not data.positive:
         positive = format_params({"positive": survey.rarer_class})
         data_lines.append(f"{positive}    # the class to detect")
 
-    machine = planner.measure_machine()
-    plan = planner.choose_plan(survey, machine, minutes)
+    machine = measure_machine(folder)
+    plan = choose_plan(survey, machine, minutes, small)
     init.write_project(folder, init.set_data_lines(plan.params_text(source_value), data_lines))
     if not plan.folds and not survey.has_validation and data.source not in NAMED_SOURCES:
         # Many images can still be only a few runs or sets of siblings, which need folds.
         survey = replace(survey, num_groups=_count_groups(folder))
-        plan = planner.choose_plan(survey, machine, minutes)
+        plan = choose_plan(survey, machine, minutes, small)
         text = init.set_data_lines(plan.params_text(source_value), data_lines)
         write_text(folder / paths.PARAMS, text)
 
@@ -116,6 +121,10 @@ def _plan_project(source: str, folder: Path, minutes: float | None, data_lines: 
         echo(f"{survey.num_masks:,} images look like masks, so {survey.mask_pattern} is left out.")
     if machine.encoder_error:
         echo(f"{machine.encoder_error}\n{postponed.WITHOUT_ENCODER}")
+    roomy = choose_plan(survey, replace(machine, free_bytes=math.inf), minutes, small)
+    if roomy.disk_bytes() > machine.free_bytes:
+        needed = f"{roomy.disk_bytes() / 1e9:,.2g} GB"
+        echo(f"The full plan needs {needed} of disk, which is not free, so this is a smaller one.")
     seconds = plan.estimate_seconds()
     estimate = duration(seconds)
     if minutes is not None and seconds > 60 * minutes:

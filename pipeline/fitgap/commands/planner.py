@@ -1,33 +1,28 @@
 """Plans the studies that `fitgap fit` writes, from the images, the machine and the time budget."""
 
 import os
-import timeit
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import jinja2
-import numpy as np
-import torch
 
 from fitgap.commands.postponed import POSTPONED_MARKER
-from fitgap.config.params import DataConfig, RunConfig, SplitConfig
+from fitgap.commands.survey import Machine, Survey
+from fitgap.config.params import Params, SplitConfig
 from fitgap.config.parsing import parse_params, parse_yaml
-from fitgap.config.recipe import DEFAULT_ENCODER, Recipe
-from fitgap.data import sources
-from fitgap.data.dataset import TEST, VALIDATION, is_imbalanced
+from fitgap.config.recipe import DEFAULT_ENCODER, DEFAULT_ENCODER_SIZE, LARGE_ENCODER, SMALL_NETWORK
+from fitgap.data.dataset import is_imbalanced
 from fitgap.errors import UserError
-from fitgap.models.devices import encodes_in_bfloat16
-from fitgap.models.features import IMAGES_PER_CALL, IMAGES_PER_THREAD, build_extractor
-from fitgap.training.durations import TIMED_ENCODER_SIZE, Durations, Speed, SplitSizes, plan_sweeps
-from fitgap.training.hardware import choose_device, use_threads
+from fitgap.training.durations import Durations, Speed, SplitSizes, plan_sweeps, token_values
 
 # Sizes in pixels. The encoder's are whole numbers of its 14-pixel patches.
-ENCODER_SIZES = (224, 168, 112, 56)
+ENCODER_SIZES = (448, 336, 224, 168, 112, 56)
 BASE_ENCODER_SIZE = 112
+SMALL_NETWORK_SIZE = 160
 THUMBNAIL_SIZE = 32
-# With no budget and no GPU, the encoder gets no more pixels than this, over all the images.
-MAX_ENCODED_PIXELS = 1.1e8
+# With no budget and no GPU, the encoder's size is the largest that typically takes no longer.
+DEFAULT_MINUTES = 15
 
 # With fewer images, or groups, a single validation set is too noisy to choose by.
 MIN_HOLDOUT_IMAGES = 2000
@@ -37,9 +32,20 @@ MIN_NESTED_IMAGES = 20
 ENCODER_FOLDS = 5
 OTHER_FOLDS = 3
 
-# The convnet sees about this many images in all, whatever the size of the data set.
-CONVNET_IMAGES = 45_000
-MIN_CONVNET_EPOCHS, MAX_CONVNET_EPOCHS = 2, 15
+# The small model trains too slowly to repeat in nested folds of more images.
+MAX_NESTED_IMAGES_WITH_SMALL = 500
+
+# By network: about how many images it sees in all, and the least and most epochs.
+TRAINING_LENGTHS = {
+    "convnet": (45_000, 2, 15),
+    "attention": (24_000, 3, 30),
+    "small": (16_000, 3, 10),
+}
+
+# Pixels lie in fitgap's cache, in data/ and in DVC's cache. Tokens lie in the cache, and once more
+# while a study trains.
+PIXEL_COPIES, TOKEN_COPIES = 3, 2
+BYTES_PER_TOKEN_VALUE = 2
 
 # The work around training, in seconds that `Speed.python_factor` scales. A study's is to start its
 # process and to draw its figures, a trial's to record it in MLflow, and a file's to look for its
@@ -49,115 +55,8 @@ SECONDS_PER_STUDY = 14
 SECONDS_PER_TRIAL = 0.05
 SECONDS_PER_FILE = 0.005
 CURE_TRIALS_PER_SPLIT = 18
-# The loop that `measure_machine` times takes this long where `Speed.python_factor` is 1.
-TIMED_LOOP_LENGTH, TIMED_LOOP_SECONDS = 1_000_000, 0.08
-TIMED_MATRIX_SIZE = 1024
 # Preparing an image takes this many times as long as decoding it alone.
 PREPARING_FACTOR = 1.5
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What planning needs to know of a source."""
-
-    num_images: int
-    # Without the source's own test images.
-    class_counts: list[int]
-    # Whether the source has these splits of its own.
-    has_validation: bool
-    has_test: bool
-    # The longer edge, in pixels, that three quarters of the images do not exceed.
-    image_size: int
-    # To decode one image on one core.
-    decode_seconds: float = 0
-    # The user's groups or, once the images are split, also sets of siblings and runs.
-    num_groups: int | None = None
-    # The smaller of exactly two classes.
-    rarer_class: str | None = None
-    # Images that look like segmentation masks, and the pattern that excludes them.
-    num_masks: int = 0
-    mask_pattern: str | None = None
-
-
-def survey_source(data: DataConfig) -> Survey:
-    """Lists the source once, and refuses one that the pipeline could not read."""
-    if data.source in sources.NAMED_SOURCES:
-        return _survey_named_source(data)
-    inspection = sources.inspect(data)
-    entries, masks = inspection.entries, inspection.masks
-    # With no test set, the split stage makes the validation set serve as one.
-    test_split = TEST if any(entry.split == TEST for entry in entries) else VALIDATION
-    non_test = [entry for entry in entries if entry.split != test_split]
-    counts = Counter(entry.label for entry in non_test)
-    has_two_unequal_classes = len(counts) == 2 and len(set(counts.values())) == 2
-    return Survey(
-        num_images=len(entries),
-        class_counts=list(counts.values()),
-        has_validation=any(entry.split == VALIDATION for entry in non_test),
-        has_test=len(non_test) < len(entries),
-        image_size=int(np.quantile(inspection.sizes or [1], 0.75)),
-        decode_seconds=inspection.seconds_per_image,
-        num_groups=len({entry.group for entry in non_test if entry.group}) or None,
-        rarer_class=counts.most_common()[1][0] if has_two_unequal_classes else None,
-        num_masks=len(masks.entries) if masks else 0,
-        mask_pattern=masks.pattern if masks else None,
-    )
-
-
-def _survey_named_source(data: DataConfig) -> Survey:
-    dataset = sources.read(data)
-    if not dataset.is_images:
-        raise UserError(f"fit is for images, and {data.source} holds points. Use fitgap init.")
-    return Survey(
-        num_images=len(dataset),
-        class_counts=np.bincount(dataset.labels[dataset.source_splits != TEST]).tolist(),
-        has_validation=False,
-        has_test=True,
-        image_size=max(dataset.inputs.shape[1:3]),
-    )
-
-
-@dataclass(frozen=True)
-class Machine:
-    """How fast this machine is, and whether it could load the encoder."""
-
-    speed: Speed = field(default_factory=Speed)
-    has_gpu: bool = False
-    # Why the encoder could not be loaded, or "" if it could.
-    encoder_error: str = ""
-
-
-def measure_machine() -> Machine:
-    """Times the three kinds of work in a run: Python, matrix products and the encoder."""
-    run = RunConfig()
-    use_threads(run.workers)
-    device = choose_device(run)
-    matrix = torch.ones(TIMED_MATRIX_SIZE, TIMED_MATRIX_SIZE, device=device)
-    loop_seconds = _least_seconds(lambda: sum(n * n for n in range(TIMED_LOOP_LENGTH)))
-    # `item` waits for a GPU.
-    product_seconds = _least_seconds(lambda: (matrix @ matrix)[0, 0].item())
-    speed = Speed(
-        flops_per_second=2 * TIMED_MATRIX_SIZE**3 / product_seconds,
-        python_factor=loop_seconds / TIMED_LOOP_SECONDS,
-    )
-
-    has_gpu = device == "cuda"
-    # Enough to keep every thread busy, as in training.
-    count = min(IMAGES_PER_CALL, IMAGES_PER_THREAD * torch.get_num_threads())
-    shape = (IMAGES_PER_CALL if has_gpu else count, TIMED_ENCODER_SIZE, TIMED_ENCODER_SIZE, 3)
-    batch = np.zeros(shape, np.uint8)
-    try:
-        recipe = Recipe(features=DEFAULT_ENCODER, encoder_size=TIMED_ENCODER_SIZE)
-        extract = build_extractor(recipe, device, bfloat16=encodes_in_bfloat16(recipe, device))
-        encoder_seconds = _least_seconds(lambda: extract(batch)) / len(batch)
-    except UserError as error:
-        return Machine(speed, has_gpu, encoder_error=str(error))
-    return Machine(replace(speed, encoder_seconds=encoder_seconds), has_gpu)
-
-
-def _least_seconds(function: Callable[[], object]) -> float:
-    """The first call warms up, and another program can hold up any one of them."""
-    return min(timeit.repeat(function, number=1, repeat=4))
 
 
 @dataclass(frozen=True)
@@ -167,7 +66,10 @@ class Plan:
     survey: Survey
     machine: Machine
     encoder_size: int
-    with_fine_tuning: bool = False
+    # The slow studies, for a GPU or a long budget: fine-tuning and a larger encoder.
+    with_slow_studies: bool = False
+    with_small: bool = False
+    with_attention: bool = True
     with_convnet: bool = True
     with_cures: bool = True
     allow_nesting: bool = True
@@ -177,6 +79,10 @@ class Plan:
     def image_size(self) -> int:
         """The size at which the images are stored. They are never enlarged for it."""
         return min(self.encoder_size, self.survey.image_size)
+
+    @property
+    def small_size(self) -> int:
+        return min(self.encoder_size, SMALL_NETWORK_SIZE)
 
     @property
     def studies_with_cures(self) -> list[str]:
@@ -219,19 +125,19 @@ class Plan:
         """Whether each fold takes a turn as the test set, since a fifth would be too few images."""
         if not self.folds or not self.allow_nesting or self.survey.has_test:
             return False
-        is_small = MIN_NESTED_IMAGES <= self.survey.num_images < MIN_HOLDOUT_IMAGES
+        limit = MAX_NESTED_IMAGES_WITH_SMALL if self.with_small else MIN_HOLDOUT_IMAGES
+        is_small = MIN_NESTED_IMAGES <= self.survey.num_images < limit
         return is_small or self._has_few_groups
 
-    @property
-    def convnet_epochs(self) -> int:
-        """Fewer with more images, and with more splits to train on."""
-        num_splits = 1
-        if self.folds:
-            # Each round of cross-validation trains on the folds, and then refits.
+    def epochs(self, network: str) -> int:
+        """Returns the epochs of a network in `TRAINING_LENGTHS`: fewer with more images."""
+        images, least, most = TRAINING_LENGTHS[network]
+        epochs = images / sum(self.survey.class_counts)
+        if network == "convnet" and self.folds:
+            # It is only a baseline, so it shares its time among the folds and refits of each round.
             num_rounds = 1 + self.folds if self.is_nested else 1
-            num_splits += num_rounds * (OTHER_FOLDS + 1)
-        epochs = round(CONVNET_IMAGES / sum(self.survey.class_counts) / num_splits**0.5)
-        return max(MIN_CONVNET_EPOCHS, min(MAX_CONVNET_EPOCHS, epochs))
+            epochs /= (1 + num_rounds * (OTHER_FOLDS + 1)) ** 0.5
+        return max(least, min(most, round(epochs)))
 
     def params_text(self, source: str) -> str:
         """Returns the text of params.yaml. `source` is a YAML value."""
@@ -242,23 +148,40 @@ class Plan:
             plan=self,
             source=source,
             encoder=DEFAULT_ENCODER,
+            large_encoder=LARGE_ENCODER,
+            small_network=SMALL_NETWORK,
             postponed_marker=POSTPONED_MARKER,
             thumbnail_size=THUMBNAIL_SIZE,
         )
 
-    def estimate_seconds(self) -> float:
-        """Returns roughly how long the whole run takes on this machine."""
+    @cached_property
+    def _params(self) -> Params:
+        return parse_params(parse_yaml(self.params_text("images").encode()))
+
+    def disk_bytes(self) -> int:
+        """Returns roughly the most disk that the run fills."""
+        recipes = (study.settings[0] for study in self._params.studies.values())
+        tokens = sum(token_values(recipe) for recipe in recipes if recipe.head == "attention")
+        per_image = PIXEL_COPIES * 3 * self.image_size**2
+        return self.survey.num_images * (per_image + TOKEN_COPIES * BYTES_PER_TOKEN_VALUE * tokens)
+
+    def estimate_seconds(self, speed: Speed | None = None) -> float:
+        """Returns roughly how long the whole run takes, by default at the measured speed."""
         survey, sizes = self.survey, self._split_sizes()
-        speed, shape = self.machine.speed, (self.image_size, self.image_size, 3)
+        speed, shape = speed or self.machine.speed, (self.image_size, self.image_size, 3)
         durations = Durations(shape, len(survey.class_counts), speed)
         seconds = (
             survey.num_images * PREPARING_FACTOR * survey.decode_seconds / (os.cpu_count() or 1)
         )
         overhead = SECONDS_PER_RUN + survey.num_images * SECONDS_PER_FILE
 
-        params = parse_params(parse_yaml(self.params_text("images").encode()))
+        params, encoded = self._params, set()
         for study in params.studies.values():
-            forecast = durations.forecast(study, sizes, survey.num_images, params.outer_fold_count)
+            # An encoder runs once for all the heads on it.
+            features = study.settings[0].features
+            num_new = 0 if features in encoded else survey.num_images
+            encoded.add(features)
+            forecast = durations.forecast(study, sizes, num_new, params.outer_fold_count)
             seconds += sum(forecast.values())
             sweeps = plan_sweeps(study, sizes, params.outer_fold_count).values()
             num_trials = len(study.settings) * sum(map(len, sweeps))
@@ -276,45 +199,67 @@ class Plan:
         return SplitSizes(non_test - validation, validation, self.survey.num_images - non_test)
 
 
-def choose_plan(survey: Survey, machine: Machine, minutes: float | None) -> Plan:
-    """Returns the most thorough plan that fits into `minutes`, or else the cheapest one.
+def choose_plan(
+    survey: Survey, machine: Machine, minutes: float | None, with_small: bool = False
+) -> Plan:
+    """Returns the most thorough plan that fits into `minutes` and the disk, or else the cheapest.
 
-    With no budget the machine's speed plays no part, so the same images get the same plan.
+    With no budget the measured speed plays no part, so the same images get the same plan each time.
     """
-    plans = list(_candidate_plans(survey, machine))
-    if minutes is not None:
-        if machine.encoder_error:
-            # The encoder could not be timed, so it gets a modest size for when it can be loaded.
-            modest = (plan for plan in plans if plan.encoder_size == BASE_ENCODER_SIZE)
-            plans = [plan for plan in modest if not plan.with_fine_tuning]
-        return next((plan for plan in plans if plan.estimate_seconds() <= 60 * minutes), plans[-1])
-    if machine.has_gpu:
+    plans = [replace(plan, with_small=with_small) for plan in _candidate_plans(survey, machine)]
+    if minutes is None:
+        plans = [plan for plan in plans if _suits_no_budget(plan)]
+    elif machine.encoder_error:
+        # The encoder could not be timed, so it gets a modest size for when it can be loaded.
+        modest = (plan for plan in plans if plan.encoder_size == BASE_ENCODER_SIZE)
+        plans = [plan for plan in modest if not plan.with_slow_studies]
+
+    needed = min(plan.disk_bytes() for plan in plans)
+    plans = [plan for plan in plans if plan.disk_bytes() <= machine.free_bytes]
+    if not plans:
+        raise UserError(
+            f"{survey.num_images:,} images need about {needed / 1e9:,.2g} GB of disk, and "
+            f"{machine.free_bytes / 1e9:,.2g} GB are free. Free some, or name a folder on another "
+            "disk with --into."
+        )
+    if minutes is None:
         return plans[0]
-    return next(plan for plan in plans if _suits_a_cpu(plan))
+    return next((plan for plan in plans if plan.estimate_seconds() <= 60 * minutes), plans[-1])
 
 
-def _suits_a_cpu(plan: Plan) -> bool:
-    if plan.with_fine_tuning:
+def _suits_no_budget(plan: Plan) -> bool:
+    machine = plan.machine
+    if plan.encoder_size > DEFAULT_ENCODER_SIZE:
         return False
-    size = plan.encoder_size
-    return size <= BASE_ENCODER_SIZE or plan.survey.num_images * size**2 <= MAX_ENCODED_PIXELS
+    if machine.has_gpu:
+        return True
+    if plan.with_slow_studies:
+        return False
+    # The small model comes on top of the usual time, and the encoder counts even if it is offline.
+    usual = replace(plan, with_small=False, machine=replace(machine, encoder_error=""))
+    is_quick = usual.estimate_seconds(machine.typical_speed) <= 60 * DEFAULT_MINUTES
+    return is_quick or plan.encoder_size <= BASE_ENCODER_SIZE
 
 
 def _candidate_plans(survey: Survey, machine: Machine) -> Iterator[Plan]:
     """Yields plans from the most thorough to the cheapest. Each gives up one more thing."""
     # Enlarging small images helps the encoder only up to about twice their size.
-    max_size = max(BASE_ENCODER_SIZE, 2 * survey.image_size)
+    enlarged = min(2 * survey.image_size, DEFAULT_ENCODER_SIZE)
+    max_size = max(BASE_ENCODER_SIZE, enlarged, survey.image_size)
     sizes = [size for size in ENCODER_SIZES if BASE_ENCODER_SIZE <= size <= max_size]
-    yield Plan(survey, machine, sizes[0], with_fine_tuning=True)
-    for size in sizes[:-1]:
-        yield Plan(survey, machine, size)
-    plan = Plan(survey, machine, BASE_ENCODER_SIZE)
-    yield plan
+    for size in sizes:
+        if size >= min(sizes[0], DEFAULT_ENCODER_SIZE):
+            yield Plan(survey, machine, size, with_slow_studies=True)
+    for size in sizes:
+        plan = Plan(survey, machine, size)
+        yield plan
     plan = replace(plan, with_convnet=False)
     yield plan
     plan = replace(plan, with_cures=False)
     yield plan
     plan = replace(plan, allow_nesting=False)
+    yield plan
+    plan = replace(plan, with_attention=False)
     yield plan
     plan = replace(plan, allow_folds=False)
     yield plan

@@ -10,7 +10,19 @@ from pathlib import Path
 
 import joblib
 
-from benchmarks import advice, data_checks, heatmaps, honesty, kills, photos, slices, speed, unknown
+from benchmarks import (
+    advice,
+    data_checks,
+    heatmaps,
+    honesty,
+    kills,
+    models,
+    photos,
+    published,
+    slices,
+    speed,
+    unknown,
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,10 @@ CASES = {
     "fit-clothing": Case(photos.fit_clothing, ("clothing",)),
     "estimate": Case(photos.estimate, ("clothing",)),
     "fit-tiles": Case(photos.fit_tiles, ("tiles",)),
+    "published": Case(models.fit_published, tuple(published.SOURCES)),
+    "small-model": Case(models.small_model, ("clothing", "coffee")),
+    "precision": Case(models.precision, ("project",)),
+    "many-photos": Case(models.many_photos, ("clothing",)),
     "heatmaps": Case(heatmaps.peaks_on_masks, ("tiles", "project")),
     "unknown": Case(unknown.unknown_images, PHOTO_SETS),
     "predict": Case(unknown.predict_speed, ("clothing",)),

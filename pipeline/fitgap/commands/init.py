@@ -117,14 +117,21 @@ def source_for_project(folder: Path, source: str) -> str:
 
 
 def set_data_lines(text: str, lines: Sequence[str]) -> str:
-    """Adds each "key: value" line to the `data` section, in place of any line with that key."""
-    for line in map(str.strip, lines):
+    """Adds each "key: value" line to the `data` section, in place of any line with that key.
+
+    A line such as "split.by: random" goes to the `split` section.
+    """
+    for given in map(str.strip, lines):
+        name = "split" if given.startswith("split.") else "data"
+        line = given.removeprefix(f"{name}.")
         key, colon, _ = line.partition(":")
         if not colon or "\n" in line:
             raise UserError(
-                f"--set takes a line of params.yaml, such as 'resize: pad', not {line}."
+                f"--set takes a line of params.yaml, such as 'resize: pad', not {given}."
             )
-        section = DATA_SECTION.search(text)
+        if not re.search(rf"(?m)^{name}:", text):
+            text = re.sub(SECTION.format(name="data"), rf"\g<0>\n{name}:\n", text, count=1)
+        section = re.search(SECTION.format(name=name), text)
         assert section
         other_lines = re.sub(rf"(?m)^  {re.escape(key)}:.*\n", "", section[0])
         text = f"{text[: section.start()]}{other_lines}  {line}\n{text[section.end() :]}"

@@ -24,7 +24,7 @@ from fitgap.training.hardware import choose_device, use_threads
 # The loop that `measure_machine` times takes this long where `Speed.python_factor` is 1.
 TIMED_LOOP_LENGTH, TIMED_LOOP_SECONDS = 1_000_000, 0.08
 TIMED_MATRIX_SIZE = 1024
-# How much faster than on `Speed`'s two cores work typically runs with bfloat16, and at most with more.
+# Against `Speed`'s two plain cores: the typical gain of bfloat16, and the most of further cores.
 BFLOAT16_SPEED_UP, MAX_CORES_SPEED_UP = 2, 4
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from ruamel.yaml import YAML
 
 import fitgap
+from benchmarks.published import read_solar_cells
 from benchmarks.timing import time_command
-from fitgap.commands import planner
+from fitgap.commands.planner import choose_plan
+from fitgap.commands.survey import Machine, Survey
 from fitgap.config import paths
 from fitgap.config.params import DataConfig
 from fitgap.config.parsing import parse_params
@@ -25,15 +27,6 @@ NUM_SHUFFLES = 100
 NUM_COIN_TOSS_SEEDS, NUM_COIN_TOSS_IMAGES, COIN_TOSS_SIZE = 100, 300, 12
 
 
-def _read_solar_cells(solar: Path) -> list[dict[str, str]]:
-    """Returns the rows of the published table, in its order, with two classes."""
-    rows = (line.split() for line in (solar / "labels.csv").read_text().splitlines())
-    return [
-        {"path": str(solar / path), "label": "defective" if float(probability) > 0.5 else "ok"}
-        for path, probability, _ in rows
-    ]
-
-
 def _format_interval(metrics: dict[str, float], key: str) -> str:
     low, high = percent(metrics[f"{key}_low"]), percent(metrics[f"{key}_high"])
     return f"{percent(metrics[key])} ({low} to {high})"
@@ -41,7 +34,7 @@ def _format_interval(metrics: dict[str, float], key: str) -> str:
 
 def later_batches(root: Path, solar: Path) -> None:
     """Runs `fitgap fit` without each fifth of the solar cells, and then predicts that fifth."""
-    cells = _read_solar_cells(solar)
+    cells = read_solar_cells(solar)
     errors: dict[str, list[float]] = {"error": [], "balanced_error": []}
     claims, features = [], None
     for number, batch in enumerate(np.array_split(np.arange(len(cells)), NUM_BATCHES), 1):
@@ -83,7 +76,7 @@ def later_batches(root: Path, solar: Path) -> None:
 
 def false_orders(root: Path, solar: Path) -> None:
     """Counts how often an order is found in class folders whose files have shuffled names."""
-    write_csv(root / "cells.csv", ["path", "label"], _read_solar_cells(solar))
+    write_csv(root / "cells.csv", ["path", "label"], read_solar_cells(solar))
     with paths.use_project(root):
         cells = sources.read(DataConfig(source="cells.csv"))
         fashion = sources.read(DataConfig(source="fashion-mnist-sample"))
@@ -111,10 +104,15 @@ def coin_toss_claims(root: Path) -> None:
     is a linear model on thumbnails of a size of its own, which stand in for its features.
     """
     half = NUM_COIN_TOSS_IMAGES // 2
-    survey = planner.Survey(NUM_COIN_TOSS_IMAGES, [half, half], False, False, COIN_TOSS_SIZE)
-    plan = planner.choose_plan(survey, planner.Machine(), None)
+    survey = Survey(NUM_COIN_TOSS_IMAGES, [half, half], False, False, COIN_TOSS_SIZE)
+    plan = choose_plan(survey, Machine(), None)
     tree = YAML(typ="safe").load(plan.params_text("noise.npz"))
-    for name, size in (("pixels", 5), ("convnet", 8), ("encoder", COIN_TOSS_SIZE)):
+    for name, size in (
+        ("pixels", 5),
+        ("convnet", 8),
+        ("encoder", COIN_TOSS_SIZE),
+        ("attention", 10),
+    ):
         keys = tree["studies"][name]
         tree["studies"][name] = {key: keys[key] for key in ("folds", "refit", "calibrate")} | {
             "input_size": size,

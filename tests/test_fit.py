@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import fitgap
 from fitgap import cli
 from fitgap.commands import fit
+from fitgap.commands.init import set_data_lines
 from fitgap.commands.planner import choose_plan
 from fitgap.commands.survey import Machine, Survey
 from fitgap.config.parsing import load_params, parse_params, parse_yaml
@@ -86,6 +87,13 @@ def test_the_small_model_is_asked_for_or_else_waits_in_comments(count):
     assert small_study(re.sub("(?m)^#  ", "  ", text)) == asked
 
 
+def test_a_line_for_the_split_makes_its_section():
+    text = choose_plan(make_survey([5000] * 2), CPU, None).params_text("photos")
+    text = set_data_lines(text, ["split.by: order", "resize: pad", "split.by: random"])
+    params = parse_params(parse_yaml(text.encode()))
+    assert (params.split.by, params.data.resize) == ("random", "pad")
+
+
 def test_a_rare_class_makes_the_data_imbalanced():
     assert choose_plan(make_survey([900, 60, 50]), CPU, None).is_imbalanced
 
@@ -148,11 +156,11 @@ def test_project_excludes_masks_and_suits_uneven_classes(
         save(scene(seed), f"{stem}.jpg")
         save(255 * (np.asarray(scene(seed)) > 120).astype(np.uint8), f"{stem}.png")
 
-    folder = fit.fit_project("my: 'photos'", data_lines=["resize: pad"])
+    folder = fit.fit_project("my: 'photos'", data_lines=["resize: pad", "split.by: random"])
 
     params = load_params(folder / "params.yaml")
     assert (params.data.exclude, params.data.resize, params.deliver) == (("*.png",), "pad", "best")
-    assert params.data.positive == "rare"
+    assert (params.data.positive, params.split.by, params.split.test) == ("rare", "random", 0)
     assert list(params.studies) == studies
     for study in params.studies.values():
         assert study.protocol.calibrate
@@ -196,7 +204,7 @@ def test_a_budget_without_the_encoder_leaves_it_a_modest_size():
 
 
 def test_a_slow_encoder_does_not_lengthen_the_estimate_of_other_work():
-    survey = make_survey([1000] * 4)
+    survey = make_survey([1000] * 4, image_size=50)
     quick, slow = (choose_plan(survey, Machine(Speed(seconds)), None) for seconds in (0.025, 0.125))
     assert slow.encoder_size == 112
     assert slow.estimate_seconds() - quick.estimate_seconds() == pytest.approx(4000 * 0.1)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fitgap
-from fitgap.commands import fit, planner
+from fitgap.commands import fit, planner, survey
 from fitgap.config.params import SplitConfig
 from fitgap.config.parsing import load_params
 from fitgap.data import order
@@ -185,7 +185,7 @@ def test_fit_cross_validates_many_images_that_are_few_runs(monkeypatch):
                 download.run(load_params())
                 split.run(load_params())
 
-    monkeypatch.setattr(planner, "measure_machine", planner.Machine)
+    monkeypatch.setattr(survey, "measure_machine", lambda folder: survey.Machine())
     monkeypatch.setattr(planner, "MIN_HOLDOUT_IMAGES", 100)
     monkeypatch.setattr(fit, "_run_pipeline", run_split_stage)
     images, labels, _ = sittings()

@@ -42,7 +42,9 @@ NewClasses = Annotated[
 ]
 DataLines = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="LINE", help="A line for params.yaml's data section."),
+    typer.Option(
+        "--set", metavar="LINE", help="A line for params.yaml's data section, or split.KEY: VALUE."
+    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 

@@ -38,14 +38,8 @@ CONSTRAINTS = ".github/constraints.txt"
 # The default studies need images, so each source of generated points has an example of its own.
 EXAMPLE_FOR_SOURCE = {"xor": "xor", "circle": "circle", "bands": "bands", "gaussians": "dimensions"}
 
-DATA_SECTION = re.compile(
-    r"""
-    ^data:.*\n
-    (?:(?:\ .*)?\n)*?   # indented or empty lines,
-    \ .*\n(?!\n*\ )     # up to the last indented one
-    """,
-    re.MULTILINE | re.VERBOSE,
-)
+# A section of params.yaml: its name, then indented or empty lines up to the last indented one.
+SECTION = r"(?m)^{name}:.*\n(?:(?: .*)?\n)*? .*\n(?!\n* )"
 
 
 def create_project(
@@ -129,10 +123,12 @@ def set_data_lines(text: str, lines: Sequence[str]) -> str:
             raise UserError(
                 f"--set takes a line of params.yaml, such as 'resize: pad', not {given}."
             )
-        if not re.search(rf"(?m)^{name}:", text):
-            text = re.sub(SECTION.format(name="data"), rf"\g<0>\n{name}:\n", text, count=1)
         section = re.search(SECTION.format(name=name), text)
-        assert section
+        if not section:
+            data = re.search(SECTION.format(name="data"), text)
+            assert data
+            text = f"{text[: data.end()]}\n{name}:\n  {line}\n{text[data.end() :]}"
+            continue
         other_lines = re.sub(rf"(?m)^  {re.escape(key)}:.*\n", "", section[0])
         text = f"{text[: section.start()]}{other_lines}  {line}\n{text[section.end() :]}"
     return text

@@ -45,7 +45,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.preprocessor, self.network = preprocessor, network
-        self.view, self.bfloat16 = view, bfloat16
+        self.view, self.in_bfloat16 = view, bfloat16
         self.middle_layers = [] if view == "last" else _choose_middle_layers(network, view)
         self.normalises = bool(self.middle_layers) and self._can_normalise()
 
@@ -68,7 +68,7 @@ class Encoder(nn.Module):
     def views(self, images: Tensor, names: Sequence[EncoderView]) -> list[Tensor]:
         """Returns several views from one pass. An encoder for `last` has only that one."""
         batch = self.preprocessor(images)
-        if not self.bfloat16:
+        if not self.in_bfloat16:
             return self._views(batch, names, self.normalises)
         with torch.autocast(batch.device.type, torch.bfloat16):
             return self._views(batch, names, self.normalises)

@@ -12,6 +12,7 @@ import joblib
 
 from benchmarks import (
     advice,
+    batches,
     data_checks,
     heatmaps,
     honesty,
@@ -68,6 +69,9 @@ CASES = {
     "many-photos": Case(models.many_photos, ("clothing",)),
     "heatmaps": Case(heatmaps.peaks_on_masks, ("tiles", "project")),
     "unknown": Case(unknown.unknown_images, PHOTO_SETS),
+    "drift": Case(batches.drift_on_pacs, ("pacs",)),
+    "drift-groups": Case(batches.drift_in_groups, ("tiles", "solar")),
+    "requested-labels": Case(batches.requested_labels, ("pacs", "tiles", "solar")),
     "predict": Case(unknown.predict_speed, ("clothing",)),
 }
 

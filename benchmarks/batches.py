@@ -18,6 +18,7 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import work
+from benchmarks.published import read_solar_cells
 from fitgap.analysis import drift
 from fitgap.analysis.sampling import Sample, draw_sample
 from fitgap.config import paths
@@ -76,7 +77,7 @@ def _encode_pacs(pacs: Path, changes: Sequence[str]) -> dict[str, Encoded]:
     """Returns all the photos, and a sample of each other style and of the changed photos."""
 
     def pick(style: str, random: np.random.Generator | None) -> tuple[list[Path], list[str]]:
-        files = sorted(pacs.glob(f"{style}/*/*"))
+        files = sorted(pacs.glob(f"PACS/{style}/*/*"))
         if random:
             files = [
                 files[row] for row in sorted(random.permutation(len(files))[:IMAGES_PER_STYLE])
@@ -98,8 +99,8 @@ def _encode_tiles(tiles: Path) -> Encoded:
 
 def _encode_solar(solar: Path) -> Encoded:
     """Returns every second cell, in the published order."""
-    rows = [line.split() for line in (solar / "labels.csv").read_text().splitlines()][::2]
-    return encode([solar / row[0] for row in rows], [float(row[1]) > 0.5 for row in rows])
+    rows = read_solar_cells(solar)[::2]
+    return encode([Path(row["path"]) for row in rows], [row["label"] != "ok" for row in rows])
 
 
 def _find_groups(root: Path, images: Encoded) -> np.ndarray:

@@ -285,14 +285,15 @@ def follow_a_new_batch(project, labels):
     assert labelled["error_low"] < truth < labelled["error_high"]
     assert (labelled["labelled"], labelled["claim_holds"]) == (150, True)
 
-    project.edit("params.yaml", "source: ../photos", f"source: [../photos, {sheet}]")
+    source = json.dumps(load_params().data.source)
+    project.edit("params.yaml", f"source: {source}", f"source: [{source}, {sheet}]")
     assert run("retrain", "--evaluate", "--margin", "0").exit_code == 0
     text = Path("gate/summary.md").read_text()
     assert re.search(r"(?s): promoted.*is version 2.*The claim holds.*From 150 labels", text), text
     assert read_summary("gate/evaluation")["error"] == labelled["error"]
     assert not fitgap.load(".").predict(files).equals(first_answers)
     runs = runs_in_view(project, BATCHES_VIEW)
-    assert [run.data.metrics.get("error") for run in runs] == [None, labelled["error"]]
+    assert [run.data.metrics["error"] for run in runs] == [labelled["error"]]
 
     assert "now version 1" in run("rollback").stdout
     assert fitgap.load(".").predict(files).equals(first_answers)

@@ -99,6 +99,7 @@ def test_retraining_across_clones(team):
     assert team.retrain(runner) == (0, "promoted"), team.last_job.output
     assert team.champion().version == "2"
     assert team.champion().tags["fitgap.commit"] == "uncommitted"
+    assert "The champion on the new images" in team.last_job.summary_file.read_text()
     assert "train images" in team.last_job.summary_file.read_text()
     assert "pr create --head fitgap/retrained" in team.last_job.propose()
     proposed_commit = runner.run("git", "rev-parse", "origin/fitgap/retrained").stdout.strip()
@@ -121,7 +122,8 @@ def test_retraining_across_clones(team):
     assert "Running stage 'train" not in team.last_job.output
     assert team.champion().version == "2"
     assert team.champion().tags["fitgap.commit"] == proposed_commit
-    assert len(team.runs()) == 6
+    # Three models with a trial each, and the evaluation of the first on the added images.
+    assert len(team.runs()) == 7
 
     assert_no_secret_is_written(team, runner)
     assert_saved_views_work(team, runner, proposed_commit)

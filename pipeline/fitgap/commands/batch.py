@@ -109,8 +109,8 @@ class BatchRun:
         if not collection.entries:
             raise UserError(f"{title} holds no images that fitgap reads.")
         model = study.require_delivered()
-        seen = model.predictions("train")["identity"] if seen is None else seen
-        self._recogniser = Recogniser(study, seen)
+        trained_on = model.predictions("train")["identity"]
+        self._recogniser = Recogniser(study, trained_on if seen is None else seen)
         self.unreadable: dict[str, str] = {}
         self._images, self.batch = self._run()
         self.left_out = len(collection.entries) - len(self._images) - len(self.unreadable)
@@ -120,7 +120,7 @@ class BatchRun:
             self.batch, study.protocol.metric, Claimed.of(study), study.drift_reference, positive
         )
         notes = list(collection.notes)
-        if self.left_out:
+        if self.left_out and seen is None:
             notes.insert(0, say("evaluation.trained_on", images=self.left_out))
         if self.unreadable:
             notes.insert(0, say("evaluation.unreadable", reasons=self.unreadable))

@@ -115,7 +115,7 @@ def _evaluate_champion(study: str | None) -> list[str]:
 
     try:
         paragraphs = evaluate_new_images(study, paths.gate_folder() / EVALUATION_FOLDER)
-    except UserError as error:
+    except (UserError, OSError) as error:
         paragraphs = [f"The champion could not be evaluated. {markdown_text(str(error))}"]
     return ["## The champion on the new images, before retraining", *paragraphs]
 

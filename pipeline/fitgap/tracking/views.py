@@ -261,9 +261,13 @@ def _batches_view() -> View:
     return View(
         key=BATCHES_VIEW,
         name="New batches against the claim",
-        conditions=_tags_equal({Tag.KIND: "evaluation", Tag.CURRENT: "true"}),
+        # The bars have no names, so the list beside them must hold only runs that have one.
+        conditions=[
+            *_tags_equal({Tag.KIND: "evaluation", Tag.CURRENT: "true"}),
+            "metrics.error >= 0",
+        ],
         sections={
-            "Batches with labels, oldest first": [_bar_chart("error", "claimed_error")],
+            "Errors, in the list's order": [_bar_chart("error", "claimed_error")],
             "The share of unknown images": [_bar_chart("unknown_share")],
         },
         columns=_columns("tags", Tag.VERDICT, width=340)

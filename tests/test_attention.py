@@ -138,7 +138,7 @@ def test_bfloat16_is_a_trial_of_its_own_and_its_model_runs_on_any_cpu(keys, monk
         pinned = train(tops(), weight_decay=1, encoder_precision="float32", **keys).delivered
     in_bfloat16 = analysis.delivered
     assert in_bfloat16.trial.encoded_in_bfloat16
-    assert in_bfloat16.trial.id != in_float32.trial.id
+    assert in_bfloat16.trial.id != in_float32.trial.id == pinned.trial.id
     assert in_bfloat16.digest != in_float32.digest == pinned.digest
 
     test = in_bfloat16.predictions("test")

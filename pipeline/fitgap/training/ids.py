@@ -37,6 +37,8 @@ def batches_digest(splits: Splits, seed: int, last_epoch: int | None) -> str:
 def _non_defaults(recipe: Recipe) -> dict[str, Any]:
     """Leaves out the keys at their defaults, so that adding a key to Recipe changes no id."""
     settings = recipe.effective_settings()
+    # What it resolves to is part of the features' description.
+    settings.pop("encoder_precision", None)
     return {key: settings[key] for key in settings if getattr(recipe, key) != DEFAULTS[key]}
 
 

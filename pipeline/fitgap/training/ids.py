@@ -37,8 +37,6 @@ def batches_digest(splits: Splits, seed: int, last_epoch: int | None) -> str:
 def _non_defaults(recipe: Recipe) -> dict[str, Any]:
     """Leaves out the keys at their defaults, so that adding a key to Recipe changes no id."""
     settings = recipe.effective_settings()
-    # What it resolves to is part of the features' description.
-    settings.pop("encoder_precision", None)
     return {key: settings[key] for key in settings if getattr(recipe, key) != DEFAULTS[key]}
 
 
@@ -94,7 +92,10 @@ class TrialIds:
 
     def _describe(self, recipe: Recipe) -> dict[str, Any]:
         is_solved = recipe.optimizer == "exact"
-        return _non_defaults(recipe) | {
+        settings = _non_defaults(recipe)
+        # What it resolves to is part of the features' description.
+        settings.pop("encoder_precision", None)
+        return settings | {
             "model": self._describe_model(recipe),
             "features": self.describe_features(recipe),
             "optimizer": [recipe.optimizer, VERSIONS[recipe.optimizer]],

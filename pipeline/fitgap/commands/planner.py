@@ -38,7 +38,7 @@ MAX_NESTED_IMAGES_WITH_SMALL = 500
 # By network: about how many images it sees in all, and the least and most epochs.
 TRAINING_LENGTHS = {
     "convnet": (45_000, 2, 15),
-    "attention": (24_000, 3, 30),
+    "attention": (32_000, 3, 30),
     "small": (16_000, 3, 10),
 }
 
@@ -137,6 +137,9 @@ class Plan:
             # It is only a baseline, so it shares its time among the folds and refits of each round.
             num_rounds = 1 + self.folds if self.is_nested else 1
             epochs /= (1 + num_rounds * (OTHER_FOLDS + 1)) ** 0.5
+        if network == "attention" and self.is_nested:
+            # It trains some twenty times over.
+            epochs /= 2
         return max(least, min(most, round(epochs)))
 
     def params_text(self, source: str) -> str:

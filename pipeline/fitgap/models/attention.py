@@ -14,7 +14,7 @@ from torch import Tensor, nn
 NUM_QUERIES = 8
 # The usual 1 / sqrt(width) times this. Adam moves all weights alike, and at the learning rate that
 # suits the linear layer the attention would otherwise stay nearly uniform.
-SHARPNESS = 6
+SHARPNESS = 24
 
 
 class AttentionHead(nn.Module):

@@ -22,6 +22,7 @@ from torch import nn
 
 import fitgap
 from fitgap.api import functions
+from fitgap.api.project import build_params_tree
 from fitgap.config import user_code
 from fitgap.data.dataset import TEST
 from fitgap.reporting import figures
@@ -333,3 +334,9 @@ def test_the_notebook_runs_and_its_model_loads_in_another_session(monkeypatch):
     digits = load_digits()
     predicted = fitgap.load("digits").predict(digits.images).label.astype(int)
     assert (predicted == digits.target).mean() > 0.9
+
+
+def test_an_attention_head_sweeps_decays_that_matter_to_adamw():
+    keys = {"features": "vit_small_patch14_dinov2.lvd142m", "head": "attention"}
+    study = build_params_tree(None, "a", keys)["studies"]["a"]
+    assert study["sweep"] == {"weight_decay": [0.1, 1, 10, 100]}

@@ -122,6 +122,30 @@ def test_a_case_gives_its_findings_with_numbers_and_valid_advice(changes, expect
         parse_study("advised", {"model": "convnet"} | advised)
 
 
+def test_the_lines_to_paste_put_each_key_in_its_place_in_params_yaml():
+    findings = [finding for changes, _ in CASES for finding in describe_findings(**changes)]
+    assert any("split" in finding.change for finding in findings)
+    for finding in filter(lambda finding: finding.change, findings):
+        pasted = YAML(typ="safe").load(finding.instructions.partition("\n")[2])
+        keys = YAML(typ="safe").load(finding.change)
+        top_level = {"split": keys.pop("split")} if "split" in keys else {}
+        assert pasted == top_level | {"studies": {"study": keys}}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": "linear", "features": "vit_small_patch14_dinov2.lvd142m", "head": "attention"},
+        {"model": "resnet18.a1_in1k", "fine_tune": "all"},
+    ],
+)
+def test_a_pretrained_model_that_underfits_is_advised_on_adamws_scale_of_decay(keys):
+    (mild,) = describe_findings(chosen=setting(0.3, 0.31, weight_decay=1, **keys))
+    assert "larger pretrained network" in mild.advice
+    (strong,) = describe_findings(chosen=setting(0.3, 0.31, weight_decay=100, **keys))
+    assert strong.change == "sweep: {weight_decay: [0.1, 1, 10, 100]}"
+
+
 def test_advice_in_python_sets_the_same_keys():
     for changes, _ in CASES:
         for finding in diagnose(replace(HEALTHY, **changes)):
@@ -292,7 +316,8 @@ def test_the_verdict_gives_the_gap_the_decay_the_claim_and_the_next_step_in_orde
     own_gap = points(study.performance.gap)
     assert gaps == [own_gap, points(weak.test_error - weak.train_error), own_gap]
     assert f"expect {test_error} error (95% interval {percent(study.claim.error.low)} to" in claim
-    assert step.endswith("under studies.study in params.yaml, then run dvc repro:\n    cures: true")
+    assert step.endswith("then run dvc repro:\nstudies:\n  study:\n    cures: true")
+    assert "\n\n    studies:\n      study:\n        cures: true" in describe_verdict(study).markdown
 
 
 def test_with_wrong_labels_the_verdict_explains_the_noise_and_gives_no_negative_gap():

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from fitgap.analysis.calibration import measure_calibration
 from fitgap.analysis.comparison import best_study
-from fitgap.analysis.performance import Detection
+from fitgap.analysis.performance import ClassResult, Detection
 from fitgap.analysis.summary import summarize_study
-from fitgap.analysis.uncertainty import Estimate
+from fitgap.analysis.uncertainty import Estimate, Mistakes, estimate_error
 from fitgap.analysis.verdict import DecayComparison, Fit
 from fitgap.errors import UserError
 from fitgap.reporting import figures, notes, tables
@@ -254,6 +255,24 @@ def test_probabilities_are_believed_only_if_every_dot_is_near_the_diagonal(worst
     assert words in say("figures.calibration_conclusion", error=0.02, worst=worst, overconfidence=0)
 
 
+def test_small_calibration_bins_are_merged_and_no_image_is_lost():
+    confidence = np.r_[np.full(40, 0.05), np.full(25, 0.3), np.linspace(0.6, 0.99, 14)]
+    bins = measure_calibration(confidence, confidence > 0.5, np.ones(79))
+    dots = bins.merge_small_bins(10)
+    assert list(dots.counts) == [40, 25, 14]
+    assert dots.confidence == pytest.approx([0.05, 0.3, 0.795])
+    assert dots.accuracy == pytest.approx([0, 0, 1])
+    assert list(bins.merge_small_bins(100).counts) == [79]
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(50) % 5])
+def test_a_table_says_why_no_mistakes_in_few_groups_have_a_wide_interval(groups):
+    labels = np.zeros(50, int)
+    recall = estimate_error(Mistakes.of(labels, labels, groups=groups)).complement()
+    table = tables.classes_table([ClassResult("ok", 50, 0, 0.0, None, recall, None)])
+    assert ("counts as only one image" in table.note) == (groups is not None)
+
+
 def test_with_two_classes_calibration_is_that_of_the_positive_class():
     analysis = train(fashion(("trouser", "bag")), weight_decay=1)
     bins = analysis.positive_reliability
@@ -281,7 +300,9 @@ def test_a_stronger_decay_underfits_only_if_it_clearly_does_worse_on_new_images(
     ],
 )
 def test_a_threshold_that_falls_short_of_its_recall_says_so(recall, words):
-    detection = Detection(0.95, 0.1, recall, None, None, 100, too_few_positives=False)
+    detection = Detection(
+        0.95, 0.1, recall, None, None, 100, too_few_positives=False, is_applied=False
+    )
     assert words in say("page.detection", positive="defect", detection=detection)
 
 

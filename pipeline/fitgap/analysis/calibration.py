@@ -122,6 +122,24 @@ class Calibration:
         """The expected calibration error (ECE)."""
         return float(np.average(abs(self.accuracy - self.confidence), weights=self.weights))
 
+    def merge_small_bins(self, min_images: int) -> "Calibration":
+        """Join the smallest bin to its nearer neighbour, until each has `min_images`."""
+        bins = self
+        while len(bins.counts) > 1 and bins.counts.min() < min_images:
+            smallest = bins.counts.argmin()
+            distances = abs(bins.confidence - bins.confidence[smallest])
+            distances[smallest] = np.inf
+            index = np.arange(len(bins.counts))
+            index[max(smallest, distances.argmin()) :] -= 1
+            weights = np.bincount(index, bins.weights)
+            bins = Calibration(
+                confidence=np.bincount(index, bins.weights * bins.confidence) / weights,
+                accuracy=np.bincount(index, bins.weights * bins.accuracy) / weights,
+                counts=np.bincount(index, bins.counts).astype(int),
+                weights=weights,
+            )
+        return bins
+
     def intervals(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the low ends and the high ends of the bins' 95% intervals for the accuracy."""
         bins = zip(self.accuracy, self.counts, strict=True)

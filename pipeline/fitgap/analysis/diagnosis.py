@@ -22,6 +22,7 @@ from fitgap.analysis.uncertainty import (
     paired_test,
     wilson_interval,
 )
+from fitgap.config.recipe import ADAMW_DECAYS
 from fitgap.data.dataset import is_imbalanced
 
 NOTABLE_GAP = 0.03
@@ -32,6 +33,7 @@ LOOKS_BETTER = 0.75
 NOTABLE_LOSS_FALL = 0.05
 NOTABLE_LOSS_RISE = 0.10
 STRONG_DECAY = 0.1
+STRONG_ADAMW_DECAY = 10
 # By what factor to widen each key's range, if the winner is at its edge.
 WIDENING_FACTORS = {"weight_decay": 10, "learning_rate": 3, "width": 2}
 # More data would hardly help if four times the images can gain no more than this.
@@ -42,6 +44,7 @@ WIDE_MARGIN = 0.05
 SHIFT_STANDARD_ERRORS = 3
 
 DECAY_SWEEP = {"sweep": {"weight_decay": [1e-4, 0.001, 0.01, 0.1, 1]}}
+ADAMW_DECAY_SWEEP = {"sweep": {"weight_decay": list(ADAMW_DECAYS)}}
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
@@ -430,8 +433,10 @@ def _advise_more_capacity(evidence: Evidence) -> Advice | None:
     recipe = evidence.chosen.recipe
     if recipe.fine_tunes and recipe.fine_tune != "all":
         return Advice("fine_tune_more", {"fine_tune": 2 * recipe.fine_tune})
-    if (evidence.weakest or evidence.chosen).recipe.weight_decay >= STRONG_DECAY:
-        return Advice("weaken_decay", DECAY_SWEEP)
+    uses_adamw = recipe.optimizer == "adamw"
+    weakest_decay = (evidence.weakest or evidence.chosen).recipe.weight_decay
+    if weakest_decay >= (STRONG_ADAMW_DECAY if uses_adamw else STRONG_DECAY):
+        return Advice("weaken_decay", ADAMW_DECAY_SWEEP if uses_adamw else DECAY_SWEEP)
     if evidence.cures_tried:
         # The cures have measured larger models already.
         return None
@@ -440,6 +445,8 @@ def _advise_more_capacity(evidence: Evidence) -> Advice | None:
         return Advice("nonlinear_model", {"model": model, "optimizer": "sgd"})
     if recipe.model in ("mlp", "convnet"):
         return Advice("widen_model", {"width": 2 * recipe.width, "epochs": 2 * recipe.epochs})
+    if recipe.head == "attention" or recipe.fine_tunes_all:
+        return Advice("train_pretrained_longer", {"epochs": 2 * recipe.epochs})
     return Advice("train_custom_network_longer", {"epochs": 2 * recipe.epochs})
 
 
@@ -448,7 +455,8 @@ def _advise_more_regularisation(evidence: Evidence) -> Advice | None:
         return None if evidence.cures_tried else Advice("try_cures", {"cures": True})
     if evidence.chosen.recipe.fine_tunes:
         return Advice("sweep_decay", {"sweep": {"weight_decay": "auto"}})
-    return Advice("sweep_decay", DECAY_SWEEP)
+    uses_adamw = evidence.chosen.recipe.optimizer == "adamw"
+    return Advice("sweep_decay", ADAMW_DECAY_SWEEP if uses_adamw else DECAY_SWEEP)
 
 
 def _round_to_two_digits(value: float) -> float:

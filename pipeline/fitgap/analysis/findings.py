@@ -24,6 +24,7 @@ Action = Literal[
     "test_on_every_image",
     "train_custom_network_longer",
     "train_longer",
+    "train_pretrained_longer",
     "try_cures",
     "use_all_images",
     "weaken_decay",

@@ -23,6 +23,8 @@ from fitgap.data.dataset import HEIGHT, MAX_COLUMN_VALUES, WIDTH, Dataset
 MIN_SLICE_IMAGES = 10
 MIN_DEGREES_OF_FREEDOM = 2
 NEGLIGIBLE_PROBABILITY = 1e-18
+# The columns that fitgap measures. Any other is the user's own.
+IMAGE_SIZE, IMAGE_BRIGHTNESS = "image size", "image brightness"
 
 # By a column's name, each image's value as text. An empty value is in no slice.
 Columns = Mapping[str, Sequence[str] | np.ndarray]
@@ -203,8 +205,8 @@ def dataset_columns(dataset: Dataset, rows: np.ndarray) -> Columns:
 def image_columns(sizes: np.ndarray, brightness: np.ndarray) -> Columns:
     """Return columns for the original sizes (images, 2), and the mean brightness from 0 to 1."""
     return {
-        "image size": _name_ranges(np.max(sizes, axis=1), " pixels"),
-        "image brightness": _name_ranges(np.rint(100 * brightness).astype(int), "%"),
+        IMAGE_SIZE: _name_ranges(np.max(sizes, axis=1), " pixels"),
+        IMAGE_BRIGHTNESS: _name_ranges(np.rint(100 * brightness).astype(int), "%"),
     }
 
 

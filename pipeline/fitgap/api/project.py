@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ruamel.yaml import YAML
 from fitgap.api import functions
 from fitgap.config import paths
 from fitgap.config.params import DataConfig
+from fitgap.config.recipe import ADAMW_DECAYS
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.errors import UserError, join_names
 
@@ -43,10 +44,7 @@ def build_params_tree(
     data = {key: value for key, value in keys.items() if key in DataConfig.model_fields}
     study_keys = {key: value for key, value in keys.items() if key not in data}
     if "sweep" not in study_keys and "weight_decay" not in study_keys:
-        model = study_keys.get("model", "linear")
-        is_linear = isinstance(model, str) and model == "linear"
-        decays = DEFAULT_LINEAR_DECAYS if is_linear else DEFAULT_NETWORK_DECAYS
-        study_keys["sweep"] = {"weight_decay": decays}
+        study_keys["sweep"] = {"weight_decay": _default_decays(study_keys)}
 
     # Paths are made absolute, since those in params.yaml are relative to the project.
     data.update(sections.get("data") or {})
@@ -56,6 +54,15 @@ def build_params_tree(
 
     tree = {name: section for name, section in sections.items() if section}
     return _to_yaml_value(tree | {"data": data, "studies": {study: study_keys}})
+
+
+def _default_decays(keys: dict[str, Any]) -> Sequence[float]:
+    if keys.get("head") == "attention" or keys.get("fine_tune") == "all":
+        uses_adamw = keys.get("optimizer", "adamw") == "adamw"
+        return list(ADAMW_DECAYS) if uses_adamw else DEFAULT_NETWORK_DECAYS
+    model = keys.get("model", "linear")
+    is_linear = isinstance(model, str) and model == "linear"
+    return DEFAULT_LINEAR_DECAYS if is_linear else DEFAULT_NETWORK_DECAYS
 
 
 def _absolute_source(source: str | Path | None) -> str | Path:

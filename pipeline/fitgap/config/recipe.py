@@ -40,6 +40,8 @@ DEFAULT_ENCODER_SIZE = 224
 CURE_ENCODER_SIZE = 112
 FINE_TUNING_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 4}
 ATTENTION_DEFAULTS = {"optimizer": "adamw", "batch_size": 32, "epochs": 12, "dropout": 0.3}
+# AdamW shrinks the weights by the decay times the learning rate, so smaller decays do nothing.
+ADAMW_DECAYS = (0.1, 1, 10, 100)
 
 
 def _refuse_boolean(value: Any) -> Any:

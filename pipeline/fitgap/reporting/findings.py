@@ -6,7 +6,7 @@ finding, and advice.jinja has one for each action.
 
 import json
 import re
-import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +20,6 @@ from fitgap.reporting.sentences import say
 from fitgap.utils import formatting
 from fitgap.utils.formatting import percent
 
-# How far a study's keys are indented in params.yaml.
-STUDY_INDENT = " " * 4
-
 
 @dataclass(frozen=True)
 class FindingText:
@@ -33,19 +30,21 @@ class FindingText:
     text: str
     # What to do, and the command to run. It leads up to `change`, so it has no full stop.
     advice: str = ""
-    # What to write in params.yaml, one key per line.
+    # The keys to set, one per line.
     change: str = ""
     # Whether the advice is only a rule of thumb.
     untried: bool = True
     # Whether `change` is the whole study, and replaces its lines.
     replaces: bool = False
+    # `change` as it is shown: in params.yaml, each key stands under its section and its study.
+    snippet: str = ""
 
     @property
     def instructions(self) -> str:
         """The advice, and then each line to paste on a line of its own."""
         if not self.change:
             return ""
-        return f"{self.advice}:\n{textwrap.indent(self.change, STUDY_INDENT)}"
+        return f"{self.advice}:\n{self.snippet}"
 
 
 def describe_finding(finding: Finding, study: StudySummary, in_python: bool = False) -> FindingText:
@@ -61,9 +60,9 @@ def describe_finding(finding: Finding, study: StudySummary, in_python: bool = Fa
     if finding.advice is None:
         return described
     action, keys = finding.advice.action, finding.advice.keys
-    place = say("advice.set_keys", study=study.name, has_split="split" in keys, in_python=in_python)
-    advice = f"{say(f'advice.{action}')} {place}"
-    return replace(described, advice=advice, change=format_keys(keys, in_python))
+    advice = f"{say(f'advice.{action}')} {say('advice.set_keys', in_python=in_python)}"
+    change, snippet = format_keys(keys, in_python), _format_snippet(keys, study.name, in_python)
+    return replace(described, advice=advice, change=change, snippet=snippet)
 
 
 def _add_prescription(
@@ -74,11 +73,15 @@ def _add_prescription(
         advice = say("advice.drop_doubtful", images=images, file=file, in_python=in_python)
         keys: dict[str, Any] = {"corrections": file}
         change = format_keys({"data": keys} if in_python else keys, in_python)
-        return replace(text, advice=advice, change=change, untried=False)
+        snippet = _format_snippet({"data": keys}, study, in_python)
+        return replace(text, advice=advice, change=change, snippet=snippet, untried=False)
     fixed_keys = finding.prescription.no_longer_swept
     advice = say("advice.replace_study", study=study, fixed_keys=fixed_keys, in_python=in_python)
     change = format_prescription(finding.prescription, in_python)
-    return replace(text, advice=advice, change=change, untried=False, replaces=True)
+    snippet = _format_snippet(_prescribed_keys(finding.prescription), study, in_python)
+    return replace(
+        text, advice=advice, change=change, snippet=snippet, untried=False, replaces=True
+    )
 
 
 def doubtful_file_name(study: str) -> str:
@@ -95,8 +98,32 @@ def format_estimate(estimate: Estimate | None) -> str:
 
 def format_prescription(prescription: Prescription, in_python: bool = False) -> str:
     """Return all the lines that stand under the study's name in params.yaml."""
-    sweep = {"sweep": {"weight_decay": list(prescription.decays)}}
-    return format_keys(prescription.keys | sweep, in_python)
+    return format_keys(_prescribed_keys(prescription), in_python)
+
+
+def _prescribed_keys(prescription: Prescription) -> dict[str, Any]:
+    return prescription.keys | {"sweep": {"weight_decay": list(prescription.decays)}}
+
+
+def _format_snippet(keys: dict[str, Any], study: str, in_python: bool) -> str:
+    """Write keys as keyword arguments, or each at its place in params.yaml."""
+    if in_python:
+        return format_keys(keys, in_python)
+    tree = {key: value for key, value in keys.items() if key in ("data", "split")}
+    if study_keys := {key: value for key, value in keys.items() if key not in tree}:
+        # YAML would not read a bare 2024 or true as a name.
+        needs_quotes = re.fullmatch(r"(?i)\d.*|true|false|null", study)
+        tree["studies"] = {json.dumps(study) if needs_quotes else study: study_keys}
+    return "\n".join(_block_lines(tree))
+
+
+def _block_lines(tree: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield f"{indent}{key}:"
+            yield from _block_lines(value, indent + "  ")
+        else:
+            yield f"{indent}{key}: {_format_yaml(value)}"
 
 
 def format_keys(keys: dict[str, Any], in_python: bool = False) -> str:

@@ -57,14 +57,16 @@ def list_data_notes(dataset: Dataset, data: DataSummary) -> list[str]:
     return notes if data.is_images else notes + list(data.leak_warnings)
 
 
-def describe_delivery(summary: ProjectSummary) -> str:
-    """Say why the delivered study was picked. Empty if there is only one study."""
+def describe_delivery(summary: ProjectSummary, in_python: bool = False) -> str:
+    """Say how to use the delivered model and, among several studies, why it was picked."""
     return say(
         "notes.delivery",
         name=summary.delivered_name,
         best=summary.best_on_validation,
         studies=len(summary.studies),
         picked_as_best=len(summary.chosen_among) > 1,
+        has_model=summary.delivered.weight_decay is not None,
+        in_python=in_python,
     )
 
 

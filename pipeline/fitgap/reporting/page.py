@@ -185,7 +185,7 @@ def _build_page(
         ),
         data_digest=dataset.digest,
         studies=sections,
-        delivery=notes.describe_delivery(summary),
+        delivery=notes.describe_delivery(summary, in_python),
         larger_images=notes.describe_larger_images(project.delivered),
         cautions=warnings,
         passed_checks=passed_checks,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fitgap.analysis.slices import Slice
+from fitgap.analysis.slices import IMAGE_BRIGHTNESS, IMAGE_SIZE, Slice
 from fitgap.reporting.sentences import say
 from fitgap.reporting.tables import MAX_ROWS, Table, format_share
 from fitgap.utils.escaping import write_csv
@@ -28,7 +28,9 @@ def describe_slices(slices: Sequence[Slice]) -> SlicesText | None:
         return None
     worse = sorted((found for found in slices if found.worse), key=lambda found: found.p_value)
     columns = list(dict.fromkeys(found.column for found in slices))
-    conclusion = say("page.slices", columns=columns, worse=len(worse))
+    measured = [column for column in columns if column in (IMAGE_SIZE, IMAGE_BRIGHTNESS)]
+    own = [f"“{column}”" for column in columns if column not in measured]
+    conclusion = say("page.slices", own=own, measured=measured, worse=len(worse))
     rows = [
         [
             f"{found.column}: {found.value}",

@@ -8,7 +8,7 @@ from fitgap.analysis.performance import ClassResult
 from fitgap.analysis.selection import Setting
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.summary import ProjectSummary, StudySummary
-from fitgap.analysis.uncertainty import Estimate
+from fitgap.analysis.uncertainty import DECIMALS, Estimate, wilson_interval
 from fitgap.data.dataset import SPLITS
 from fitgap.reporting.sentences import say
 from fitgap.utils import formatting
@@ -119,7 +119,18 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
     header = ["class", "most often taken for", "images", "answered wrongly", "right when answered"]
     bold_rows = {0} if hardest and hardest[0].mistakes else set()
     note = say("page.classes_note", shown=len(hardest), classes=len(classes))
+    note = _explain_wide_intervals(note, [(result.recall, result.images) for result in hardest])
     return Table(header, rows, 2, bold_rows, note)
+
+
+def _explain_wide_intervals(note: str, shares: list[tuple[Estimate | None, int]]) -> str:
+    """Add why, if 0% or 100% of some images has twice the interval that independent ones would."""
+    for share, images in shares:
+        if share is None or round(share.value, DECIMALS) not in (0, 1):
+            continue
+        if share.width > 2 * wilson_interval(0, images).width:
+            return f"{note} {say('page.groups_count_once')}"
+    return note
 
 
 def detection_table(
@@ -135,7 +146,9 @@ def detection_table(
     detection = study.performance.detection
     first = "no threshold" if detection and detection.is_applied else "the model's answers"
     rows = [[first, *map(_format_complement, own_shares)]]
+    shares = [(positive.recall, positive.images), (other.recall, other.images)]
     if detection:
+        shares += [(detection.recall, positive.images), (detection.false_alarms, other.images)]
         rows.append(
             [
                 f"a threshold of {format_threshold(detection.threshold)}",
@@ -157,7 +170,7 @@ def detection_table(
         is_adjusted=is_adjusted,
         in_python=in_python,
     )
-    return Table(header, rows, 1, note=note)
+    return Table(header, rows, 1, note=_explain_wide_intervals(note, shares))
 
 
 def deferral_table(study: StudySummary) -> Table | None:

@@ -1,5 +1,6 @@
 """A study's verdict in words. The sentences are in templates/sentences/verdict.jinja."""
 
+import textwrap
 from dataclasses import dataclass
 
 from fitgap.analysis import findings
@@ -84,8 +85,8 @@ class VerdictText:
         blocks = []
         for paragraph in self.paragraphs_with_findings:
             prose, _, lines_to_paste = paragraph.partition("\n")
-            # Their indent makes them a code block.
-            blocks += [markdown_text(prose), lines_to_paste]
+            # An indent makes them a code block.
+            blocks += [markdown_text(prose), textwrap.indent(lines_to_paste, " " * 4)]
         return "\n\n".join(block for block in blocks if block)
 
 

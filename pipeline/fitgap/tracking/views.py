@@ -35,14 +35,15 @@ USAGE_HINT = (
     "Close MLflow's Assistant to give the charts room."
 )
 # The experiment's description. The UI shows its first line until a user unfolds the rest. Beside
-# the Assistant that line is too long, and no-break spaces make its last sentence wrap whole.
+# the Assistant, that line has room for about 110 characters.
 DESCRIPTION = """\
-Too little decay: test error is far above train. Too much: both are high. Ignore “Override saved \
-view”. Next,\u00a0read\u00a0reports/report.html.
+Read reports/report.html. Ignore “Override saved view”. Test error far above train error means \
+overfitting.
 
-The train error is on the images that the model learned from, and the test error on new ones. The \
-validation images are a separate sample of new ones, and can be easier. Weight decay is a penalty \
-on large weights. The validation images chose the decay at the upright grey line. {hint}
+With too little decay the test error is far above the train error, and with too much both are \
+high. The train error is on the images that the model learned from, and the test error on new \
+ones. The validation images are a separate sample of new ones, and can be easier. Weight decay is \
+a penalty on large weights. The validation images chose the decay at the upright grey line. {hint}
 
 {links}"""
 

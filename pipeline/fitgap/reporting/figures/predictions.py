@@ -176,18 +176,17 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         bins, positive = analysis.reliability, None
         x_label, y_label = "how sure the model said it was", "how often it was right"
         direction = np.ones_like(bins.confidence)
-    # However few the images are, the dots stand for at least half of them.
-    median_count = np.median(np.repeat(bins.counts, bins.counts))
-    shown = bins.counts >= min(MIN_IMAGES_PER_DOT, median_count)
-    stated, observed = bins.confidence[shown], bins.accuracy[shown]
+    # With few images, a tenth of them makes a dot, so that there can still be several.
+    dots = bins.merge_small_bins(min(MIN_IMAGES_PER_DOT, math.ceil(bins.counts.sum() / 10)))
+    stated, observed = dots.confidence, dots.accuracy
 
     figure, axes = style.new_figure("Can its probabilities be believed?")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, label="perfect")
     axes.plot(stated, observed, label="the model", **style.SPLIT_STYLES["test"])
     # A bin's interval assumes independent images.
     if analysis.dataset.groups is None:
-        low, high = bins.intervals()
-        axes.vlines(stated, low[shown], high[shown], color=ORANGE, linewidth=1)
+        low, high = dots.intervals()
+        axes.vlines(stated, low, high, color=ORANGE, linewidth=1)
     style.set_percent_axis(axes, y_label, 1.02)
     axes.xaxis.set_major_formatter(lambda probability, _: f"{probability:.0%}")
     axes.set(xlabel=x_label, xlim=(0, 1.02))
@@ -201,6 +200,9 @@ def plot_calibration(analysis: StudyAnalysis) -> Iterator[CaptionedFigure]:
         overconfidence=np.average(excess, weights=bins.weights),
     )
     explanation = say(
-        "figures.calibration_key", positive=positive, has_bars=analysis.dataset.groups is None
+        "figures.calibration_key",
+        positive=positive,
+        fewest=int(dots.counts.min()),
+        has_bars=analysis.dataset.groups is None,
     )
     yield CaptionedFigure("calibration", figure, conclusion, [explanation])

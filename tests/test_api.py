@@ -1,6 +1,7 @@
 """The Python interface: `fitgap.study` and `fitgap.load`."""
 
 import functools
+import html
 import json
 import logging
 import os
@@ -80,10 +81,13 @@ def test_a_result_agrees_with_the_reports_files():
     paragraphs = read_json(reports / "verdicts.json")["studies"][result.study]["paragraphs"]
     cautions = [caution["text"] for caution in read_json(reports / "summary.json")["cautions"]]
     assert result.verdict.startswith("\n".join(paragraphs[:3]))
-    assert result.verdict.endswith("\n".join(cautions))
+    assert result.verdict.endswith("\n".join(text.replace("\n", "\n    ") for text in cautions))
     # Only the advice differs: a caller of `study` has arguments, and no params.yaml.
     assert "dvc repro" in paragraphs[3]
     assert "Call fitgap.study again" in result.verdict.splitlines()[3]
+    to_paste = result.verdict.splitlines()[4]
+    assert to_paste.startswith("    ")
+    assert f"<pre>{html.escape(to_paste.strip())}" in result._repr_html_()
 
     error = result.claim.error
     claimed = [result.metrics[f"claimed_error{suffix}"] for suffix in ("", "_low", "_high")]

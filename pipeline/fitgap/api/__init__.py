@@ -9,6 +9,7 @@ import io
 import json
 import os
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,12 @@ class Found:
     def _repr_html_(self) -> str:
         # An indented line is to be pasted, and belongs to the paragraph before it.
         paragraphs = re.split(r"\n(?! )", html.escape(self.verdict))
-        headline, *lines = (text.replace("\n", "<br>") for text in paragraphs)
+        # HTML would collapse the indents of YAML.
+        parts = (text.partition("\n") for text in paragraphs)
+        headline, *lines = (
+            f"{prose}<pre>{textwrap.dedent(code)}</pre>" if code else prose
+            for prose, _, code in parts
+        )
         opening = " ".join(lines[:2])
         details = "".join(f"<li>{line}</li>" for line in lines[2:])
         figure = f"data:image/png;base64,{base64.b64encode(self._figure_png).decode()}"
@@ -192,14 +198,14 @@ def _gather_results(params: Params, in_python: bool = False) -> Found:
         model: Model | UserError = Model(stored, paths.project_root())
     except UserError as error:
         model = error
+    paragraphs = describe_verdict(delivered, in_python).paragraphs_with_findings
     cautions = [caution.text for caution in list_cautions(summary)]
     reports = paths.in_project(paths.REPORTS)
     return Found(
         study=delivered.name,
         claim=delivered.claim,
-        verdict="\n".join(
-            [*describe_verdict(delivered, in_python).paragraphs_with_findings, *cautions]
-        ),
+        # An indent sets the lines to paste apart from the paragraphs.
+        verdict="\n".join(text.replace("\n", "\n    ") for text in [*paragraphs, *cautions]),
         metrics=metrics_row(delivered),
         trials=_to_frame(trial_rows(summary, studies)),
         report=reports / "report.html",

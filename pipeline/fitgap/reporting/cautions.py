@@ -113,7 +113,7 @@ def describe_shortcuts(shortcuts: Sequence[Shortcut] | None) -> str | None:
 
 
 def _how_to_correct() -> str:
-    return f"{say('cautions.how_to_correct')}\n{CORRECTIONS_LINE}"
+    return f"{say('cautions.how_to_correct')}\ndata:\n{CORRECTIONS_LINE}"
 
 
 def _warn_of_wrong_labels(data: DataSummary) -> str | None:

@@ -120,7 +120,7 @@ def test_predict_python_and_onnx_give_the_same_flags_and_thresholded_labels(stud
     table = fitgap.load(".").predict(batch)
     assert table.unknown[:60].sum() <= 5
     # To a network with random weights, a black frame can look like these dark images.
-    assert table.unknown[61 if sizes else 60 :].all()
+    assert table.unknown[61 if VIT in study.values() or "features" in study else 60 :].all()
     assert (table.label[:60][dataset.labels[300:] == 1] == "coat").mean() >= 0.75
 
     out = io.StringIO()

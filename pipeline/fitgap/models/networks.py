@@ -336,11 +336,8 @@ class FineTunedNetwork(nn.Module):
         """Maps normalised images (n, 3, size, size) to pooled features (n, width)."""
         return self.network(images.contiguous(memory_format=torch.channels_last))
 
-    def classify(self, features: Tensor) -> Tensor:
-        return self.head(features)
-
     def forward(self, images: Tensor) -> Tensor:
-        return self.classify(self.features(images))
+        return self.head(self.features(images))
 
 
 class Offset(nn.Module):

@@ -35,11 +35,15 @@ DESCRIPTOR_CELLS = 4
 Features = TypeVar("Features", np.ndarray, Tensor)
 
 
+def uses_descriptor(recipe: Recipe) -> bool:
+    """Returns whether all the model's layers train, and so keep only what parts its classes."""
+    return not recipe.encoder or recipe.fine_tunes_all
+
+
 class ImageDescriptor(nn.Module):
     """Describes bytes (n, height, width, channels) by each cell's colour and strength of edges.
 
-    It serves models without a pretrained network, whose layers have learned only to tell the
-    classes apart. Raw pixels would not do: a blank frame lies near their mean.
+    Raw pixels would not do as an embedding: a blank frame lies near their mean.
     """
 
     row_matrix: Tensor

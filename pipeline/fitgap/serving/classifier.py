@@ -5,7 +5,7 @@ Stored MLflow models call `Classifier.load` by this module's name, so neither ma
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from fitgap.models.devices import cpu_has_bfloat16
 from fitgap.models.features import IMAGES_PER_CALL, Extractor, build_extractor
 from fitgap.models.networks import (
     FineTunedBlocks,
-    FineTunedNetwork,
     FrozenBackbone,
     Standardiser,
     build_network,
@@ -27,7 +26,7 @@ from fitgap.models.networks import (
 from fitgap.models.objective import output_count
 from fitgap.models.outputs import class_logits, probabilities
 from fitgap.models.pretrained import encoder_checksum
-from fitgap.models.unknown import ClassDistance, ImageDescriptor, pooled_output
+from fitgap.models.unknown import ClassDistance, ImageDescriptor, pooled_output, uses_descriptor
 from fitgap.results import DRIFT_PREFIX, StudyResults, Trial
 
 IMAGES_PER_BATCH = 256
@@ -102,7 +101,7 @@ class Classifier:
         )
 
         self.descriptor = None
-        if self.takes_images and not self.recipe.encoder:
+        if self.takes_images and uses_descriptor(self.recipe):
             self.descriptor = ImageDescriptor(study.input_shape)
         summary = {
             name: torch.tensor(array)
@@ -168,12 +167,11 @@ class Classifier:
     def logits_and_embeddings(self, prepared: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """`features` is what `input_layer` takes of the same images."""
         inputs = self.input_layer(features)
-        if self.recipe.fine_tunes:
-            network = cast(FineTunedBlocks | FineTunedNetwork, self.network)
-            pooled = network.features(inputs)
-            return network.classify(pooled), F.normalize(pooled)
         if self.descriptor:
             embeddings = F.normalize(self.descriptor(prepared))
+        elif isinstance(self.network, FineTunedBlocks):
+            pooled = self.network.features(inputs)
+            return self.network.classify(pooled), F.normalize(pooled)
         elif self.takes_images:
             embeddings = F.normalize(pooled_output(self.recipe, features).float())
         else:

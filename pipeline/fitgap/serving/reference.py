@@ -22,7 +22,7 @@ from fitgap.data.identity import draws
 from fitgap.data.splitting import NO_ROWS, Splits
 from fitgap.errors import UserError
 from fitgap.models.features import IMAGES_PER_CALL
-from fitgap.models.unknown import ClassDistance, ImageDescriptor, choose_cut
+from fitgap.models.unknown import ClassDistance, ImageDescriptor, choose_cut, uses_descriptor
 from fitgap.results import DRIFT_PREFIX, Arrays, Result, StudyResults
 from fitgap.serving.classifier import Classifier
 
@@ -51,7 +51,7 @@ def summarise_images(study: StudyResults, dataset: Dataset, read_features: ReadF
     model = study.delivered
     if model is None or not dataset.is_images:
         return {}
-    if model.recipe.fine_tunes:
+    if model.recipe.fine_tunes and not uses_descriptor(model.recipe):
         fitted = _fit_fine_tuned(study, model, dataset)
     else:
         fitted = _fit_fixed(model, dataset, read_features)
@@ -95,8 +95,12 @@ def _fit_fixed(model: Result, dataset: Dataset, read_features: ReadFeatures) -> 
         describe = ImageDescriptor(dataset.inputs.shape[1:])
         batches = (torch.tensor(dataset.inputs[batch]) for batch in _batches(rows))
         embeddings = torch.cat([describe(batch) for batch in batches])
-    embeddings, labels = F.normalize(embeddings), torch.tensor(dataset.labels[rows]).long()
+    return _cross_fit(dataset, rows, F.normalize(embeddings))
 
+
+def _cross_fit(dataset: Dataset, rows: np.ndarray, embeddings: Tensor) -> _Fitted:
+    """Fits all the rows, and measures each one's distance from the folds that it is not in."""
+    labels = torch.tensor(dataset.labels[rows]).long()
     distances = [torch.empty(0)]
     for fold in _folds(dataset, rows):
         is_held_out = torch.from_numpy(np.isin(rows, fold.validation))
@@ -118,9 +122,7 @@ def _fit_fine_tuned(study: StudyResults, model: Result, dataset: Dataset) -> _Fi
     def fit(trial: Result) -> tuple[Classifier, _Fitted]:
         classifier = Classifier(dataclasses.replace(study, delivered=trial))
         rows = _sample(dataset, _rows(trial, "train"), MAX_FINE_TUNED_IMAGES)
-        embeddings, labels = embed(classifier, rows), torch.tensor(dataset.labels[rows]).long()
-        distance = ClassDistance.fit(embeddings, labels)
-        return classifier, _Fitted(distance, torch.empty(0), rows, embeddings)
+        return classifier, _cross_fit(dataset, rows, embed(classifier, rows))
 
     classifier, fitted = fit(model)
     for trial in (model, *study.results):
@@ -131,7 +133,11 @@ def _fit_fine_tuned(study: StudyResults, model: Result, dataset: Dataset) -> _Fi
             embeddings = embed(classifier, rows)
             if trial is model:
                 fitted = fitted._replace(rows=rows, embeddings=embeddings)
-            return fitted._replace(held_out_distances=its_fit.distance(embeddings))
+            # The validation images may be of a few groups, and the folds show how groups vary.
+            options = filter(len, (its_fit.distance(embeddings), fitted.held_out_distances))
+            return fitted._replace(
+                held_out_distances=max(options, key=lambda d: choose_cut(d).item())
+            )
     return fitted
 
 

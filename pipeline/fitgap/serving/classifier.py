@@ -151,7 +151,7 @@ class Classifier:
         )
 
     def _run(self, prepared: np.ndarray) -> tuple[Tensor, Tensor]:
-        outputs = []
+        outputs: list[tuple[Tensor, Tensor]] = []
         with self.code.imported():
             for start in range(0, len(prepared), IMAGES_PER_BATCH):
                 batch = prepared[start : start + IMAGES_PER_BATCH, ..., : self.recipe.dimensions]

@@ -136,7 +136,7 @@ def _signature(study: StudyResults) -> ModelSignature:
         # No input schema admits both files and arrays of any size.
         return ModelSignature(None, Schema([*outputs, ColSpec("boolean", "unknown")]))
     points = Schema([TensorSpec(np.dtype(float), (-1, *study.input_shape))])
-    return ModelSignature(points, Schema(outputs))
+    return ModelSignature(points, Schema([*outputs]))
 
 
 def _requirements(study: StudyResults) -> list[str]:

@@ -81,13 +81,14 @@ def evaluate_study(
 
     # 3. Score them by the study's metric. The interval allows for groups of related images.
     scorer = Scorer(study.protocol.metric, copies.dataset.groups, cross_validated)
+    held_out = copies.dataset.scorable(splits.non_test) if cross_validated else splits.test
     claim = Claim(
         metric=scorer.metric,
         # Rounded only so that the order of a sum cannot change the stored digits.
         error=estimate_error(scorer.mistakes(predictions)).rounded(),
         images=images,
         cross_validated=cross_validated,
-        leaked_left_out=len(splits.non_test if cross_validated else splits.test) - images,
+        leaked_left_out=len(held_out) - images,
     )
     return ScoredTestSet(claim, trials, predictions)
 

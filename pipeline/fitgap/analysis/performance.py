@@ -272,7 +272,8 @@ def _measure_leaks(analysis: StudyAnalysis) -> Leaks | None:
     claim, splits, test = analysis.claim, analysis.splits, analysis.test_predictions
     assert claim
     if claim.leaked_left_out:
-        all_labels = analysis.dataset.labels[splits.non_test if analysis.nested else splits.test]
+        rows = analysis.dataset.scorable(splits.non_test) if analysis.nested else splits.test
+        all_labels = analysis.dataset.labels[rows]
         lost = [
             analysis.dataset.classes[label] for label in np.setdiff1d(all_labels, test["label"])
         ]
@@ -299,7 +300,7 @@ def _measure_corrections(analysis: StudyAnalysis) -> Corrections | None:
         return None
     source_labels = dataset.as_given().labels
     if analysis.nested:
-        dropped_rows = np.flatnonzero(dataset.source_splits == DROPPED)
+        dropped_rows = dataset.scorable(np.flatnonzero(dataset.source_splits == DROPPED))
     else:
         dropped_rows = analysis.splits.dropped_test
 

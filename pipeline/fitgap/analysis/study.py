@@ -385,7 +385,7 @@ class StudyAnalysis:
         """The rows of the test images. Nested cross-validation tests on every image."""
         if self.claim:
             return self.evaluation.predictions["row"]
-        return self.splits.non_test if self.nested else self.splits.test
+        return self.dataset.scorable(self.splits.non_test) if self.nested else self.splits.test
 
     @cached_property
     def class_counts(self) -> np.ndarray:

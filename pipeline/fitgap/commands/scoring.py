@@ -113,6 +113,7 @@ class HeldOutScorer:
             # After a refit, folds validate the training images too.
             stood_in_for = np.flatnonzero(self.models[0].out_of_fold != NO_CLASS)
             validation, test = np.union1d(splits.validation, stood_in_for), splits.test
+        validation, test = self.dataset.scorable(validation), self.dataset.scorable(test)
         is_fair = np.all([model.can_predict_fairly for model in self.models], axis=0)
         self.num_left_out = int((~is_fair[validation]).sum() + (~is_fair[test]).sum())
         self.deciding_rows, self.test_rows = validation[is_fair[validation]], test[is_fair[test]]

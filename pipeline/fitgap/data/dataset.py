@@ -37,7 +37,8 @@ MAX_COLUMN_VALUES = 20
 
 # The arrays that trials can learn from, and so those that the digest covers.
 _DIGEST_ARRAYS = ("inputs", "labels", "identities", "source_splits", "groups", "soft_labels")
-_ARRAYS = (*_DIGEST_ARRAYS, "file_info", "thumbnails", "uncorrected", "times", "column_codes")
+_OTHER_ARRAYS = ("file_info", "thumbnails", "uncorrected", "times", "column_codes", "requested")
+_ARRAYS = (*_DIGEST_ARRAYS, *_OTHER_ARRAYS)
 _JSON_FIELDS = (
     "title",
     "classes",
@@ -100,6 +101,8 @@ class Dataset:
     # and for each image the positions (n, columns) of its own among them.
     column_values: dict[str, list[str]] = field(default_factory=dict)
     column_codes: np.ndarray | None = None
+    # Whether each image is a row of a to-label.csv. None if no image is.
+    requested: np.ndarray | None = None
     # Sentences on how the source was read.
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
@@ -158,6 +161,18 @@ class Dataset:
     def set_keys(self) -> np.ndarray:
         """The split keys without runs: equal only for copies, siblings and the user's groups."""
         return (self.without_runs or self).split_keys
+
+    @property
+    def is_requested(self) -> np.ndarray:
+        """For each image, whether `fitgap evaluate` asked for its label.
+
+        Those were picked for a model's doubt, so they are trained on but never scored.
+        """
+        return np.zeros(len(self), bool) if self.requested is None else self.requested
+
+    def scorable(self, rows: np.ndarray) -> np.ndarray:
+        """Return these rows without the requested images."""
+        return rows[~self.is_requested[rows]]
 
     @cached_property
     def has_siblings(self) -> np.ndarray:

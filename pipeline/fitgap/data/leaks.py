@@ -91,13 +91,35 @@ class Copies:
             kept = np.setdiff1d(rows, self.to_leave_out(rows, seen_rows))
             return kept if len(kept) else rows
 
+        splits = self.without_requested_leaks(splits)
         validation = clean(splits.validation, splits.train)
         return replace(
             splits,
             validation=validation,
-            spare=np.setdiff1d(splits.validation, validation),
+            spare=np.union1d(splits.spare, np.setdiff1d(splits.validation, validation)),
             test=clean(splits.test, splits.non_test),
         )
+
+    def without_requested_leaks(self, splits: Splits) -> Splits:
+        """Return the splits without training on requested images that repeat a held-out one."""
+        if self.dataset.requested is None:
+            return splits
+        train = np.setdiff1d(splits.train, self._requested_leaks(splits.train, splits.test))
+        spare = self._requested_leaks(train, splits.validation)
+        return replace(
+            splits, train=np.setdiff1d(train, spare), spare=np.union1d(splits.spare, spare)
+        )
+
+    def _requested_leaks(self, rows: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        """Return the requested `rows` that are copies, siblings or group-mates of `held_out`."""
+        keys, requested = self.dataset.set_keys, rows[self.dataset.is_requested[rows]]
+        remaining, found = requested, held_out
+        # Requested images join no set, so a chain of siblings is followed link by link.
+        while len(found):
+            group_mates = remaining[np.isin(keys[remaining], keys[found])]
+            found = np.union1d(group_mates, self.leaks(remaining, found)[:, 0])
+            remaining = np.setdiff1d(remaining, found)
+        return np.setdiff1d(requested, remaining)
 
     def conflicts(self) -> np.ndarray:
         """Return pairs of rows that hold identical images with different labels."""

@@ -9,7 +9,7 @@ import numpy as np
 from fitgap.config import paths
 from fitgap.config.params import SplitConfig
 from fitgap.data import order, split_record, splitting
-from fitgap.data.dataset import SPLITS, TEST, TRAIN, VALIDATION, Dataset
+from fitgap.data.dataset import DROPPED, SPLITS, TEST, TRAIN, VALIDATION, Dataset
 from fitgap.data.leaks import Copies, distinct_rows, images_to_search
 from fitgap.data.split_record import Place, Record
 from fitgap.data.splitting import UNASSIGNED, Splits
@@ -34,6 +34,21 @@ class Partition:
     @classmethod
     def build(cls, dataset: Dataset, config: SplitConfig, record: Record | None = None) -> Self:
         """Split a decoded data set. Images that are in `record` keep their places."""
+        partition = cls._draw(dataset, config, record)
+        if dataset.requested is None:
+            return partition
+        splits = partition.copies.without_requested_leaks(partition.splits)
+        requested = np.flatnonzero(dataset.requested & (dataset.source_splits != DROPPED))
+        note = (
+            "Images from a to-label.csv are mostly hard ones, so they are only trained on and "
+            f"never scored: {len(requested):,}."
+        )
+        if unused := len(np.setdiff1d(requested, splits.non_test)):
+            note += f" Left out, since they repeat a held-out image or share its group: {unused:,}."
+        return dataclasses.replace(partition, splits=splits, notes=(*partition.notes, note))
+
+    @classmethod
+    def _draw(cls, dataset: Dataset, config: SplitConfig, record: Record | None) -> Self:
         copies = _find_copies(dataset, config)
         if not dataset.is_user_data:
             return cls(copies, splitting.holdout_split(copies.dataset, config))
@@ -46,6 +61,7 @@ class Partition:
         keys = dataset.split_keys
         # With no test set the folds hold out every image in turn, so all of them need runs.
         rows = np.flatnonzero(given == TRAIN) if TEST in given else np.arange(len(dataset))
+        rows = dataset.scorable(rows)
         places = [(record or {}).get(key, Place(UNASSIGNED)) for key in keys.tolist()]
         earlier = np.array([place.split for place in places])
         runs = _find_runs(copies.dataset, config, rows, places)
@@ -56,6 +72,9 @@ class Partition:
             notes.append(runs.note)
 
         assigned = splitting.assign(copies.dataset, config, earlier)
+        # What the record holds out stays out of training, even if it is now only requested.
+        only_requested = dataset.is_requested & ~np.isin(keys, keys[rows])
+        assigned[only_requested & np.isin(earlier, [VALIDATION, TEST])] = UNASSIGNED
         new_record = {
             int(keys[row]): Place(
                 int(assigned[row]), int(runs.keys[row]) if runs and runs.is_in_run[row] else None
@@ -138,7 +157,7 @@ def _review_given_splits(copies: Copies, config: SplitConfig) -> tuple[Copies, l
     given, notes = np.array(copies.dataset.as_given().source_splits), []
     for split, seen in ((VALIDATION, [TRAIN]), (TEST, [TRAIN, VALIDATION])):
         rows, seen_rows = np.flatnonzero(given == split), np.flatnonzero(np.isin(given, seen))
-        if len(rows) and len(copies.leaks(rows, seen_rows)) == len(rows):
+        if len(rows) and len(copies.leaks(rows, copies.dataset.scorable(seen_rows))) == len(rows):
             given[rows] = TRAIN
             notes.append(
                 f"Every image of the source's {SPLITS[split]} set is a copy or a sibling of one "

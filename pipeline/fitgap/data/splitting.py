@@ -24,7 +24,7 @@ class Splits:
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
-    # Left out of the validation set as leaks. A refit or another fold can still train on them.
+    # Left out as leaks between train and validation. A refit or another fold can train on them.
     spare: np.ndarray = field(default_factory=NO_ROWS.copy)
     # They would be in the test set, had data.corrections not dropped them.
     dropped_test: np.ndarray = field(default_factory=NO_ROWS.copy)
@@ -47,7 +47,8 @@ class Splits:
         return np.union1d(self.train, np.concatenate([self.validation, self.spare]))
 
     def save(self, folder: Path) -> None:
-        save_arrays(folder, self.by_name() | {"dropped_test": self.dropped_test})
+        spare = {"spare": self.spare} if len(self.spare) else {}
+        save_arrays(folder, self.by_name() | {"dropped_test": self.dropped_test} | spare)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -62,12 +63,14 @@ def holdout_split(dataset: Dataset, config: SplitConfig) -> Splits:
 def assign(dataset: Dataset, config: SplitConfig, earlier: np.ndarray) -> np.ndarray:
     """Return each image's split. `earlier` has the one that it must keep, or UNASSIGNED.
 
-    The draw ignores data.corrections, so that correcting one label moves no other image.
+    The draw ignores data.corrections, so that correcting one label moves no other image. It
+    ignores the requested images too, which all go to train.
     """
     source = dataset.as_given()
     keys, assigned = source.split_keys, np.array(source.source_splits)
     shares = {TEST: config.test, VALIDATION: config.validation}
     shares = {split: share for split, share in shares.items() if share and split not in assigned}
+    assigned[dataset.is_requested] = UNASSIGNED
     movable = assigned == TRAIN
     still_holds = movable & np.isin(earlier, [TRAIN, *shares])
     earlier = _commonest_by_key(keys, np.where(still_holds, earlier, UNASSIGNED))
@@ -88,6 +91,7 @@ def assign(dataset: Dataset, config: SplitConfig, earlier: np.ndarray) -> np.nda
         for split in shares:
             if split not in assigned:
                 _fill_empty_split(source, assigned, split, draws(keys, SPLITS[split], config.seed))
+    assigned[dataset.is_requested] = TRAIN
     return assigned
 
 
@@ -151,7 +155,7 @@ def _draw_share(
 def _keep_every_class_in_train(dataset: Dataset, assigned: np.ndarray, seed: int) -> None:
     """Move one image or group back to train for each class that chance has held out entirely."""
     keys, labels = dataset.split_keys, dataset.labels
-    movable = dataset.source_splits == TRAIN
+    movable = (dataset.source_splits == TRAIN) & ~dataset.is_requested
     untrained = ~np.isin(labels, labels[(assigned == TRAIN) & movable])
     rows = np.flatnonzero(untrained & movable)
     # Validation images come first, in random order, and then test images.
@@ -174,25 +178,25 @@ def _fill_empty_split(dataset: Dataset, assigned: np.ndarray, split: int, draw: 
             return
 
 
-def _hold_out(outer: Splits, is_held_out: np.ndarray) -> Splits:
-    rows = outer.non_test
-    return Splits(rows[~is_held_out], rows[is_held_out], outer.test)
+def _hold_out(outer: Splits, validation: np.ndarray) -> Splits:
+    return Splits(np.setdiff1d(outer.non_test, validation), validation, outer.test)
 
 
 def random_splits(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> list[Splits]:
     """Return `count` independent draws of a validation set from the non-test images."""
-    rows = outer.non_test
+    rows = dataset.scorable(outer.non_test)
     nothing = np.zeros(len(rows), bool)
     purposes = [("random split", config.seed, number) for number in range(count)]
-    return [
-        _hold_out(outer, _draw_share(dataset, rows, config.validation, purpose, nothing, ~nothing))
+    masks = [
+        _draw_share(dataset, rows, config.validation, purpose, nothing, ~nothing)
         for purpose in purposes
     ]
+    return [_hold_out(outer, rows[mask]) for mask in masks]
 
 
 def folds(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> list[Splits]:
     """Return stratified folds of the non-test images that keep groups and copies together."""
-    rows = outer.non_test
+    rows = dataset.scorable(outer.non_test)
     keys, group_ids = np.unique(_fold_keys(dataset, rows), return_inverse=True)
     if len(keys) < count:
         raise UserError(f"folds: {count} is more than the {len(keys)} images or groups to share.")
@@ -209,7 +213,7 @@ def folds(dataset: Dataset, outer: Splits, count: int, config: SplitConfig) -> l
         fold_ids[group] = fold
         fold_counts[fold] += group_counts[group]
         fold_sizes[fold] += group_sizes[group]
-    return [_hold_out(outer, fold_ids[group_ids] == fold) for fold in range(count)]
+    return [_hold_out(outer, rows[fold_ids[group_ids] == fold]) for fold in range(count)]
 
 
 def _fold_keys(dataset: Dataset, rows: np.ndarray) -> np.ndarray:

@@ -205,6 +205,7 @@ class CureTrials:
         for fold, splits in self.folds.items():
             within = Splits(splits.train, NO_ROWS, NO_ROWS)
             inner = splitting.folds(self.dataset, within, SCREENING_FOLDS, planner.split_config)
+            inner = [planner.copies.without_requested_leaks(s) for s in inner]
             plan += [planner.trial(best.recipe, "screen", s, best.trial.seed, fold) for s in inner]
         if not self._spend(plan):
             return {}
@@ -289,7 +290,7 @@ def _has_doubtful_labels(dataset: Dataset, results: Sequence[Result]) -> bool:
     # Made-up noise and a published data set's labels are not the user's to mend.
     if not trained or not dataset.is_user_data or recipe.label_noise or recipe.train_size:
         return False
-    train_rows = trained[0].predictions("train")["row"]
+    train_rows = dataset.scorable(trained[0].predictions("train")["row"])
     if len(np.unique(dataset.split_keys[train_rows])) < MIN_GROUPS_TO_CHECK_LABELS:
         return False
     judged = sum(len(result.predictions("validation")["row"]) for result in trained)

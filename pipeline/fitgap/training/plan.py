@@ -156,7 +156,8 @@ class Planner:
         else:
             # The user cannot know how few groups siblings or runs make, or an outer fold leaves.
             if dataset.without_siblings or dataset.without_runs or within is not self.splits:
-                count = max(2, min(count, len(np.unique(dataset.split_keys[within.non_test]))))
+                keys = dataset.split_keys[dataset.scorable(within.non_test)]
+                count = max(2, min(count, len(np.unique(keys))))
             folds = splitting.folds(dataset, within, count, config)
         return [self.copies.without_leaks(fold) for fold in folds]
 
@@ -296,7 +297,8 @@ def _with_metric(protocol: Protocol, dataset: Dataset, splits: Splits) -> Protoc
     """Resolves `metric: auto`. With uneven classes, ignoring the rare ones would look good."""
     if protocol.metric != "auto":
         return protocol
-    counts = np.bincount(dataset.labels[splits.non_test], minlength=len(dataset.classes))
+    labels = dataset.labels[dataset.scorable(splits.non_test)]
+    counts = np.bincount(labels, minlength=len(dataset.classes))
     is_balanced = dataset.is_user_data and is_imbalanced(counts.tolist())
     return protocol.model_copy(update={"metric": "balanced_error" if is_balanced else "error"})
 

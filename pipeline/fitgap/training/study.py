@@ -152,7 +152,7 @@ def _plan_data_checks(planner: Planner, delivered: Result | None) -> list[Planne
     return [
         planner.trial(recipe, role, splits, seed, fold, None, last_epoch)
         for role, folds in folds_by_role.items()
-        for fold, splits in enumerate(folds)
+        for fold, splits in enumerate(map(planner.copies.without_requested_leaks, folds))
     ]
 
 
@@ -179,7 +179,7 @@ def _folds_for_label_check(planner: Planner, delivered: Result) -> list[Splits]:
     # Only solving is cheap enough to do unasked.
     if own_folds_serve or delivered.recipe.optimizer != "exact" or not dataset.is_user_data:
         return []
-    if len(np.unique(dataset.split_keys[rows])) < MIN_GROUPS_TO_CHECK_LABELS:
+    if len(np.unique(dataset.split_keys[dataset.scorable(rows)])) < MIN_GROUPS_TO_CHECK_LABELS:
         return []
     within = Splits(rows, NO_ROWS, NO_ROWS)
     return splitting.folds(dataset, within, DATA_CHECK_FOLDS, planner.split_config)

@@ -96,12 +96,13 @@ def _joining_pairs(dataset: Dataset, links: Links) -> np.ndarray:
     """Return the linked pairs that join sets.
 
     Groups are not joined across the source's own splits: one leaked image would then take its
-    whole group out of the claim.
+    whole group out of the claim. Requested images join nothing, so that they move no other image.
     """
+    pairs = links.pairs[~dataset.is_requested[links.pairs].any(1)]
     if dataset.groups is None:
-        return links.pairs
-    splits = dataset.source_splits[links.pairs]
-    return links.pairs[splits[:, 0] == splits[:, 1]]
+        return pairs
+    splits = dataset.source_splits[pairs]
+    return pairs[splits[:, 0] == splits[:, 1]]
 
 
 def label_components(edges: np.ndarray, node_count: int) -> np.ndarray:

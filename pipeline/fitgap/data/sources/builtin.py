@@ -241,6 +241,7 @@ def real_or_denoised(source: Dataset, noise: float) -> Dataset:
         file_info=None,
         column_values={},
         column_codes=None,
+        requested=None if source.requested is None else np.tile(source.requested, 2),
         thumbnails=None,
         uncorrected=None,
     )

@@ -237,6 +237,9 @@ def _drop_repeated_rows(entries: list[Entry], notes: list[str]) -> list[Entry]:
         if first.label != entry.label:
             error = several_labels_error(entry.name, [first.label, entry.label])
             raise UserError(f"{error} If one of its rows is wrong, remove that row.")
+        # A batch that is labelled in full is a fair sample only with its requested images.
+        if first.weight and not entry.weight:
+            first_entries[entry.name, entry.split] = entry
     if repeats := len(entries) - len(first_entries):
         notes.append(f"Rows that repeat an image and its label are left out: {repeats:,}.")
     return list(first_entries.values())

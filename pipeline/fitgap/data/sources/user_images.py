@@ -199,6 +199,12 @@ def _check_classes(entries: Sequence[Entry], classes: Sequence[str]) -> None:
             f"the class as the training set does ({join_names(natural_sorted(trained))}), or leave "
             "it out of data.classes."
         )
+    if all(entry.weight for entry in entries if entry.split == TRAIN):
+        raise UserError(
+            "data.source: every training image is from a to-label.csv. Those are mostly hard ones, "
+            "which cannot measure an error fairly. List your other images too, as in "
+            "source: [photos, to-label.csv]."
+        )
 
 
 def _refuse_missing(
@@ -264,7 +270,7 @@ def decode(collection: Collection, data: DataConfig, title: str, into: Path | No
         column_values: dict[str, list[str]] = {}
         if columns := read_columns(entries):
             column_values, arrays["column_codes"] = encode_columns(columns)
-        sort_keys = ("times", "groups", "labels", "identities", "source_splits")
+        sort_keys = ("requested", "times", "groups", "labels", "identities", "source_splits")
         order = np.lexsort([arrays[key] for key in sort_keys if key in arrays])
         names = [entries[row].name for row in order]
         if into:
@@ -321,6 +327,9 @@ def _build_arrays(entries: list[Entry], classes: list[str], decoder: Decoder) ->
         "identities": np.array(identities, np.uint64),
         "file_info": np.array(file_info, np.int64),
     }
+    if any(entry.weight for entry in entries):
+        arrays["requested"] = np.array([bool(entry.weight) for entry in entries])
+        arrays["source_splits"][arrays["requested"]] = TRAIN
     if groups := [normalize_name(entry.group) for entry in entries if entry.group]:
         keys = [hash_key(group.encode(errors="replace")) for group in groups]
         arrays["groups"] = np.array(keys, np.uint64)

@@ -102,9 +102,11 @@ def _cross_fit(dataset: Dataset, rows: np.ndarray, embeddings: Tensor) -> _Fitte
     """Fits all the rows, and measures each one's distance from the folds that it is not in."""
     labels = torch.tensor(dataset.labels[rows]).long()
     distances = [torch.empty(0)]
-    for fold in _folds(dataset, rows):
+    # Requested images are in no fold, and could be siblings of the held-out ones.
+    for fold in _folds(dataset, dataset.scorable(rows)):
         is_held_out = torch.from_numpy(np.isin(rows, fold.validation))
-        distance = ClassDistance.fit(embeddings[~is_held_out], labels[~is_held_out])
+        is_known = torch.from_numpy(np.isin(rows, fold.train))
+        distance = ClassDistance.fit(embeddings[is_known], labels[is_known])
         distances.append(distance(embeddings[is_held_out]))
     return _Fitted(ClassDistance.fit(embeddings, labels), torch.cat(distances), rows, embeddings)
 

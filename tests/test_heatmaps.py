@@ -217,7 +217,8 @@ def test_the_command_loses_and_overwrites_nothing(linear_study):
         ("new/part.heatmap.png", "plain", "new/part.heatmap.heatmap.png"),
     ]
     assert all(path.read_bytes() == content for path, content in before.items())
-    assert len(list(Path("new").rglob("*.*"))) == len(before) + 3
+    added = {path.name for path in Path("new").rglob("*.*") if path not in before}
+    assert added == {".gitignore", *(Path(row["heatmap"]).name for row in listings[0])}
     assert Image.open("new/part-2.heatmap.png").width > 800
 
 

@@ -263,6 +263,9 @@ def main() -> None:
     try:
         app(prog_name="fitgap")
     except (UserError, OSError) as error:
+        from fitgap.utils.console import mask_credentials
+
         disk_is_full = isinstance(error, OSError) and error.errno in NO_SPACE_ERRNOS
-        print(f"fitgap: {FULL_DISK if disk_is_full else error}", file=sys.stderr)
+        message = FULL_DISK if disk_is_full else mask_credentials(str(error))
+        print(f"fitgap: {message}", file=sys.stderr)
         sys.exit(2)

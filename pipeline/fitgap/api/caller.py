@@ -12,11 +12,17 @@ import torch
 
 from fitgap.training.hardware import gpu_fault
 
+# The random generators, and the settings of PyTorch and matplotlib, belong to the whole process.
+_GLOBAL_STATE_LOCK = threading.RLock()
+
 
 @contextmanager
 def preserve_caller_state() -> Iterator[None]:
-    """Sets aside the caller's settings that would change a result, and restores all afterwards."""
-    with ExitStack() as stack:
+    """Sets aside the caller's settings that would change a result, and restores all afterwards.
+
+    Calls from several threads take turns.
+    """
+    with _GLOBAL_STATE_LOCK, ExitStack() as stack:
         _save_random_state(stack)
         _save_torch_settings(stack)
         _save_interrupt_handler(stack)

@@ -12,14 +12,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from ruamel.yaml import YAML
 
 from fitgap.api import functions
-from fitgap.config import paths
+from fitgap.config import paths, project_id
 from fitgap.config.params import DataConfig
 from fitgap.config.recipe import ADAMW_DECAYS
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.errors import UserError, join_names
+from fitgap.utils import git
 
 # `data.source` for images in memory.
 IN_MEMORY = "given to fitgap.study"
@@ -106,7 +108,13 @@ def open_folder(folder: str | Path | None) -> Iterator[Path]:
     if folder is not None:
         root = Path(folder).expanduser().resolve()
         _take_over(root)
-        yield root
+        # The folder may lie within the caller's repository.
+        git.ignore(root, f"/{paths.DECODED.as_posix()}", "/mlartifacts/")
+        with paths.use_project(root):
+            lock_file = paths.cache_dir() / "study.lock"
+        # Each call replaces the folder's outputs, so another process has to wait.
+        with FileLock(lock_file):
+            yield root
         return
     root = Path(tempfile.mkdtemp(prefix="fitgap-"))
     atexit.register(shutil.rmtree, root, ignore_errors=True)
@@ -132,6 +140,8 @@ def _take_over(root: Path) -> None:
             "would replace. Name a new folder."
         )
     root.mkdir(parents=True, exist_ok=True)
+    if not (root / project_id.FILE).exists():
+        (root / project_id.FILE).write_text(project_id.new_id(root) + "\n")
     params_file.write_text(PARAMS_HEADER)
 
 

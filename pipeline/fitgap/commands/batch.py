@@ -36,6 +36,7 @@ from fitgap.reporting.sentences import say
 from fitgap.reporting.slices import write_slices
 from fitgap.serving.classifier import IMAGES_PER_BATCH, Answers, Classifier
 from fitgap.serving.explain import Explainer, NoHeatmapError
+from fitgap.utils import git
 from fitgap.utils.files import digest, write_json
 
 FORMAT_VERSION = 1
@@ -214,6 +215,7 @@ class BatchRun:
     def save(self, folder: Path, labels_to_ask: int, version: str | None = None) -> None:
         """Writes the evaluation's files. `version` is the champion's, if that is the model."""
         folder.mkdir(parents=True, exist_ok=True)
+        git.ignore(folder, f"/{REPORT_FILE}", f"/{label_sheet.COPIES_FOLDER}/")
         if advice := self._ask_for_labels(folder / label_sheet.FILE, labels_to_ask):
             self.text = dataclasses.replace(self.text, findings=[*self.text.findings, advice])
         study = self.classifier.study.name

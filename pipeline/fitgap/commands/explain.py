@@ -17,7 +17,7 @@ from fitgap.config.params import DataConfig
 from fitgap.config.parsing import load_params
 from fitgap.data.images import UnreadableImageError
 from fitgap.errors import UserError
-from fitgap.utils import escaping, formatting
+from fitgap.utils import escaping, formatting, git
 from fitgap.utils.console import echo, progress
 from fitgap.utils.files import digest
 
@@ -129,6 +129,7 @@ class _Folder:
 
     def save(self, png: bytes, image: Path) -> Path:
         self.path.mkdir(parents=True, exist_ok=True)
+        git.ignore(self.path, f"*{SUFFIX}")
         target = self._choose_name(image)
         # A half-written file would lack its mark, and so never be replaced.
         partial = target.with_name(f".{target.name}.{os.getpid()}.part")

@@ -116,7 +116,7 @@ def _check_registry_knows_champion(
 ) -> None:
     """Refuses a store, such as a clone's new one, that would replace the champion unjudged."""
     champion = champions.recorded(registry.experiment).get(name)
-    if not champion or champion.registered_model != registry.name:
+    if not champion or not registry.is_named(champion.registered_model):
         return
     if registry.find_version(champion) or (candidate and champion.is_model_of(candidate)):
         return

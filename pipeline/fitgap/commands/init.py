@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fitgap.config import paths
+from fitgap.config import paths, project_id
 from fitgap.config.fingerprints import PACKAGE
 from fitgap.config.params import DataConfig
 from fitgap.config.parsing import parse_params, parse_yaml
 from fitgap.data import sources
 from fitgap.data.sources import NAMED_SOURCES, source_path
 from fitgap.errors import UserError, did_you_mean, join_names
-from fitgap.utils.console import echo
+from fitgap.utils.console import echo, mask_parameters
 from fitgap.utils.files import write_text
 from fitgap.utils.git import git_succeeds
 
@@ -184,6 +184,8 @@ def write_project(folder: Path, params: str) -> bool:
         files[REQUIREMENTS] = "\n".join([header, *requirements]) + "\n"
     if not (folder / CONSTRAINTS).exists():
         files[CONSTRAINTS] = _read_template("constraints.txt")
+    if not (folder / project_id.FILE).exists():
+        files[project_id.FILE] = project_id.new_id(folder) + "\n"
 
     is_new_repository = not (folder / ".git").exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -203,7 +205,8 @@ def _read_template(name: str) -> str:
 
 def _requirement_lines(params: str) -> list[str]:
     """Returns the lines of requirements.txt that install fitgap for this params.yaml."""
-    url = _installation_url()
+    # The file is committed.
+    url = mask_parameters(_installation_url())
     extras = "heic,parquet,postgres,s3"
     if re.search(r"(?m)^[^#]*ray_address", params):
         extras += ",ray"

@@ -116,7 +116,7 @@ def _evaluate_champion(study: str | None) -> list[str]:
     try:
         paragraphs = evaluate_new_images(study, paths.gate_folder() / EVALUATION_FOLDER)
     except (UserError, OSError) as error:
-        paragraphs = [f"The champion could not be evaluated. {markdown_text(str(error))}"]
+        paragraphs = [f"The champion could not be evaluated. {_format_error(error)}"]
     return ["## The champion on the new images, before retraining", *paragraphs]
 
 
@@ -135,7 +135,7 @@ def _reproduce_and_gate(
     try:
         paragraphs += _format_results(load_summary(load_params()))
     except UserError as error:
-        paragraphs.append(f"**Failed:** the model is not gated. {markdown_text(str(error))}")
+        paragraphs.append(f"**Failed:** the model is not gated. {_format_error(error)}")
         return FAILURE_STATUS
     if not can_gate:
         paragraphs.append(f"The model is **not gated**. {NO_REGISTRY}")
@@ -167,6 +167,11 @@ def _run(module: str, *arguments: str) -> int:
         for line in process.stdout or ():
             print(mask_credentials(line), end="", flush=True)
     return process.returncode
+
+
+def _format_error(error: Exception) -> str:
+    # Masked first, since escaping disguises an address.
+    return markdown_text(mask_credentials(str(error)))
 
 
 def _format_results(summary: ProjectSummary) -> list[str]:

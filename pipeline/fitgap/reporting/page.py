@@ -16,6 +16,7 @@ import numpy as np
 from fitgap.analysis.examples import pick_varied
 from fitgap.analysis.study import StudyAnalysis
 from fitgap.analysis.summary import ProjectAnalysis
+from fitgap.data.sources import NAMED_SOURCES
 from fitgap.data.sources.collection import normalize_name
 from fitgap.reporting import cautions, figures, notes, tables
 from fitgap.reporting.figures import SavedFigure
@@ -33,9 +34,18 @@ from fitgap.reporting.verdict import (
     describe_untried_cures,
     describe_verdict,
 )
+from fitgap.utils import git
 from fitgap.utils.console import progress
 from fitgap.utils.escaping import Verbatim, markdown_code, markdown_text
 from fitgap.utils.files import write_text
+
+# The files that show the data's pixels. A linear model's weights are a weighted sum of the images.
+FILES_WITH_IMAGES = (
+    "/report.html",
+    "/figures/photos/",
+    "/figures/images.*",
+    "/figures/*/weights.*",
+)
 
 # The main part of the page is about the delivered study. The others are folded away below it.
 MAX_CLASSES_IN_MAIN_PART = 10
@@ -91,6 +101,8 @@ class Page:
 
     # Whether the reader called fitgap.study, and so has no DVC project.
     in_python: bool
+    # Whether the images are the user's own, which git ignores, and not a public data set.
+    is_private: bool
     title: str
     data: str
     terms: str
@@ -117,12 +129,18 @@ class Page:
 
 def write_pages(folder: Path, project: ProjectAnalysis, in_python: bool = False) -> None:
     """Draw the figures, and write both pages into the reports folder."""
+    if _is_private(project):
+        git.ignore(folder, *FILES_WITH_IMAGES)
     with (
         figure_style(project.dataset.classes),
         ThumbnailCache(project.dataset, project.params.data) as thumbnails,
     ):
         page = _build_page(project, folder, thumbnails, in_python)
     _render(page, folder, thumbnails.files)
+
+
+def _is_private(project: ProjectAnalysis) -> bool:
+    return project.params.data.source not in NAMED_SOURCES
 
 
 def _render(page: Page, folder: Path, photos: dict[str, bytes]) -> None:
@@ -176,6 +194,7 @@ def _build_page(
     warnings, passed_checks = cautions.sort_checks(summary)
     return Page(
         in_python=in_python,
+        is_private=_is_private(project),
         title=dataset.title,
         data=notes.describe_data(delivered_first),
         terms=say(

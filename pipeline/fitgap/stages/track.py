@@ -9,6 +9,8 @@ from fitgap.tracking import champions
 from fitgap.tracking.registry import Registry
 from fitgap.tracking.store import Store, explain_failures, project_lock
 from fitgap.tracking.sync import sync_project
+from fitgap.utils.console import echo
+from fitgap.utils.git import git_output
 
 
 def run(params: Params) -> None:
@@ -18,7 +20,19 @@ def run(params: Params) -> None:
         sync_project(Store(params.run.experiment), studies, summary)
         if not paths.is_experiment():
             _remember_champions(params)
+    _warn_of_committed_images()
     print_results(summary)
+
+
+def _warn_of_committed_images() -> None:
+    """Git goes on tracking a file that was committed before it was ignored."""
+    reports = paths.in_project(paths.REPORTS)
+    ignored = ("ls-files", "--cached", "--ignored", "--exclude-standard")
+    if (reports / ".gitignore").is_file() and git_output(*ignored, folder=reports):
+        echo(
+            "Git still tracks files in reports/ that hold your images. To stop that, run:\n"
+            "  git rm -r --cached --quiet reports && git add reports"
+        )
 
 
 def _remember_champions(params: Params) -> None:

@@ -50,4 +50,4 @@ studies:
 run:
   device: auto          # a CUDA GPU if there is one; or cpu, cuda
   workers: auto         # CPU threads
-  experiment: fitgap    # in MLflow; on a shared server, give each project its own
+  experiment: fitgap    # in MLflow; on a server, the project's .fitgap-id replaces this default

@@ -17,6 +17,7 @@ from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fitgap.config import project_id
 from fitgap.config.params import BEST
 from fitgap.errors import DamagedFileError, NewerFormatError, UserError, join_names
 from fitgap.results import FORMAT_1_PROCESSING_DIGEST, StudyResults
@@ -31,6 +32,7 @@ from fitgap.tracking.store import (
     first_line,
     is_complete,
     is_write_failure,
+    name_in_store,
     search_all_runs,
 )
 from fitgap.tracking.tags import Tag
@@ -48,6 +50,11 @@ MODEL_FILES = sqlalchemy.Table(
 )
 
 
+def _model_name(experiment: str, study: str) -> str:
+    # The name goes into URIs and search filters.
+    return re.sub(r"[^\w.-]+", "-", f"{experiment}-{study}")
+
+
 class Registry:
     """The registered model that a study's versions join, as it was when this object was made.
 
@@ -63,6 +70,7 @@ class Registry:
             raise UserError(f"There is no MLflow store at {file} yet. Run dvc repro.")
         # Opening a SQLite store through `Store` checks it, and follows a project that has moved.
         self.client = Store(experiment).client if file else MlflowClient(location.tracking_uri())
+        self._stored_experiment = name_in_store(self.client, experiment)
 
         model = self._find_registered_model(study)
         self._exists = model is not None
@@ -72,8 +80,13 @@ class Registry:
         self.versions = self._load_versions() if model else {}
 
     def _default_name(self, study: str) -> str:
-        # The name goes into URIs and search filters.
-        return re.sub(r"[^\w.-]+", "-", f"{self.experiment}-{study}")
+        return _model_name(self._stored_experiment, study)
+
+    def is_named(self, name: str) -> bool:
+        """Return whether this is the model's name, here or in another store of the project's."""
+        study = self.name.removeprefix(self._default_name(""))
+        experiments = (self.experiment, project_id.read_id() or self.experiment)
+        return name == self.name or any(name == _model_name(each, study) for each in experiments)
 
     def _find_adopters(self, study: str) -> list[RegisteredModel]:
         search_filter = f"tags.`{Tag.SERVES}` = '{self._default_name(study)}'"
@@ -163,7 +176,7 @@ class Registry:
     def _delivered_digests(self) -> defaultdict[str, set[str]]:
         """Map each study to the digests of all the results and weights that it has delivered."""
         digests: defaultdict[str, set[str]] = defaultdict(set)
-        experiment = self.client.get_experiment_by_name(self.experiment)
+        experiment = self.client.get_experiment_by_name(self._stored_experiment)
         if experiment is None:
             return digests
         for run in search_all_runs(self.client, experiment.experiment_id, SUMMARY_RUNS):

@@ -18,7 +18,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 from sqlalchemy.exc import SQLAlchemyError
 
-from fitgap.config import paths
+from fitgap.config import paths, project_id
+from fitgap.config.params import RunConfig
 from fitgap.errors import NO_SPACE_ERRNOS, UserError
 from fitgap.tracking import location
 from fitgap.tracking.relocation import relocate_artifacts
@@ -29,6 +30,8 @@ STORE_ERRORS = (MlflowException, SQLAlchemyError, sqlite3.Error, OSError)
 WRITE_ERRNOS = (*NO_SPACE_ERRNOS, errno.EFBIG, errno.EROFS, errno.EACCES)
 # Modules that MLflow imports only for some stores, and that pip knows by another name.
 PIP_NAMES = {"botocore": "boto3", "psycopg2": "psycopg2-binary"}
+
+DEFAULT_EXPERIMENT = RunConfig().experiment
 
 FITGAP_RUNS = f"tags.`{Tag.STUDY}` != ''"
 SUMMARY_RUNS = f"tags.`{Tag.KIND}` = 'summary'"
@@ -54,7 +57,7 @@ class Store:
             elif file:
                 create_sqlite_store(file)
             self.client = MlflowClient(location.tracking_uri())
-            self.experiment_id = self._open_experiment(experiment)
+            self.experiment_id = self._open_experiment(name_in_store(self.client, experiment))
 
     def _open_experiment(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)
@@ -72,6 +75,8 @@ class Store:
             artifact_root = configured_root or location.artifact_folder().as_uri()
         # Without this tag the UI opens the experiment in its GenAI view, which shows no runs.
         tags = {Tag.EXPERIMENT_KIND: "custom_model_development"}
+        if name == DEFAULT_EXPERIMENT and (project := project_id.read_id()):
+            tags[Tag.PROJECT] = project
         return self.client.create_experiment(name, artifact_root, tags)
 
     def runs(self, search_filter: str = FITGAP_RUNS) -> list[Run]:
@@ -119,6 +124,24 @@ class Store:
         changed |= editable_tag_updates(editable or {}, run.data.tags)
         self.set_tags(run.info.run_id, changed)
         run.data.tags.update(changed)
+
+
+def name_in_store(client: MlflowClient, experiment: str) -> str:
+    """Return the name that `run.experiment` has in this store.
+
+    In a store that others may share, the project's id stands in for the default name.
+    """
+    project = project_id.read_id()
+    if experiment != DEFAULT_EXPERIMENT or not project or location.is_in_project():
+        return experiment
+    # The store may be the project's own mlflow.db, moved to a server or opened from a clone.
+    try:
+        default = client.get_experiment_by_name(experiment)
+    except MlflowException as error:
+        if error.error_code != "PERMISSION_DENIED":
+            raise
+        return project
+    return experiment if default and default.tags.get(Tag.PROJECT) == project else project
 
 
 def is_complete(run: Run) -> bool:

@@ -53,6 +53,9 @@ class Tag:
     SERVES = "fitgap.serves"  # after a study is renamed: the model name that it stands in for
     ROLLING_BACK = "fitgap.rolling_back"  # during a rollback: from which version, and to which
 
+    # On the default experiment of a project's own store.
+    PROJECT = "fitgap.project"  # the project's id
+
     # MLflow's own. Users can edit the first three in the UI.
     NAME = "mlflow.runName"
     COLOUR = "mlflow.runColor"

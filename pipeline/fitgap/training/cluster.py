@@ -27,6 +27,7 @@ from fitgap.training.workers import (
     as_completed,
     without_table,
 )
+from fitgap.utils.console import mask_credentials
 
 MAX_RETRIES = 3
 # Ray does not say how much memory a GPU has.
@@ -132,9 +133,10 @@ def connect(run: RunConfig, user_files: dict[str, bytes]) -> Iterator[RayCluster
     try:
         ray.init(run.ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RayError, RuntimeError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
+        address = mask_credentials(str(run.ray_address))
+        reason = mask_credentials(str(error)).partition("\n")[0]
         raise UserError(
-            f"params.yaml: run.ray_address: {run.ray_address} cannot be joined: {reason}\n"
+            f"params.yaml: run.ray_address: {address} cannot be joined: {reason}\n"
             "Start the cluster, or remove the key."
         ) from None
     try:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
+from urllib.parse import quote, quote_plus, unquote
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -21,6 +22,22 @@ MIN_MEASURED_SECONDS = 2
 SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|ACCESS_KEY|API_KEY|CONNECTION_STRING")
 # Shorter values, such as 1 or true, are switches, and masking them would garble the text.
 MIN_SECRET_LENGTH = 6
+# The name of a secret parameter in an address, such as sslpassword or X-Amz-Signature.
+SECRET_NAME = (
+    r"(?:[\w.-]{0,40}(?:password|passwd|pwd|secret|token|signature|credentials?"
+    r"|(?:api|access|account|secret|private|subscription)[_-]?key)|sig|key|pass|auth)"
+)
+QUERY_PARAMETER = re.compile(r"([?&][\w.%-]+=)([^\s&]*)")
+SECRET_IN_QUERY = re.compile(rf"(?i)[?&;]\+*{SECRET_NAME}\+*=")
+# The first group of each is kept, and the rest is the secret.
+SECRET_SETTINGS = (
+    # ODBC and Azure. A value may hold spaces, and within braces also semicolons.
+    re.compile(rf"(?i)((?:;{SECRET_NAME}|; +pwd) *=)(?: *\{{(?:[^}}\n]|\}}\}})*\}}|[^;\n]*)"),
+    # PostgreSQL's connection strings, and the first setting of ODBC's.
+    re.compile(r"(?i)((?<![\w?&;])(?:password|pwd)=)(?:'[^'\n]*'|\{[^\n]*\}|\S*)"),
+    # An address that is percent-encoded as a whole.
+    re.compile(rf"(?i)(%(?:25)?(?:3F|26|3B){SECRET_NAME}%(?:25)?3D)[^\s&]*"),
+)
 
 
 def echo(message: str) -> None:
@@ -119,10 +136,28 @@ def quiet_loggers(*names: str) -> Iterator[None]:
 
 
 def mask_credentials(text: str) -> str:
-    """Hides the values of secret environment variables, and the `user:password@` of URLs."""
-    secrets = [value for name, value in os.environ.items() if SECRET_VARIABLE.search(name.upper())]
+    """Hides the values of secret environment variables, and the secrets within addresses."""
+    secrets = [
+        spelling
+        for name, value in os.environ.items()
+        if SECRET_VARIABLE.search(name.upper()) and len(value) >= MIN_SECRET_LENGTH
+        for spelling in (value, quote(os.fsencode(value), safe=""), quote_plus(os.fsencode(value)))
+    ]
     # Longest first, since one secret may contain another.
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= MIN_SECRET_LENGTH:
-            text = text.replace(secret, "***")
-    return re.sub(r"://[^/\s]*@", "://", text)
+        text = text.replace(secret, "***")
+    return re.sub(r"://[^/\s]*@", "://", mask_parameters(text))
+
+
+def mask_parameters(text: str) -> str:
+    """Hides the values of secret parameters in queries and in connection strings."""
+    for setting in SECRET_SETTINGS:
+        text = setting.sub(r"\1***", text)
+    return QUERY_PARAMETER.sub(_mask_query_parameter, text)
+
+
+def _mask_query_parameter(match: re.Match[str]) -> str:
+    # A value can hold further parameters, as odbc_connect=PWD%3D... does.
+    name, value = unquote(match[1]), unquote(unquote(match[2]))
+    is_secret = SECRET_IN_QUERY.search(f"{name}&{value}")
+    return f"{match[1]}***" if is_secret else match[0]

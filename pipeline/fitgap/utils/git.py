@@ -20,5 +20,18 @@ def git_output(*arguments: str, folder: Path | None = None) -> str:
     return (_run(arguments, folder) or "").removesuffix("\n")
 
 
+def ignore(folder: Path, *patterns: str) -> None:
+    """Adds to a folder's .gitignore those of the patterns that it lacks."""
+    file = folder / ".gitignore"
+    content = file.read_bytes() if file.is_file() else b""
+    missing = [line for line in map(str.encode, patterns) if line not in content.splitlines()]
+    if missing:
+        folder.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as stream:
+            if content and not content.endswith(b"\n"):
+                stream.write(b"\n")
+            stream.write(b"\n".join([b"# fitgap: these hold your images", *missing, b""]))
+
+
 def git_succeeds(*arguments: str, folder: Path | None = None) -> bool:
     return _run(arguments, folder) is not None

@@ -20,7 +20,7 @@ import urllib3
 
 from fitgap.config import paths
 from fitgap.errors import UserError
-from fitgap.utils.console import echo, progress
+from fitgap.utils.console import echo, mask_parameters, progress
 
 ATTEMPTS_PER_HOST = 3
 FIRST_RETRY_SECONDS = 1.0
@@ -159,5 +159,5 @@ def _describe(error: Exception) -> str:
 
 
 def _without_password(url: str) -> str:
-    scheme, separator, rest = url.partition("://")
+    scheme, separator, rest = mask_parameters(url).partition("://")
     return scheme + separator + rest.rpartition("@")[2]

@@ -9,13 +9,13 @@ BROWSER_TIMEOUT_MS = 90_000
 
 def saved_views(project):
     """Return the names in the Views menu, from the top."""
-    tags = project.client.get_experiment_by_name("fitgap").tags
+    tags = project.client.get_experiment_by_name(project.experiment).tags
     views = [json.loads(value) for key, value in tags.items() if key.startswith(VIEW_TAG_PREFIX)]
     return [view["name"] for view in sorted(views, key=lambda view: -view["createdAt"])]
 
 
 def view_state(project, view_key):
-    tags = project.client.get_experiment_by_name("fitgap").tags
+    tags = project.client.get_experiment_by_name(project.experiment).tags
     return json.loads(json.loads(tags[VIEW_TAG_PREFIX + view_key])["state"])
 
 
@@ -42,7 +42,7 @@ def drawn_lines(project, state):
 
 
 def _search(project, state):
-    experiment_id = project.client.get_experiment_by_name("fitgap").experiment_id
+    experiment_id = project.client.get_experiment_by_name(project.experiment).experiment_id
     order = f"{state['orderByKey']} {'ASC' if state['orderByAsc'] else 'DESC'}"
     return project.client.search_runs([experiment_id], state["searchFilter"], order_by=[order])
 

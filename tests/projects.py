@@ -90,6 +90,8 @@ def run_stages(tracked=True, rendered=False, **sections):
 class Project:
     """A project's folder. `fitgap init` creates it unless it exists."""
 
+    experiment = "fitgap"
+
     def __init__(self, root, params=None):
         self.root = root
         # What the last `repro` printed.
@@ -141,7 +143,7 @@ class Project:
         return MlflowClient(f"sqlite:///{self.root}/mlflow.db")
 
     def runs(self):
-        experiment = self.client.get_experiment_by_name("fitgap")
+        experiment = self.client.get_experiment_by_name(self.experiment)
         return self.client.search_runs([experiment.experiment_id])
 
     def curves(self):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
@@ -151,15 +150,14 @@ def test_threads_that_share_a_folder_get_the_results_that_they_would_get_alone(m
     monkeypatch.setattr(train, "LiveTracker", lambda *_: train.nullcontext())
     dataset = fashion(train=90, test=0, size=8)
 
-    def study(seed, folder):
-        labels = np.random.default_rng(seed).permutation(dataset.labels)
-        keys = {"model": "mlp", "dropout": 0.5, "epochs": 3, "weight_decay": 0}
-        found = fitgap.study(dataset.inputs, labels, folder=folder, **keys)
+    def study(dropout, folder):
+        keys = {"model": "mlp", "dropout": dropout, "epochs": 3, "weight_decay": 0}
+        found = fitgap.study(dataset.inputs, dataset.labels, folder=folder, **keys)
         return found.trials.train_loss.item()
 
-    alone = [study(seed, None) for seed in (0, 1)]
+    alone = [study(dropout, None) for dropout in (0.2, 0.5)]
     with ThreadPoolExecutor(2) as pool:
-        together = list(pool.map(study, (0, 1), ["shared"] * 2))
+        together = list(pool.map(study, (0.2, 0.5), ["shared"] * 2))
     assert together == alone
     assert alone[0] != alone[1]
     assert Path("shared", project_id.FILE).read_text().startswith("shared-")

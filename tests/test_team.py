@@ -32,7 +32,7 @@ class Team:
         }
         subprocess.run(["git", "init", "--quiet", "--bare", "origin.git"], check=True)
         self.origin = Path("origin.git").resolve()
-        self.last_job, self.log, self.project_id = None, "", None
+        self.last_job, self.log, self.experiment = None, "", None
 
     def clone(self, name):
         subprocess.run(["git", "clone", "--quiet", self.origin, name], check=True)
@@ -51,13 +51,13 @@ class Team:
         return self.last_job.status, verdict["outcome"] if verdict else None
 
     def experiment_id(self):
-        return self.client.get_experiment_by_name(self.project_id).experiment_id
+        return self.client.get_experiment_by_name(self.experiment).experiment_id
 
     def runs(self):
         return {run.info.run_id: run for run in self.client.search_runs([self.experiment_id()])}
 
     def champion(self):
-        return self.client.get_model_version_by_alias(f"{self.project_id}-linear", "champion")
+        return self.client.get_model_version_by_alias(f"{self.experiment}-linear", "champion")
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def team():
 def test_retraining_across_clones(team):
     # The first model becomes the champion.
     first = Project(Path("first").resolve(), PARAMS)
-    team.project_id = (first.root / ".fitgap-id").read_text().strip()
+    team.experiment = (first.root / ".fitgap-id").read_text().strip()
     write_folder(fashion(None, train=70, test=90), first.root / "photos")
     first.run("dvc", "remote", "add", "--default", "team", "s3://bucket/fitgap")
     first.run("dvc", "remote", "modify", "team", "endpointurl", team.s3_url)

@@ -98,17 +98,25 @@ jobs:
       - name: Publish the summary
         if: ${{ !cancelled() && hashFiles('gate/summary.md') != '' }}
         run: cat gate/summary.md >> "$GITHUB_STEP_SUMMARY"
+      # Whoever can read the repository can download an artifact. This also takes the images that
+      # were committed earlier out of the pull request.
+      - name: Remove your images from the report
+        if: ${{ !cancelled() && hashFiles('reports/.gitignore') != '' }}
+        run: git ls-files -z --cached --others --ignored --exclude-standard reports | xargs -0 rm -f
       - name: Publish the report
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
         with:
           name: report
           overwrite: true
+          # For reports/.gitignore.
+          include-hidden-files: true
           path: |
             dvc.lock
             split-keys.csv
             champions.json
             gate/
+            !gate/evaluation/report.html
             reports/
 
   propose:

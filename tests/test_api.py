@@ -157,7 +157,7 @@ def test_a_model_takes_every_form_of_an_image():
     forms = ["image.png", Path("image.png").read_bytes(), image, X[0], torch.tensor(X[:1] / 255)]
     predictions = model.predict(forms)
     class_columns = [f"probability_{name}" for name in model.classes]
-    assert list(predictions) == ["label", "probability", *class_columns]
+    assert list(predictions) == ["label", "probability", *class_columns, "unknown"]
     assert np.ptp(predictions.probability) < 1e-6
 
     rgb = np.dstack([X[0]] * 3)
@@ -344,3 +344,10 @@ def test_an_attention_head_sweeps_decays_that_matter_to_adamw():
     keys = {"features": "vit_small_patch14_dinov2.lvd142m", "head": "attention"}
     study = build_params_tree(None, "a", keys)["studies"]["a"]
     assert study["sweep"] == {"weight_decay": [0.1, 1, 10, 100]}
+
+
+@pytest.mark.parametrize(("fine_tune", "strongest"), [(1, 100_000), (2, 100_000), ("all", 100)])
+def test_fine_tuning_sweeps_up_to_a_decay_that_holds_the_weights_back(fine_tune, strongest):
+    keys = {"model": "resnet18.a1_in1k", "fine_tune": fine_tune}
+    study = build_params_tree(None, "a", keys)["studies"]["a"]
+    assert max(study["sweep"]["weight_decay"]) == strongest

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import fitgap
-from fitgap.analysis.promotion import Comparison
+from fitgap.analysis.promotion import Comparison, decide
 from fitgap.cli import app
 from fitgap.commands import in_use
 from fitgap.commands.gate import gate
@@ -20,6 +21,7 @@ from fitgap.data.partition import Partition
 from fitgap.errors import UserError
 from fitgap.results import StudyResults
 from fitgap.stages import record
+from fitgap.tracking import champions
 from fitgap.tracking.registry import Registry
 from projects import run_stages
 from support import fashion, write_folder
@@ -190,6 +192,51 @@ def test_with_a_stated_recall_the_gate_compares_false_alarms(versions, protocol)
     assert verdict.test.candidate == pytest.approx(false_alarms(fitgap.load(".")))
     assert "false alarms at 80% recall on the validation images" in verdict.reason
     assert "The threshold moves from a probability of" in verdict.markdown()
+
+
+@pytest.mark.slow
+def test_a_tie_replaces_only_a_champion_with_another_recall_or_positive_class(versions):
+    def outcome(decay, positive, recall):
+        # Each decay gives new weights, which are as good as the last.
+        verdict = train_and_gate({"weight_decay": decay}, positive=positive, recall=recall)
+        return verdict.outcome, "did not have to be lower" in verdict.reason
+
+    assert outcome(0.01001, "coat", 0.8) == ("promoted", True)
+    assert outcome(0.01002, "coat", 0.8) == ("kept", False)
+    assert outcome(0.01003, "coat", 0.9) == ("promoted", True)
+    assert outcome(0.01004, "shirt", 0.9) == ("promoted", True)
+
+
+def test_a_new_aim_does_not_excuse_a_worse_model():
+    tie = Comparison(100, 0.21, 0.2, standard_error=0.02, p_value=0.6, significantly_worse=False)
+    loss = replace(tie, candidate=0.23, p_value=0.1)
+    veto = replace(tie, candidate=0.3, p_value=0.001, significantly_worse=True)
+    assert (decide(tie, tie, 1), decide(tie, tie, 1, tie_wins=True)) == ("kept", "promoted")
+    assert decide(loss, tie, 1, tie_wins=True) == "kept"
+    assert decide(tie, veto, 1, tie_wins=True) == "regression"
+
+
+def test_a_renamed_class_does_not_pass_for_the_champion():
+    write_folder(fashion(("shirt", "coat"), train=60, test=20), Path("photos"))
+    run_stages(tracked=False, data=DATA, studies={"a": GOOD})
+    study = StudyResults.load(Path("models/a"))
+    champion = champions.Champion(
+        experiment="fitgap",
+        registered_model="fitgap-a",
+        version="1",
+        study="a",
+        result=study.delivered.digest,
+        processing=study.processing_digest,
+    )
+    champions.record("a", champion, ["a"])
+    champions.keep_copy(champion, study)
+
+    for folder in Path("photos").glob("*/shirt"):
+        folder.rename(folder.with_name("top"))
+    run_stages(tracked=False, data=DATA, studies={"a": GOOD})
+    assert StudyResults.load(Path("models/a")).delivered.digest == champion.result
+    assert fitgap.load(".").classes == ["coat", "shirt"]
+    assert fitgap.load(".", latest=True).classes == ["coat", "top"]
 
 
 def test_false_alarms_decide_even_where_the_error_is_lower():

@@ -188,6 +188,18 @@ def test_labelled_images_are_held_to_the_reports_claim(project):
     assert runs[1].data.metrics["error"] == summary["error"]
 
 
+@pytest.mark.parametrize("group_size", [1, 10])
+def test_the_class_table_says_why_groups_widen_a_perfect_recall(project, group_size):
+    write_images("new", NEW)
+    files = sorted(Path("new").glob("*/*"))
+    answers = fitgap.load(".").predict(files)
+    likeliest = np.where(answers.probability_shirt > 0.5, "shirt", "pullover")
+    rows = [f"{file},{likeliest[row]},{row // group_size}" for row, file in enumerate(files)]
+    Path("new.csv").write_text("\n".join(["path,label,group", *rows]))
+    assert evaluate("new.csv")[1]["error"] == 0
+    assert ("has a wide interval here" in Path("out/report.html").read_text()) == (group_size > 1)
+
+
 def test_an_unlabelled_batch_gets_its_error_from_the_filled_in_sheet(project):
     write_images("inbox", NEW, False, lambda image: image.filter(ImageFilter.GaussianBlur(1)))
     status, summary, text = evaluate("inbox")

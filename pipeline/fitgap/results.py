@@ -540,9 +540,10 @@ class StudyResults:
             parts.append("priors")
         if self.threshold:
             parts.append(self.threshold.model_dump())
-        # Not its numbers, which another machine rounds differently.
+        # Models of earlier releases have no summary, and must keep the digests that MLflow holds.
         if self.image_summary:
-            parts.append("unknown")
+            # Not the summary's numbers, which another machine rounds differently.
+            parts += ["unknown", self.classes]
         return digest(*parts)
 
     def class_columns(self) -> list[str]:

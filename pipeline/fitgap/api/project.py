@@ -18,7 +18,7 @@ from ruamel.yaml import YAML
 from fitgap.api import functions
 from fitgap.config import paths, project_id
 from fitgap.config.params import DataConfig
-from fitgap.config.recipe import ADAMW_DECAYS
+from fitgap.config.recipe import ADAMW_DECAYS, is_timm_name
 from fitgap.data.sources import NAMED_SOURCES
 from fitgap.errors import UserError, join_names
 from fitgap.utils import git
@@ -30,6 +30,8 @@ PARAMS_HEADER = "# Written by fitgap.study, which writes it again on each call.\
 # Swept if the call gives neither `weight_decay` nor `sweep`.
 DEFAULT_LINEAR_DECAYS = [1e-4, 1e-3, 0.01, 0.1, 1, 10]
 DEFAULT_NETWORK_DECAYS = [0, 1e-3, 0.01, 0.1]
+# A network's last blocks take such small steps that only large decays hold them back.
+DEFAULT_FINE_TUNING_DECAYS = [0, 100, 3000, 100_000]
 
 
 def build_params_tree(
@@ -63,6 +65,8 @@ def _default_decays(keys: dict[str, Any]) -> Sequence[float]:
         uses_adamw = keys.get("optimizer", "adamw") == "adamw"
         return list(ADAMW_DECAYS) if uses_adamw else DEFAULT_NETWORK_DECAYS
     model = keys.get("model", "linear")
+    if is_timm_name(model):
+        return DEFAULT_FINE_TUNING_DECAYS
     is_linear = isinstance(model, str) and model == "linear"
     return DEFAULT_LINEAR_DECAYS if is_linear else DEFAULT_NETWORK_DECAYS
 

@@ -163,9 +163,8 @@ class BatchRun:
         # The threads found them in any order.
         self.unreadable = dict(sorted(self.unreadable.items()))
 
-        rows = [
-            row for row, image in enumerate(new) if image.entry.group not in seen_groups - {None}
-        ]
+        seen_groups.discard(None)
+        rows = [row for row, image in enumerate(new) if image.entry.group not in seen_groups]
         if len(self.unreadable) == len(entries):
             reasons = say("evaluation.unreadable", reasons=self.unreadable)
             raise UserError(f"{self.title} has no image to evaluate. {reasons}")

@@ -74,7 +74,8 @@ def evaluate_new_images(study: str | None, folder: Path) -> list[str]:
             return nothing_new
         run.save(folder, 0, model.version)
     _track(run, model, params, folder)
-    return run.text.markdown()
+    # champions.json can lag behind the registry, whose champion the gate's verdict names.
+    return [*run.text.markdown(), f"The model that was evaluated is version {model.version}."]
 
 
 def _name_batch(source: Path) -> str:

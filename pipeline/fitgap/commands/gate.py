@@ -269,6 +269,7 @@ def _changes_besides_weights(champion: StudyResults, candidate: StudyResults) ->
 
 
 def _aim(study: StudyResults) -> tuple[str, float] | None:
+    """Returns the class and the recall for which the model's threshold was set, if it has one."""
     return (study.threshold.positive, study.threshold.recall) if study.threshold else None
 
 
@@ -310,7 +311,7 @@ def _compare(verdict: GateVerdict, scorer: HeldOutScorer, margin: float) -> Gate
         required = formatting.points(margin * validation.standard_error)
         reason = f"{errors}: {relation} by more than the margin of {required}."
         if has_new_aim:
-            reason += " The recall to aim at has changed, so it did not have to be lower."
+            reason += " It did not have to be lower, since data.recall or data.positive changed."
     return replace(
         verdict,
         outcome=outcome,

@@ -50,7 +50,7 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
-def _is_timm_name(name: Any) -> bool:
+def is_timm_name(name: Any) -> bool:
     """Guesses without importing timm: its names have a digit, or an inner dot or underscore."""
     return isinstance(name, str) and ":" not in name and bool(re.search(r"\d|[._]\w", name))
 
@@ -165,7 +165,7 @@ class Recipe(Section):
     def _fill_dependent_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
         """Adds the defaults that depend on other keys: chiefly the optimizer and its rate."""
         model = keys.get("model", "linear")
-        if _is_timm_name(model):
+        if is_timm_name(model):
             takes_large_steps = keys.get("optimizer") == "sgd" or keys.get("fine_tune") == "all"
             learning_rate = 1e-3 if takes_large_steps else 1e-4
             return FINE_TUNING_DEFAULTS | {"learning_rate": learning_rate} | keys
@@ -186,7 +186,7 @@ class Recipe(Section):
     @field_validator("model")
     @classmethod
     def _check_model_name(cls, name: str) -> str:
-        if name not in BUILT_IN_MODELS and ":" not in name and not _is_timm_name(name):
+        if name not in BUILT_IN_MODELS and ":" not in name and not is_timm_name(name):
             raise ValueError(
                 f"{name} is no model. {did_you_mean(name, BUILT_IN_MODELS)} "
                 "Your own network is written module:function, and a pretrained one by its timm name"
@@ -320,7 +320,7 @@ class Recipe(Section):
     @property
     def fine_tunes(self) -> bool:
         """Whether its model is a pretrained network."""
-        return _is_timm_name(self.model)
+        return is_timm_name(self.model)
 
     @property
     def fine_tunes_all(self) -> bool:

@@ -16,7 +16,7 @@ from fitgap.analysis.evaluation import NO_CLASS, Batch, Evaluation
 from fitgap.reporting.galleries import Gallery, Photo
 from fitgap.reporting.sentences import say
 from fitgap.reporting.slices import describe_slices
-from fitgap.reporting.tables import Table, format_share
+from fitgap.reporting.tables import Table, explain_wide_intervals, format_share
 from fitgap.utils.escaping import markdown_text
 from fitgap.utils.files import write_text
 from fitgap.utils.formatting import MISSING, percent
@@ -152,7 +152,14 @@ def _classes_table(e: Evaluation) -> Table:
         for rates in e.classes
     ]
     header = ["Class", "Labels", "Recall", "Recall on the test images", "False alarms"]
-    return Table(header, rows, 1, note=say("evaluation.classes_note", has_threshold=e.detection))
+    note = say("evaluation.classes_note", has_threshold=e.detection)
+    # A sample's intervals are wide because of its weights, and not because of any groups.
+    if e.listed == e.images:
+        labelled = sum(rates.labelled for rates in e.classes)
+        shares = [(rates.recall, rates.labelled) for rates in e.classes]
+        shares += [(rates.false_alarms, labelled - rates.labelled) for rates in e.classes]
+        note = explain_wide_intervals(note, shares)
+    return Table(header, rows, 1, note=note)
 
 
 def _shifts_table(found: drift.Drift) -> Table:

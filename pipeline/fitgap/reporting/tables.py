@@ -119,11 +119,11 @@ def classes_table(classes: Sequence[ClassResult], max_rows: int = MAX_ROWS) -> T
     header = ["class", "most often taken for", "images", "answered wrongly", "right when answered"]
     bold_rows = {0} if hardest and hardest[0].mistakes else set()
     note = say("page.classes_note", shown=len(hardest), classes=len(classes))
-    note = _explain_wide_intervals(note, [(result.recall, result.images) for result in hardest])
+    note = explain_wide_intervals(note, [(result.recall, result.images) for result in hardest])
     return Table(header, rows, 2, bold_rows, note)
 
 
-def _explain_wide_intervals(note: str, shares: list[tuple[Estimate | None, int]]) -> str:
+def explain_wide_intervals(note: str, shares: list[tuple[Estimate | None, int]]) -> str:
     """Add why, if 0% or 100% of some images has twice the interval that independent ones would."""
     for share, images in shares:
         if share is None or round(share.value, DECIMALS) not in (0, 1):
@@ -170,7 +170,7 @@ def detection_table(
         is_adjusted=is_adjusted,
         in_python=in_python,
     )
-    return Table(header, rows, 1, note=_explain_wide_intervals(note, shares))
+    return Table(header, rows, 1, note=explain_wide_intervals(note, shares))
 
 
 def deferral_table(study: StudySummary) -> Table | None:

@@ -391,6 +391,6 @@ def test_results_from_a_newer_fitgap_are_refused_by_name():
     folder = train(fashion()).delivered.folder.parent
     assert StudyResults.load(folder).results[0].status == "finished"
     path = folder / "study.json"
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 99'))
     with pytest.raises(UserError, match="format version 99, from a newer fitgap"):
         StudyResults.load(folder)

@@ -37,7 +37,7 @@ from fitgap.config.recipe import PROBLEM_KEYS, Recipe
 from fitgap.errors import DamagedFileError, MissingFileError, NewerFormatError, UserError
 from fitgap.utils.files import digest, file_digest, read_json, verify_checksum, write_checked_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STUDY_FILE = "study.json"
 CODE_FOLDER = "code"
 IMAGE_HASHES_FILE = "image-hashes.safetensors"
@@ -189,7 +189,8 @@ def _migrate_format_1(file_name: str, content: dict[str, Any]) -> dict[str, Any]
 
 
 # Each takes a file's content to the next format, in memory: a user's files are never rewritten.
-MIGRATIONS = {1: _migrate_format_1}
+# Format 3 only adds keys that have defaults, which a reader of format 2 would refuse or ignore.
+MIGRATIONS = {1: _migrate_format_1, 2: lambda file_name, content: content}
 
 
 def _write_versioned(path: Path, content: _TrialFile | _StudyFile) -> None:

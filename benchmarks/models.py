@@ -2,21 +2,26 @@
 
 import json
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 import timm
 import torch
 from PIL import Image
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from benchmarks import published, work
 from benchmarks.timing import Timing, format_cost, print_comparison, time_command, time_module
 from fitgap.config import paths
 from fitgap.config.recipe import DEFAULT_ENCODER, DEFAULT_ENCODER_SIZE
 from fitgap.data.partition import Partition
-from fitgap.models.devices import encodes_in_bfloat16
-from fitgap.models.features import IMAGES_PER_CALL, build_extractor
+from fitgap.models.devices import cpu_has_bfloat16, encodes_in_bfloat16
+from fitgap.models.encoder import Encoder
+from fitgap.models.features import IMAGES_PER_CALL, IMAGES_PER_THREAD, build_extractor
 from fitgap.serving.classifier import Classifier
 from fitgap.serving.export import export
 from fitgap.utils.files import read_json
@@ -75,22 +80,45 @@ def compare_exports(project: Path, root: Path) -> None:
     print_comparison("One image through ONNX Runtime on one thread", timings)
 
 
-def precision(root: Path, project: Path) -> None:
-    """Compares a trained project's attention model in both precisions, and its encoder with timm.
+class EmulatedBfloat16(TorchFunctionMode):
+    """Does what a CPU's bfloat16 instructions do: rounded operands, and sums in float32.
 
-    On a CPU without bfloat16, the labels are still compared, by slow emulation.
+    PyTorch's own emulation takes seconds for each image.
     """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function not in (F.linear, F.conv2d, F.scaled_dot_product_attention):
+            return function(*args, **kwargs or {})
+        operands = [arg.bfloat16().float() if torch.is_tensor(arg) else arg for arg in args]
+        with torch.autocast("cpu", enabled=False):
+            return function(*operands, **kwargs or {}).bfloat16()
+
+
+def precision(root: Path, project: Path) -> None:
+    """Compares a project's attention model in both precisions, and its encoder with timm."""
     with paths.use_project(project):
         partition = Partition.load()
     rows = np.random.default_rng(0).permutation(len(partition.dataset))[:NUM_COMPARED_IMAGES]
     images = np.array(partition.dataset.inputs[rows])
     classifier = Classifier.load(project / paths.MODELS / "attention")
-    recipe, labels = classifier.recipe, []
-    for bfloat16 in (False, True):
-        tokens = torch.from_numpy(build_extractor(recipe, "cpu", bfloat16=bfloat16)(images))
-        with torch.no_grad():
-            labels.append(classifier.network(classifier.input_layer(tokens)).argmax(1))
-    print(f"- The same label in both precisions: {(labels[0] == labels[1]).sum()} of {len(rows)}")
+    recipe = classifier.recipe
+
+    @torch.no_grad()
+    def predict(bfloat16: bool) -> torch.Tensor:
+        shape, size = images.shape[1:], recipe.encoder_size
+        encoder = Encoder.load(recipe.features, size, shape, "tokens", bfloat16=bfloat16)
+        with EmulatedBfloat16() if bfloat16 and not cpu_has_bfloat16() else nullcontext():
+            tokens = [encoder(batch) for batch in torch.tensor(images).split(IMAGES_PER_THREAD)]
+        return classifier.network(classifier.input_layer(torch.cat(tokens)))
+
+    exact, rounded = predict(bfloat16=False), predict(bfloat16=True)
+    print(
+        f"- The same label in both precisions: {(exact.argmax(1) == rounded.argmax(1)).sum()} of "
+        f"{len(rows)}. The logits differ by at most {(exact - rounded).abs().max():.2g}.",
+        flush=True,
+    )
 
     size, bfloat16 = recipe.encoder_size, encodes_in_bfloat16(recipe, "cpu")
     network = timm.create_model(recipe.features, pretrained=True, num_classes=0, img_size=size)

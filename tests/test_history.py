@@ -163,7 +163,7 @@ def test_a_saved_chart_follows_new_decays_and_never_draws_no_decay_as_a_decay():
     assert lines["train, no decay"] == ([-1, 0, 1], level)
     chosen = formatting.value(float(project.metrics()["a"]["weight_decay"]))
     (marked,) = (name for name in lines if "chosen" in name)
-    assert marked.split(",")[0] == f"chosen on validation: decay {chosen}"
+    assert marked.split(",")[0] == f"chosen: decay {chosen}"
 
     # So Compare shows a trial's own errors, and no others.
     assert len({frozenset(run.data.metrics) for run in runs_of_kind(project, "trial")}) == 1
@@ -187,7 +187,7 @@ def test_a_chosen_decay_of_zero_is_named_on_its_level_line():
         "train": [(1, 0.3)],
         "validation": [(1, 0.4)],
         "train, no decay": [(0.5, 0.1), (1, 0.1), (1.5, 0.1)],
-        "chosen on validation: decay 0, validation": [(0.5, 0.2), (1, 0.2), (1.5, 0.2)],
+        "chosen: decay 0, validation": [(0.5, 0.2), (1, 0.2), (1.5, 0.2)],
     }
 
 
@@ -200,7 +200,7 @@ def test_the_chosen_line_has_no_dot_that_is_not_an_error():
     points = (DecayPoint(1, True, 0.1, 0.2, 0.25), DecayPoint(10, False, 0.3, 0.4, 0.5))
     chosen = DecayChart(study, SimpleNamespace(by_decay=points)).lines()[-1]
     assert (chosen.label, chosen.points) == (
-        "chosen on validation: decay 1",
+        "chosen: decay 1",
         [(0, 0.25), (0, 0.1), (0, 0.2)],
     )
 

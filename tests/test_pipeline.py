@@ -149,7 +149,7 @@ def test_the_printed_links_open_on_the_charts(project):
                 errors = [float(row[f"{split}_error"]) for row in linear_trials(project)]
                 assert lines[split]["x"] == [-4, -1, 1]
                 assert lines[split]["y"] == pytest.approx(errors)
-            assert set(lines["chosen on validation: decay 0.1"]["x"]) == {-1}
+            assert set(lines["chosen: decay 0.1"]["x"]) == {-1}
             assert len({line["colour"] for line in lines.values()}) == 4
 
             # The Assistant's panel opens on a first visit, but has no API behind it.

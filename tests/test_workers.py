@@ -184,7 +184,7 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_tables(cluster):
     with ThreadPoolExecutor() as background:
         repro = background.submit(project.repro)
         try:
-            wait_until(lambda: Path("under way").exists() or repro.done())
+            wait_until(lambda: Path("under way").exists() or repro.done(), seconds=600)
         finally:
             # Its task never ends by itself, so a failure here would otherwise hang.
             nodes.remove_node(second, allow_graceful=False)

@@ -120,7 +120,7 @@ class DecayChart:
 
     def _chosen_label(self) -> str:
         recipe = self.study.require_delivered().recipe
-        words = [f"chosen on validation: decay {formatting.value(recipe.weight_decay)}"]
+        words = [f"chosen: decay {formatting.value(recipe.weight_decay)}"]
         if self.fixed_keys:
             words.append(recipe.describe(self.fixed_keys))
         return ", ".join(words)

@@ -130,9 +130,10 @@ def test_a_larger_budget_gets_a_longer_plan_that_fits():
 
 def test_estimate_for_the_clothing_photos_is_within_a_factor_of_their_measured_time():
     clothing = Survey(3781, [341] * 9 + [340], True, True, image_size=533, decode_seconds=0.003)
-    # From docs/methods/benchmarks.md.
+    # The plan that was timed beside fastai, in docs/methods/benchmarks.md.
+    plan = replace(choose_plan(clothing, CPU, None), encoder_size=168, with_attention=False)
     measured_seconds = 350
-    assert 1 / 1.5 <= choose_plan(clothing, CPU, None).estimate_seconds() / measured_seconds <= 1.5
+    assert 1 / 1.5 <= plan.estimate_seconds() / measured_seconds <= 1.5
 
 
 @pytest.mark.parametrize(

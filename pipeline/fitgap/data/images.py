@@ -18,6 +18,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fitgap.config.params import Preprocessing, Resize
 from fitgap.errors import UserError
+from fitgap.utils.files import release_pages
 
 if TYPE_CHECKING:
     import tifffile
@@ -395,6 +396,7 @@ def resize_stack(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     resized = np.empty((len(inputs), *shape), np.uint8)
     for row, pixels in enumerate(inputs):
         resized[row] = resize(pixels, shape[0], shape[1], "stretch")
+        release_pages(inputs)
     return resized
 
 

@@ -197,7 +197,7 @@ def test_the_class_table_says_why_groups_widen_a_perfect_recall(project, group_s
     rows = [f"{file},{likeliest[row]},{row // group_size}" for row, file in enumerate(files)]
     Path("new.csv").write_text("\n".join(["path,label,group", *rows]))
     assert evaluate("new.csv")[1]["error"] == 0
-    assert ("has a wide interval here" in Path("out/report.html").read_text()) == (group_size > 1)
+    assert ("counts as only one image" in Path("out/report.html").read_text()) == (group_size > 1)
 
 
 def test_an_unlabelled_batch_gets_its_error_from_the_filled_in_sheet(project):

@@ -4,7 +4,7 @@ The train stage calls this once the model is chosen. It reads no test image.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from fitgap.models.features import IMAGES_PER_CALL
 from fitgap.models.unknown import ClassDistance, ImageDescriptor, choose_cut, uses_descriptor
 from fitgap.results import DRIFT_PREFIX, Arrays, Result, StudyResults
 from fitgap.serving.classifier import Classifier
+from fitgap.utils.files import release_pages
 
 FOLDS = 5
 MAX_IMAGES = 4000
@@ -74,7 +75,7 @@ def _drift_reference(study: StudyResults, dataset: Dataset, fitted: _Fitted) -> 
         if predictions := trial.predictions(split):
             predicted[predictions["row"]] = predictions["predicted"]
             is_held_out[predictions["row"]] = split != "train"
-    cues = np.concatenate([drift.measure_cues(dataset.inputs[batch]) for batch in _batches(rows)])
+    cues = np.concatenate([drift.measure_cues(batch) for batch in _images(dataset, rows)])
     return drift.summarise(
         fitted.embeddings.numpy(),
         predicted[rows],
@@ -93,7 +94,7 @@ def _fit_fixed(model: Result, dataset: Dataset, read_features: ReadFeatures) -> 
         embeddings = torch.tensor(read_features(model.recipe, rows)).float()
     else:
         describe = ImageDescriptor(dataset.inputs.shape[1:])
-        batches = (torch.tensor(dataset.inputs[batch]) for batch in _batches(rows))
+        batches = (torch.tensor(batch) for batch in _images(dataset, rows))
         embeddings = torch.cat([describe(batch) for batch in batches])
     return _cross_fit(dataset, rows, F.normalize(embeddings))
 
@@ -118,7 +119,7 @@ def _fit_fine_tuned(study: StudyResults, model: Result, dataset: Dataset) -> _Fi
     """
 
     def embed(classifier: Classifier, rows: np.ndarray) -> Tensor:
-        parts = [classifier.answer(dataset.inputs[batch]).embeddings for batch in _batches(rows)]
+        parts = [classifier.answer(batch).embeddings for batch in _images(dataset, rows)]
         return torch.from_numpy(np.concatenate(parts))
 
     def fit(trial: Result) -> tuple[Classifier, _Fitted]:
@@ -147,8 +148,10 @@ def _rows(trial: Result, split: str) -> np.ndarray:
     return trial.predictions(split).get("row", NO_ROWS)
 
 
-def _batches(rows: np.ndarray) -> list[np.ndarray]:
-    return np.split(rows, range(IMAGES_PER_CALL, len(rows), IMAGES_PER_CALL))
+def _images(dataset: Dataset, rows: np.ndarray) -> Iterator[np.ndarray]:
+    for batch in np.split(rows, range(IMAGES_PER_CALL, len(rows), IMAGES_PER_CALL)):
+        yield dataset.inputs[batch]
+        release_pages(dataset.inputs)
 
 
 def _sample(dataset: Dataset, rows: np.ndarray, count: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from fitgap.training.batches import SplitRows
 from fitgap.training.cache import TrialCache
 from fitgap.training.feature_cache import FeatureProgress, feature_table
 from fitgap.training.plan import Planner
+from fitgap.utils.files import release_pages
 
 # Along each axis of the grid on which a decision boundary is drawn, by the number of dimensions.
 GRID_POINTS = {1: 400, 2: 121}
@@ -82,7 +83,11 @@ class StudyInputs:
         """Returns a frozen encoder's pooled output for some of `used_rows`."""
         # If every trial came from the cache there is no table yet, and these rows are enough.
         inputs = self if self._tables else self.without_rows(np.setdiff1d(self.used_rows, rows))
-        return pooled_output(recipe, inputs.table(recipe))[np.searchsorted(inputs.used_rows, rows)]
+        table, features = inputs.table(recipe), []
+        for position in np.searchsorted(inputs.used_rows, rows):
+            features.append(np.array(pooled_output(recipe, table)[position]))
+            release_pages(table)
+        return np.stack(features)
 
     def split_rows(self, recipe: Recipe, splits: Splits) -> dict[str, SplitRows]:
         """Returns each split's rows in `table(recipe)`, with the labels to fit or measure by."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fitgap.models.objective import encode_labels, flatten, penalised_weights, penalty
+from fitgap.models.objective import encode_labels, flatten, output_count, penalised_weights, penalty
 from fitgap.models.outputs import example_losses, predicted_classes
 from fitgap.training.batches import Examples
 from fitgap.training.fast_convnet import SharedInputs
@@ -21,17 +21,22 @@ def predict(stack: StackModule, members: Sequence[Member], examples: Examples) -
     if all(member.recipe.is_linear for member in members):
         return _predict_linear(stack, members, examples)
 
+    # Made beforehand: small results that are kept between large batches fragment the heap, by
+    # gigabytes. The examples come last, which is the layout that the metrics are quick in.
+    shapes = [(output_count(m.recipe.loss, stack.classes), len(examples)) for m in members]
+    logits = [torch.empty(shape, device=examples.labels.device) for shape in shapes]
+
     # Again here, since no_grad does not carry over to the pool's threads.
     @torch.no_grad()
-    def predict_batch(rows: slice) -> list[Tensor]:
+    def predict_batch(rows: slice) -> None:
         inputs = SharedInputs(stack.standardiser(examples.read(rows)))
-        return [member(inputs) for member in members]
+        for member, member_logits in zip(members, logits, strict=True):
+            member_logits[:, rows] = member(inputs).T
 
     stack.eval()
-    batches = list(stack.executor.map(predict_batch, examples.slices()))
+    list(stack.executor.map(predict_batch, examples.slices()))
     stack.train()
-    # Stored with the examples last, which is the layout that the metrics are quick in.
-    return [torch.cat([part.T for part in parts], 1).T for parts in zip(*batches, strict=True)]
+    return [member_logits.T for member_logits in logits]
 
 
 def _predict_linear(
